@@ -1,0 +1,1 @@
+"""Find reads of Megatron's global grid, and rewrite the callers."""

@@ -1,0 +1,3 @@
+"""Megatron process groups as values."""
+
+__version__ = "0.1.0"

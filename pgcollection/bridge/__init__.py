@@ -1,0 +1,1 @@
+"""Running stock Megatron, which reads its globals, on a collection."""

@@ -1,0 +1,1 @@
+"""Grids as values. Nothing in this package imports torch or Megatron."""

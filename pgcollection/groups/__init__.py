@@ -1,0 +1,1 @@
+"""Live process groups: building, checking and destroying collections."""
