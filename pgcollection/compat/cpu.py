@@ -1,0 +1,163 @@
+"""CPU stand-ins for the parts of CUDA that Megatron's training path uses."""
+
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._dynamo.trace_rules import clear_lru_cache
+from torch.utils._device import _device_constructors
+
+_CPU = torch.device("cpu")
+_FACTORIES = (
+    *("arange", "as_tensor", "empty", "eye", "full", "linspace", "ones", "tensor", "zeros"),
+    *("rand", "randint", "randn", "randperm"),
+    *("empty_like", "full_like", "ones_like", "rand_like", "randn_like", "zeros_like"),
+)
+# Loaded ahead, where the release has them, so that forked ranks do not each pay for it.
+_IMPORTED_WHILE_TRAINING = (
+    "extensions.transformer_engine_spec_provider",
+    "inference.contexts.attention_context.triton.tensor_ops",
+    "models.gpt.experimental_attention_variant_module_specs",
+    "models.hybrid.hybrid_block",
+    "models.mimo",
+)
+
+_Replacement = tuple[object, str, object]
+
+
+@contextmanager
+def cuda_stand_ins() -> Iterator[None]:
+    """Serve CUDA's devices, streams and random state from the CPU until the block ends."""
+    # Whatever captures torch's functions must do so first, or it would keep ours for ever: the
+    # modules that _megatron imports, and the cached table behind `with torch.device(...)`.
+    replacements = [*_megatron(), *_devices(), *_streams(), *_random_state()]
+    _device_constructors()
+    with ExitStack() as stack:
+        # Megatron's fused functions would each take seconds to compile, and need a C++ compiler.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(clear_lru_cache)  # Dynamo's table of torch's functions may list ours.
+        for owner, name, stand_in in replacements:
+            stack.enter_context(patch.object(owner, name, _distinct(stand_in)))
+        yield
+
+
+def _distinct(stand_in: Any) -> Any:
+    """Dynamo refuses to find one function under two of torch's names."""
+    if stand_in is _nothing or inspect.isbuiltin(stand_in):
+        return lambda *args, **kwargs: stand_in(*args, **kwargs)
+    return stand_in
+
+
+def _devices() -> Iterator[_Replacement]:
+    for name in _FACTORIES:
+        yield torch, name, _with_cpu_device(getattr(torch, name))
+    move, type_of = torch.Tensor.to, torch.Tensor.type
+
+    def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if args:
+            args = (_cpu_for_cuda(args[0]), *args[1:])
+        if "device" in kwargs:
+            kwargs["device"] = _cpu_for_cuda(kwargs["device"])
+        return move(tensor, *args, **kwargs)
+
+    def cuda_type(tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """The optimizers recognise parameters by names such as ``torch.cuda.FloatTensor``."""
+        if dtype is None:
+            return type_of(tensor).replace("torch.cuda.", "torch.").replace("torch.", "torch.cuda.")
+        if isinstance(dtype, str):
+            dtype = dtype.replace("torch.cuda.", "torch.")
+        return type_of(tensor, dtype, *args, **kwargs)
+
+    yield torch.Tensor, "to", to
+    yield torch.Tensor, "type", cuda_type
+    yield torch.Tensor, "cuda", lambda tensor, *args, **kwargs: tensor
+    yield torch.cuda, "current_device", lambda: _CPU
+    yield torch.cuda, "set_device", _nothing
+
+
+def _cpu_for_cuda(device: Any) -> Any:
+    named = isinstance(device, str | torch.device) and str(device).startswith("cuda")
+    return _CPU if named or type(device) is int else device
+
+
+def _with_cpu_device(factory: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(factory)
+    def on_cpu(*args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = _cpu_for_cuda(kwargs["device"])
+        return factory(*args, **kwargs)
+
+    return on_cpu
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+class _Event:
+    """CPU work is done when its call returns, so there is never anything to wait for."""
+
+    __init__ = record = wait = synchronize = _nothing
+
+    def query(self) -> bool:
+        return True
+
+
+class _Stream(_Event):
+    wait_stream = wait_event = _nothing
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+
+def _streams() -> Iterator[_Replacement]:
+    only_stream = _Stream()
+    yield torch.cuda, "Event", _Event
+    yield torch.cuda, "Stream", _Stream
+    yield torch.cuda, "current_stream", lambda device=None: only_stream
+    yield torch.cuda, "default_stream", lambda device=None: only_stream
+    yield torch.cuda, "stream", nullcontext
+    yield torch.cuda, "synchronize", _nothing
+    yield torch.cuda, "is_current_stream_capturing", lambda: False
+    yield torch.Tensor, "record_stream", _nothing
+
+
+def _random_state() -> Iterator[_Replacement]:
+    """CUDA's generator becomes the default CPU one, which initialisation and dropout draw from."""
+    generator = torch.default_generator
+    for module in (torch.cuda, torch.cuda.random):
+        yield module, "manual_seed", generator.manual_seed
+        yield module, "manual_seed_all", generator.manual_seed
+        yield module, "initial_seed", generator.initial_seed
+        yield module, "get_rng_state", lambda device=None: generator.get_state()
+        yield module, "set_rng_state", lambda new_state, device=None: generator.set_state(new_state)
+    yield torch.cuda, "default_generators", defaultdict(lambda: generator)
+
+
+class _TorchWithCpuDevice:
+    """``torch`` for a module that calls ``torch.device("cuda", current_device())``."""
+
+    def __getattr__(self, name: str) -> Any:
+        return (lambda *args: _CPU) if name == "device" else getattr(torch, name)
+
+
+def _megatron() -> Iterator[_Replacement]:
+    def to_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+        return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+    for name in _IMPORTED_WHILE_TRAINING:
+        with suppress(ImportError):
+            import_module(f"megatron.core.{name}")
+    random = import_module("megatron.core.tensor_parallel.random")
+    dispatcher = import_module("megatron.core.transformer.moe.token_dispatcher")
+    rope = import_module("megatron.core.models.common.embeddings.rotary_pos_embedding")
+    # _set_cuda_rng_state, which other modules import by name, queues its work through this.
+    yield random, "_lazy_call", lambda work: work()
+    yield dispatcher, "maybe_move_tensor_to_cpu", to_host
+    yield rope, "torch", _TorchWithCpuDevice()
