@@ -1,0 +1,23 @@
+"""The errors that planning and building raise, and the hints that go with them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class GridError(ValueError):
+    """An impossible or inconsistent grid."""
+
+    __module__ = "pgcollection"
+
+
+class UnknownArgument(GridError, TypeError):
+    """A bad call: a ``TypeError`` as from any function, and a fault of the grid's description."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them all."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."

@@ -1,0 +1,118 @@
+"""A grid as a value."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from pgcollection.grid.arguments import Arguments, complete, integer
+from pgcollection.grid.errors import GridError, suggest
+from pgcollection.grid.partition import Groups, Listed
+from pgcollection.grid.shape import Shape, shape_of
+from pgcollection.grid.table import ROWS, Entry, entries
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_KNOWN = {row.field: row.field for row in ROWS} | {
+    f"{row.field}_gloo": row.field for row in ROWS if row.gloo
+}
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class GridPlan:
+    """Who is in which group. Get one from `plan_grid`.
+
+    Plans that describe the same groups are equal, however their arguments were spelled.
+
+    >>> plan = plan_grid(8, tensor_model_parallel_size=2, pipeline_model_parallel_size=2)
+    >>> plan.ranks("pp", 5)
+    [1, 5]
+    >>> plan.groups("mp")
+    [[0, 1, 4, 5], [2, 3, 6, 7]]
+    """
+
+    __module__ = "pgcollection"
+
+    _shape: Shape
+
+    def __repr__(self) -> str:
+        last = self.rank_offset + self.local_world_size - 1
+        return (
+            f"GridPlan(ranks {self.rank_offset}-{last} of {self.world_size}; "
+            f"dense: {self._shape.dense}; expert: {self._shape.expert})"
+        )
+
+    @property
+    def world_size(self) -> int:
+        """The ranks of the whole job."""
+        return self._shape.world_size
+
+    @property
+    def rank_offset(self) -> int:
+        """The grid's first global rank."""
+        return self._shape.dense.first
+
+    @property
+    def local_world_size(self) -> int:
+        """The ranks of this grid."""
+        return self._shape.dense.size("tp seq gtp_remat cp dp pp")
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        """The groups that this grid has, in order of creation, Gloo mirrors apart.
+
+        A list or dict field has one name for each item: ``hcp[0]``, ``dynamic_cp[4]``.
+        """
+        return tuple(table_of(self))
+
+    def groups(self, field: str) -> list[list[int]]:
+        """Every rank list of ``field``; none if this grid does not have the group."""
+        return list(self._find(field))
+
+    def ranks(self, field: str, rank: int) -> list[int] | None:
+        """The global ranks of ``rank``'s group, or None if it is in none of that field."""
+        return self._find(field).ranks(integer("rank", rank, least=0))
+
+    def _find(self, field: str) -> Groups:
+        table = table_of(self)
+        name = _KNOWN.get(field, field)
+        if name in table:
+            return table[name].groups
+        if parts := [part for part in table if part.startswith(f"{name}[")]:
+            raise GridError(f"{field!r} holds several groups. Ask for one of {', '.join(parts)}.")
+        if name not in _KNOWN:
+            raise GridError(f"There is no group {field!r}. {suggest(field, {*_KNOWN, *table})}")
+        return Listed(())
+
+
+def plan_grid(world_size: int, **arguments: Unpack[Arguments]) -> GridPlan:
+    """Lay ``world_size`` ranks out as ``initialize_model_parallel`` would with these arguments.
+
+    Arguments that say how groups are made (timeouts, backends) are passed over, so one dict can
+    serve this function and the builder.
+
+    Raises:
+        GridError: The grid is impossible. The message has the arithmetic and the sizes that fit.
+    """
+    return GridPlan(shape_of(world_size, complete(arguments)))
+
+
+def shape_in(plan: GridPlan) -> Shape:
+    """The plan's sizes and layouts, for the rest of this package."""
+    return plan._shape
+
+
+@functools.lru_cache(maxsize=32)
+def table_of(plan: GridPlan) -> Mapping[str, Entry]:
+    """The plan's groups by name, for the rest of this package."""
+    return entries(plan._shape)
+
+
+def coordinates(plan: GridPlan, rank: int) -> dict[str, int]:
+    """A rank's place in each of the basic groups that has more than one member."""
+    basic = ("tp", "gtp_remat", "cp", "dp", "pp", "ep")
+    places = {field: plan.ranks(field, rank) for field in basic}
+    return {field: ranks.index(rank) for field, ranks in places.items() if ranks and len(ranks) > 1}
