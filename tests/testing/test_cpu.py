@@ -1,0 +1,134 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer.moe import moe_utils
+
+from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tiny_gpt import Trainer
+
+TP2 = {"tensor_model_parallel_size": 2}
+PP2 = {"pipeline_model_parallel_size": 2}
+EP2 = {"expert_model_parallel_size": 2}
+RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform"}
+
+LAYOUTS = {
+    "tp": (TP2, {}),
+    "pp, mtp": (PP2, {"mtp_num_layers": 1}),
+    "interleaved, bf16": (PP2 | {"virtual_pipeline_model_parallel_size": 2}, {"bf16": True}),
+    "ep, distributed optimizer, overlap": (
+        EP2,
+        {"num_moe_experts": 4, "distributed_optimizer": True, "overlap": True},
+    ),
+    "tp, sp, ep": (TP2 | EP2 | {"expert_tensor_parallel_size": 1}, {"num_moe_experts": 2}),
+}
+
+
+def train(steps, *args, **options):
+    trainer = Trainer(*args, **options)
+    return [trainer.step() for _ in range(steps)]
+
+
+@pytest.mark.parametrize(("grid", "options"), LAYOUTS.values(), ids=LAYOUTS)
+def test_a_real_gpt_learns_alike_from_the_globals_and_from_a_collection(grid, options):
+    def both_ways():
+        parallel_state.initialize_model_parallel(**grid)
+        stages = grid.get("virtual_pipeline_model_parallel_size")
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        explicit = train(2, groups, virtual_pipeline_model_parallel_size=stages, **options)
+        return train(5, **options), explicit
+
+    with megatron_on_cpu():
+        (history, explicit), other_rank = run_on_ranks(both_ways, 2)
+    assert other_rank == (history, explicit)
+    assert explicit == history[:2]
+    assert history[-1][0] < history[0][0] - 0.15
+    assert all(0 < grad_norm < 5 for _, grad_norm in history)
+
+
+def test_sequence_parallelism_and_recomputation_change_no_result():
+    def variants():
+        with megatron_on_cpu():
+            parallel_state.initialize_model_parallel(**TP2)
+            return (
+                train(2),
+                train(2, sequence_parallel=True),
+                train(2, dropout=0.2),
+                train(2, dropout=0.2, recompute_num_layers=1, **RECOMPUTE),
+            )
+
+    plain, sequence_parallel, dropout, recomputed = run_on_ranks(variants, 2)[0]
+    # These differ unless the norms' gradients are summed, and the random state is really restored.
+    torch.testing.assert_close(sequence_parallel, plain, rtol=1e-4, atol=0)
+    assert recomputed == dropout != plain
+
+
+def test_the_rng_tracker_forks_and_restores_the_random_state():
+    def draws():
+        megatron_random.initialize_rng_tracker(force_reset=True)
+        tracker = megatron_random.get_cuda_rng_tracker()
+        tracker.add("shard", 7)
+        state = torch.cuda.get_rng_state()
+        with tracker.fork("shard"):
+            forked = torch.rand(1, device="cuda")
+        outside = torch.rand(1, device="cuda")
+        torch.cuda.set_rng_state(state)
+        return forked, outside, torch.rand(1, device=torch.cuda.current_device())
+
+    with megatron_on_cpu():
+        [(forked, outside, again)] = run_on_ranks(draws, 1)
+    assert forked == torch.rand(1, generator=torch.Generator().manual_seed(7))
+    assert outside == again != forked
+
+
+def snapshot():
+    owners = (torch, torch.cuda, torch.cuda.random, torch.Tensor, megatron_random, moe_utils)
+    return [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
+
+
+def test_it_nests_and_restores_everything_after_an_error():
+    with megatron_on_cpu():
+        pass  # Importing adds submodules to torch.
+    before = snapshot()
+    with pytest.raises(KeyError), megatron_on_cpu():
+        with megatron_on_cpu():
+            assert torch.zeros(1).type() == "torch.cuda.FloatTensor"
+        assert torch.zeros(1).to("cuda:0", torch.int8).cuda().device.type == "cpu"
+        with torch.device("meta"):
+            assert torch.zeros(1).is_meta
+        raise KeyError
+    assert snapshot() == before
+
+
+def test_with_a_gpu_torch_is_left_alone(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    real = torch.zeros, torch.cuda.current_device
+    with megatron_on_cpu():
+        assert (torch.zeros, torch.cuda.current_device) == real
+        assert moe_utils.te_general_gemm is None
+
+
+def test_megatron_may_be_imported_after_entering():
+    script = """
+import sys
+import pgcollection.testing.plugin
+assert "torch" not in sys.modules
+from pgcollection.testing import megatron_on_cpu, run_on_ranks
+def train():
+    assert "megatron" not in sys.modules
+    with megatron_on_cpu():
+        from tiny_gpt import Trainer, parallel_state
+        parallel_state.initialize_model_parallel()
+        return Trainer(num_moe_experts=2).step()[0]
+print(run_on_ranks(train, 1, timeout=280)[0])
+"""
+    examples = sys.modules[Trainer.__module__].__file__.removesuffix("tiny_gpt.py")
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=examples, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout.split()[-1]) == pytest.approx(4.16, abs=0.2)  # ln(64): a first guess.
