@@ -312,3 +312,38 @@ STATE_GLOBALS: Mapping[str, str | None] = {
     "_WEIGHT_REPLICA_RANK_SETS": "dp_cp",
     "_global_process_group_list": None,
 }
+
+#: Accessors that answer 0 until ``torch.distributed`` is initialised, where the others assert.
+ANSWER_BEFORE_DISTRIBUTED = frozenset(
+    name
+    for name, accessor in ACCESSORS.items()
+    if accessor.reads in (Reads.SIZE, Reads.RANK) and accessor.field not in ("tp", "pp", "expt_tp")
+)
+
+#: Accessors that answer None or False until the grid is initialised.
+ANSWER_BEFORE_GRID = frozenset(
+    {
+        "get_expert_tensor_parallel_world_size",
+        "get_expert_tensor_parallel_rank",
+        "is_rank_in_embedding_group",
+        "is_rank_in_position_embedding_group",
+    }
+)
+
+#: Fields of every release that a whole grid may hold as None, where their accessors assert.
+ASSERTED_OPTIONAL_FIELDS = frozenset({"embd", "pos_embd", "hcp", "inter_dist_opt"})
+
+
+def positional_parameters(name: str) -> tuple[str, ...]:
+    """An accessor's leading parameters, as far as they mean the same on every release."""
+    if name in STAGE_PREDICATES:
+        return ("ignore_virtual", "vp_stage")
+    if name == "get_tensor_and_data_parallel_group":
+        return ("check_initialized", "with_context_parallel")
+    if name == "get_amax_reduction_group":
+        return ("with_context_parallel", "tp_only_amax_red")
+    if name.startswith("get_data_parallel_"):
+        return ("with_context_parallel",)
+    if name.endswith(("_group", "_groups", "_global_ranks")) and "modulo" not in name:
+        return ("check_initialized",)
+    return ()
