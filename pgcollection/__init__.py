@@ -5,8 +5,8 @@ Names load on first use, so importing this package imports neither torch nor Meg
 
 from __future__ import annotations
 
-import importlib
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import typing as _typing
 
 __version__ = "0.1.0"
 
@@ -14,13 +14,74 @@ _HOMES = {
     "GridError": "grid.errors",
     "GridPlan": "grid.plan",
     "plan_grid": "grid.plan",
+    "StandardGridExtras": "groups.extras",
+    "build_process_group_collection": "groups.build",
+    "destroy_process_group_collection": "groups.build",
+    "require_process_groups": "groups.require",
+    "resolve_process_groups": "groups.require",
+    "validate_process_groups": "groups.validate",
+    "ensure_expt_dp": "groups.expert_dp",
+    "get_global_memory_buffer": "groups.buffer",
+    "destroy_global_memory_buffer": "groups.buffer",
+    "to_device_mesh": "groups.mesh",
+    "from_device_mesh": "groups.mesh",
+    "initialize_model_parallel": "bridge.initialize",
+    "use_process_groups": "bridge.use",
+    "patch_megatron": "bridge.patch",
+    "reduce_moe_losses": "bridge.moe_losses",
 }
 
-__all__ = list(_HOMES)
+__all__ = [
+    "GridError",
+    "GridPlan",
+    "ProcessGroupFallbackWarning",
+    "StandardGridExtras",
+    "build_process_group_collection",
+    "destroy_global_memory_buffer",
+    "destroy_process_group_collection",
+    "ensure_expt_dp",
+    "from_device_mesh",
+    "get_global_memory_buffer",
+    "initialize_model_parallel",
+    "patch_megatron",
+    "plan_grid",
+    "reduce_moe_losses",
+    "require_process_groups",
+    "resolve_process_groups",
+    "to_device_mesh",
+    "use_process_groups",
+    "validate_process_groups",
+]
 
+if _typing.TYPE_CHECKING:
+    from pgcollection.bridge.initialize import initialize_model_parallel
+    from pgcollection.bridge.moe_losses import reduce_moe_losses
+    from pgcollection.bridge.patch import patch_megatron
+    from pgcollection.bridge.use import use_process_groups
+    from pgcollection.grid.errors import GridError
+    from pgcollection.grid.plan import GridPlan, plan_grid
+    from pgcollection.groups.buffer import destroy_global_memory_buffer, get_global_memory_buffer
+    from pgcollection.groups.build import (
+        build_process_group_collection,
+        destroy_process_group_collection,
+    )
+    from pgcollection.groups.expert_dp import ensure_expt_dp
+    from pgcollection.groups.extras import StandardGridExtras
+    from pgcollection.groups.mesh import from_device_mesh, to_device_mesh
+    from pgcollection.groups.require import require_process_groups, resolve_process_groups
+    from pgcollection.groups.validate import validate_process_groups
+    from pgcollection.groups.warning import ProcessGroupFallbackWarning
+else:
 
-def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return value
+    def __getattr__(name: str) -> object:
+        if name == "ProcessGroupFallbackWarning":
+            value = _importlib.import_module(f"{__name__}.groups.warning").warning_class()
+        elif name in _HOMES:
+            value = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        else:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

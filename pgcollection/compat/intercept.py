@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -54,6 +55,16 @@ class _Route:
 
 
 _routes: dict[types.FunctionType, _Route] = {}
+
+
+def caller() -> tuple[types.FrameType, int]:
+    """From a handler: the frame that called the function, and its ``stacklevel``."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and not (
+        frame.f_code.co_filename == __file__ and frame.f_code.co_varnames[0] == "args"
+    ):
+        frame, level = frame.f_back, level + 1
+    return frame.f_back or frame, level + 1
 
 
 @contextlib.contextmanager

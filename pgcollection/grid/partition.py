@@ -10,7 +10,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 #: (size, stride) pairs, the fastest first.
 Modes = tuple[tuple[int, int], ...]
@@ -80,7 +80,7 @@ class Groups(abc.ABC):
 
     @abc.abstractmethod
     def index_of(self, rank: int) -> int | None:
-        """The number of the group that holds ``rank``, in constant time."""
+        """The number of the group that holds ``rank``."""
 
     @property
     @abc.abstractmethod
@@ -191,22 +191,26 @@ class Stages(Groups):
 
 @dataclasses.dataclass(frozen=True)
 class Listed(Groups):
-    """Groups that follow no stride, spelled out."""
+    """Groups that follow no stride, each numbered by its lowest rank; other numbers stay empty.
 
-    groups: tuple[tuple[int, ...], ...]
+    A rank can number its own group so without knowing the others.
+    """
+
+    world_size: int
+    by_lowest: Mapping[int, list[int]]
 
     def __len__(self) -> int:
-        return len(self.groups)
+        return self.world_size
 
     @property
     def size(self) -> int:
-        return max(map(len, self.groups), default=0)
+        return max(map(len, self.by_lowest.values()), default=0)
 
     def members(self, index: int) -> list[int]:
-        return list(self.groups[index])
+        return self.by_lowest.get(index, [])
 
     def index_of(self, rank: int) -> int | None:
-        return next((index for index, ranks in enumerate(self.groups) if rank in ranks), None)
+        return next((index for index, ranks in self.by_lowest.items() if rank in ranks), None)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -85,7 +85,7 @@ class GridPlan:
             raise GridError(f"{field!r} holds several groups. Ask for one of {', '.join(parts)}.")
         if name not in _KNOWN:
             raise GridError(f"There is no group {field!r}. {suggest(field, {*_KNOWN, *table})}")
-        return Listed(())
+        return Listed(0, {})
 
 
 def plan_grid(world_size: int, **arguments: Unpack[Arguments]) -> GridPlan:

@@ -1,0 +1,149 @@
+"""``parallel_state``'s private globals, read and written as collection fields."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pgcollection.accessors import GROUP_GLOBALS, RANKS_GLOBALS, SPANS_GTP, STATE_GLOBALS
+from pgcollection.compat import release
+from pgcollection.grid.plan import GridPlan, shape_in, table_of
+
+#: Fields that are None or empty on some rank of some initialised grid.
+OPTIONAL_FIELDS = frozenset(
+    {"embd", "pos_embd", "hcp", "dynamic_cp", "dynamic_tp_cp", "dp_cp_ag", "expt_dp_ag"}
+    | {"inter_dist_opt", "inter_expt_dist_opt", "intra_dp_cp_gloo", "intra_expt_dp_gloo"}
+)
+_DICT_FIELDS = ("dynamic_cp", "dynamic_tp_cp")
+_BUFFER = "_GLOBAL_MEMORY_BUFFER"
+# 0.16's symmetric buffer belongs to one tensor-parallel group, unlike the plain buffer.
+_GRID_GLOBALS = (*GROUP_GLOBALS, *RANKS_GLOBALS, *STATE_GLOBALS, "_GLOBAL_SYMMETRIC_MEMORY_BUFFER")
+
+
+@functools.cache
+def _namespace() -> dict[str, Any]:
+    return vars(release.module("parallel_state"))
+
+
+@functools.cache
+def _tables() -> tuple[dict[str, Any], dict[str, str]]:
+    """The module's namespace, and for each field the global that holds it in this release."""
+    homes = {field: name for name, field in GROUP_GLOBALS.items() if name in _namespace()}
+    homes.setdefault("inter_dist_opt", homes["inter_expt_dist_opt"])
+    for field, (plain, _) in SPANS_GTP.items():
+        homes.setdefault(field, homes[plain])
+    return _namespace(), {field: name for field, name in homes.items() if field not in _DICT_FIELDS}
+
+
+def read_fields(names: Iterable[str]) -> dict[str, Any] | None:
+    """These fields of the global grid, or None if it is not initialised."""
+    namespace, homes = _tables()
+    fields = {}
+    for name in names:
+        group = fields[name] = namespace[homes[name]] if name in homes else _computed(name)
+        if group is None and (name not in OPTIONAL_FIELDS or not _has_any_group()):
+            return None
+    return fields
+
+
+def _computed(name: str) -> Any:
+    """A field that no single global holds. Stock keeps its all-gather groups in none."""
+    if name not in _DICT_FIELDS or not _has_any_group():
+        return None
+    namespace = _namespace()
+    with_tp = name == "dynamic_tp_cp" and namespace["_DYNAMIC_TENSOR_DATA_CONTEXT_PARALLEL_GROUPS"]
+    return dict(with_tp or namespace["_DYNAMIC_DP_CP_GROUPS"])
+
+
+def _has_any_group() -> bool:
+    namespace, homes = _tables()
+    return any(namespace[homes[field]] is not None for field in ("tp", "pp", "dp"))
+
+
+def blank(values: Mapping[str, Any]) -> bool:
+    """Whether `plan_values` has yet to be applied to this `snapshot`."""
+    return values.get("_global_process_group_list") is None
+
+
+def is_initialized() -> bool:
+    return _namespace()["_DATA_PARALLEL_GROUP"] is not None
+
+
+def holds(values: Mapping[str, Any], fields: Mapping[str, Any]) -> bool:
+    """Whether the grid of this `snapshot` is that of ``fields``: the same groups, none missing."""
+    _, homes = _tables()
+    names = [name for name in release.collection_fields() if name in homes]
+    return fields.get("tp") is not None and all(
+        values[homes[name]] == fields.get(name) for name in names
+    )
+
+
+def snapshot() -> dict[str, Any]:
+    """Every global that belongs to one grid."""
+    namespace = _namespace()
+    return {name: namespace[name] for name in _GRID_GLOBALS if name in namespace}
+
+
+def assign(values: Mapping[str, Any]) -> None:
+    namespace = _namespace()
+    namespace.update({name: value for name, value in values.items() if name in namespace})
+
+
+def group_values(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The globals that hold groups and their ranks; None for a field that is not there."""
+    import torch.distributed as dist
+
+    groups = {name: group for name, group in fields.items() if isinstance(group, dist.ProcessGroup)}
+    for field, (plain, axis) in SPANS_GTP.items():
+        if plain in groups and (axis not in groups or groups[axis].size() == 1):
+            groups.setdefault(field, groups[plain])
+    if "dp_cp_gtp_remat" in groups and "gtp_remat" in groups and groups["gtp_remat"].size() > 1:
+        groups["intra_dp_cp_gtp_remat"] = groups["dp_cp_gtp_remat"]  # GTP has one instance.
+    if "expt_dp_gtp_remat" in groups:
+        groups.setdefault("intra_expt_dp_gtp_remat", groups["expt_dp_gtp_remat"])
+    if release.minor() < 21 and "inter_dist_opt" in groups:
+        groups["inter_expt_dist_opt"] = groups["inter_dist_opt"]
+    bound = {**groups, "hcp": fields.get("hcp")}
+    bound |= {field: dict(fields.get(field) or {}) for field in _DICT_FIELDS}
+    return {name: bound.get(field) for name, field in GROUP_GLOBALS.items()} | {
+        name: dist.get_process_group_ranks(groups[field]) if field in groups else None
+        for name, field in RANKS_GLOBALS.items()
+    }
+
+
+def plan_values(plan: GridPlan, created: Iterable[Any]) -> dict[str, Any]:
+    """The other globals that stock initialisation sets."""
+    values: dict[str, Any] = {
+        "_WEIGHT_REPLICA_RANK_SETS": table_of(plan)["dp_cp"].groups,
+        "_global_process_group_list": [None, *created],
+    }
+    if (size := shape_in(plan).virtual_pipeline_size) is not None:
+        values["_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE"] = size
+        values["_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK"] = 0
+    return values
+
+
+def register(fields: Mapping[str, Any], plan: GridPlan, created: Iterable[Any]) -> None:
+    """Leave the globals as stock ``initialize_model_parallel`` would."""
+    namespace = _namespace()
+    earlier = (namespace["_global_process_group_list"] or [None])[1:]
+    assign(group_values(fields) | plan_values(plan, [*earlier, *created]))
+    memory_buffer()
+    # From 0.21: DTensor caches by mesh, and meshes over different groups can compare equal.
+    namespace.get("_clear_dtensor_sharding_cache", bool)()
+
+
+def memory_buffer() -> Any:
+    namespace = _namespace()
+    if namespace[_BUFFER] is None:
+        namespace[_BUFFER] = namespace["GlobalMemoryBuffer"]()
+    return namespace[_BUFFER]
+
+
+def buffer_setter() -> Any:
+    return _namespace()["_set_global_memory_buffer"]
+
+
+def drop_memory_buffer() -> None:
+    _namespace()[_BUFFER] = None

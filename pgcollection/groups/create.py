@@ -1,0 +1,178 @@
+"""Make the groups of a schedule. Every group that pgcollection makes is made here."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import os
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from pgcollection.compat import c10d
+from pgcollection.grid.errors import GridError
+from pgcollection.grid.schedule import Schedule, Step
+from pgcollection.groups.agreement import ERROR, GROUP_COUNT, Meeting, Statement
+
+
+def require_distributed() -> None:
+    if not dist.is_initialized():
+        raise GridError(
+            "torch.distributed is not initialised. Call torch.distributed.init_process_group "
+            "first, or use plan_grid to look at a grid without a job."
+        )
+
+
+def refuse(error: Exception, timeout: timedelta | None) -> Exception:
+    """Tell the ranks that are in `create` why this one is not, and give the error to raise."""
+    meeting = meet(timeout)
+    verdict = meeting and meeting.agree({ERROR: str(error)})
+    if not verdict:
+        return error
+    shared = GridError(verdict if str(error) in verdict else f"{verdict}\nOn this rank: {error}")
+    shared.__cause__ = error
+    return shared
+
+
+def create(
+    schedule: Schedule, statement: Statement, timeout: timedelta | None
+) -> dict[str, dist.ProcessGroup]:
+    """This rank's groups by step name, in order of creation; on every rank of the job or on none.
+
+    The ranks must agree on ``statement``. A ``timeout`` of None leaves torch's default.
+    """
+    meeting = meet(timeout)
+    situation = {
+        GROUP_COUNT: str(dist.get_pg_count()),
+        "TORCH_DIST_INIT_BARRIER": str(int(c10d.barrier_after_each_group())),
+        "NCCL device bound": str(c10d.can_split(None)),
+    }
+    if verdict := meeting and meeting.agree({**statement, **situation}):
+        raise GridError(verdict)
+    made: dict[str, dist.ProcessGroup] = {}
+    try:
+        try:
+            _make_all(schedule, timeout, made)
+        except BaseException as error:
+            if meeting:
+                meeting.abort(repr(error))
+            raise
+        if verdict := meeting and meeting.confirm():
+            raise GridError(f"Creating the groups failed, and they were destroyed. {verdict}")
+    except BaseException:
+        destroy(made.values())
+        raise
+    return made
+
+
+def destroy(groups: Iterable[Any]) -> None:
+    """Free each live group once, the newest first. To torch, None would mean the whole job."""
+    for group in reversed(list(groups)):
+        if group is not None and group is not dist.group.WORLD and c10d.is_alive(group):
+            dist.destroy_process_group(group)
+
+
+def meet(timeout: timedelta | None) -> Meeting | None:
+    """A meeting of all ranks; None on the fake backend, where this process is the only one."""
+    if c10d.is_fake():
+        return None
+    store = c10d.default_store()
+    return Meeting(store, dist.get_rank(), dist.get_world_size(), timeout or store.timeout)
+
+
+def needs_all_groups(backend: str | None) -> bool:
+    """Whether a rank must know the groups of the others in order to make its own."""
+    return c10d.can_split(backend) or not c10d.can_skip_calls()
+
+
+def _make_all(
+    schedule: Schedule, timeout: timedelta | None, made: dict[str, dist.ProcessGroup]
+) -> None:
+    rank, first = dist.get_rank(), dist.get_pg_count()
+    skipping = c10d.can_skip_calls()
+    try:
+        for step, index in _own_calls(schedule, rank) if skipping else _all_calls(schedule, rank):
+            if skipping:
+                c10d.set_group_count(first + step.call_number(index))
+            with _collnet(step.sharp):
+                group = _split(step, timeout) if _splits(step) else _new(step, index, timeout)
+                if step.groups.index_of(rank) == index:
+                    made[step.name] = group
+                    _ready(step, group)
+    finally:
+        # After a failure too, so that the ranks name their next group alike.
+        if c10d.names_follow_counter():
+            c10d.set_group_count(first + schedule.calls)
+
+
+def _own_calls(schedule: Schedule, rank: int) -> Iterator[tuple[Step, int]]:
+    for step in schedule.steps:
+        index = step.groups.index_of(rank)
+        if index is not None or _splits(step):
+            yield step, index or 0
+
+
+def _all_calls(schedule: Schedule, rank: int) -> Iterator[tuple[Step, int]]:
+    """Every call of the job in stock's order, but one call for a step that is split."""
+
+    def calls(step: Step) -> Iterator[tuple[int, Step, int]]:
+        if _splits(step):
+            yield step.first_call, step, step.groups.index_of(rank) or 0
+            return
+        for index in range(len(step.groups)):
+            if step.groups.members(index):
+                yield step.call_number(index), step, index
+
+    return (call[1:] for call in heapq.merge(*map(calls, schedule.steps)))
+
+
+def _splits(step: Step) -> bool:
+    return not step.lazy and step.groups.size > 0 and c10d.can_split(step.backend)
+
+
+def _split(step: Step, timeout: timedelta | None) -> Any:
+    with c10d.counted_split_name() if c10d.names_follow_counter() else contextlib.nullcontext():
+        return dist.split_group(
+            split_ranks=list(step.groups),
+            timeout=timeout,
+            # Given none, a split would inherit the options of the job's own group.
+            pg_options=c10d.nccl_options(step.settings or ()),
+            group_desc=step.description,
+        )
+
+
+def _new(step: Step, index: int, timeout: timedelta | None) -> Any:
+    ranks = step.groups.members(index)
+    # Only a torch that has this argument can have made the unsorted group that we are copying.
+    order: Any = {} if ranks == sorted(ranks) else {"sort_ranks": False}
+    with c10d.device_unbound():
+        return dist.new_group(
+            ranks=ranks,
+            timeout=timeout,
+            backend=step.backend,
+            pg_options=None if step.settings is None else c10d.nccl_options(step.settings),
+            group_desc=step.description,
+            **order,
+        )
+
+
+def _ready(step: Step, group: dist.ProcessGroup) -> None:
+    c10d.bind_like_world(group)
+    if step.connect and c10d.is_nccl(group):
+        dist.barrier(group=group, device_ids=[torch.cuda.current_device()])
+        torch.cuda.synchronize()
+
+
+@contextlib.contextmanager
+def _collnet(enabled: bool) -> Iterator[None]:
+    """NCCL gives SHARP to the first communicator that starts while this variable is set."""
+    if enabled:
+        os.environ["NCCL_COLLNET_ENABLE"] = "1"
+    try:
+        yield
+    finally:
+        if enabled:
+            del os.environ["NCCL_COLLNET_ENABLE"]

@@ -1,0 +1,60 @@
+"""Give a collection the ``expt_dp`` that Megatron's DDP insists on."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from pgcollection.grid.consistency import expert_replication
+from pgcollection.grid.errors import GridError
+from pgcollection.grid.partition import Layout
+from pgcollection.grid.schedule import Schedule, Step
+from pgcollection.groups.create import create, refuse, require_distributed
+from pgcollection.groups.require import check_is_collection
+from pgcollection.groups.validate import view_of
+
+if TYPE_CHECKING:
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+
+def ensure_expt_dp(pg_collection: ProcessGroupCollection) -> dist.ProcessGroup:
+    """``pg_collection.expt_dp``; where that is unset or None, a new one-rank group, stored there.
+
+    Every rank of the job calls this, so that the ranks go on naming their groups alike.
+
+    Raises:
+        GridError: On every rank, if the other fields show that several ranks hold the same
+            experts. Their copies would drift apart.
+    """
+    return ensure(pg_collection, has_experts=None)
+
+
+def ensure(pg_collection: ProcessGroupCollection, has_experts: bool | None) -> dist.ProcessGroup:
+    """`ensure_expt_dp`, for a caller that may know whether the model has experts."""
+    group = getattr(pg_collection, "expt_dp", None)
+    if isinstance(group, dist.ProcessGroup):
+        return group
+    require_distributed()
+    try:
+        check_is_collection(pg_collection, "ensure_expt_dp")
+        _check_unreplicated(pg_collection, has_experts)
+    except (GridError, TypeError) as error:
+        raise refuse(error, None)  # noqa: B904 (it sets the cause)
+    singletons = Layout(0, (("job", dist.get_world_size()),)).over("")
+    step = Step("expt_dp", singletons, "EXPERT_DATA_PARALLEL_GROUP")
+    group = create(Schedule((step,)), {"call": "ensure_expt_dp"}, None)[step.name]
+    pg_collection.expt_dp = group
+    return group
+
+
+def _check_unreplicated(pg_collection: ProcessGroupCollection, has_experts: bool | None) -> None:
+    view, _ = view_of(pg_collection)
+    if has_experts is None:
+        has_experts = any(view.groups.get(name) for name in ("ep", "tp_ep"))
+    if has_experts and (replicated := expert_replication(view)):
+        raise GridError(
+            f"expt_dp is missing, and one-rank groups would let experts drift apart: {replicated}. "
+            "Set expt_dp to the ranks that hold the same experts (dp_cp, with no expert "
+            "parallelism), or get the collection from build_process_group_collection."
+        )

@@ -1,0 +1,63 @@
+"""What a standard grid has beyond the fields of ``ProcessGroupCollection``."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from pgcollection.grid.plan import GridPlan
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StandardGridExtras:
+    """The plan, and the groups for which some release's collection has no field.
+
+    A group is None where it was not made, or this rank is not in it.
+    """
+
+    __module__ = "pgcollection"
+
+    plan: GridPlan
+    virtual_pipeline_model_parallel_size: int | None
+    dp_gloo: ProcessGroup | None
+    dp_cp_gloo: ProcessGroup | None
+    intra_dp_cp_gloo: ProcessGroup | None
+    expt_dp_gloo: ProcessGroup | None
+    intra_expt_dp_gloo: ProcessGroup | None
+    inter_expt_dist_opt_gloo: ProcessGroup | None
+    #: Tensor and data parallel, without context parallel.
+    tp_dp: ProcessGroup | None
+    #: What ``get_amax_reduction_group()`` gives. Its variants are ``tp_dp_cp``, ``tp``, ``tp_cp``.
+    amax: ProcessGroup | None
+    #: The groups of hybrid or dynamic context parallelism, by size.
+    hybrid_cp: Mapping[int, ProcessGroup]
+    dp_cp_ag: ProcessGroup | None
+    _fields: Mapping[str, Any] = dataclasses.field(repr=False)
+    _created: tuple[ProcessGroup, ...] = dataclasses.field(repr=False)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Groups are handles, which a copy of whatever holds them should share."""
+        return self
+
+
+def fields_in(extras: StandardGridExtras | None) -> Mapping[str, Any]:
+    """Every group of the grid by field, the collection's too, for the rest of this package."""
+    return extras._fields if extras else {}
+
+
+def created_in(extras: StandardGridExtras | None) -> tuple[ProcessGroup, ...]:
+    return extras._created if extras else ()
+
+
+def each_group(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The values that are not None, with those of list and dict fields named as in a plan."""
+    for name, value in fields.items():
+        if isinstance(value, list | tuple | Mapping):
+            parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+            yield from ((f"{name}[{key}]", group) for key, group in parts if group is not None)
+        elif value is not None:
+            yield name, value

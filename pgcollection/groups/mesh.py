@@ -1,0 +1,107 @@
+"""Between a collection and torch's ``DeviceMesh``. Neither way makes a group or communicates."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from pgcollection.compat import c10d, release
+from pgcollection.grid import consistency
+from pgcollection.grid.consistency import View
+from pgcollection.grid.errors import GridError, suggest
+from pgcollection.grid.ranges import name_ranks
+from pgcollection.groups.require import check_is_collection, require_process_groups
+from pgcollection.groups.validate import swaps, view_of
+
+if TYPE_CHECKING:
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+_DENSE_AXES = ("pp", "dp", "gtp_remat", "cp", "tp")
+
+
+def to_device_mesh(
+    pg_collection: ProcessGroupCollection,
+    axes: Sequence[str] | None = None,
+    *,
+    device_type: str | None = None,
+) -> DeviceMesh:
+    """A mesh over the collection's own groups, with one dim for each field in ``axes``.
+
+    ``axes`` defaults to those of ``pp``, ``dp``, ``cp`` and ``tp`` that are set, with
+    ``gtp_remat`` if it is on. ``device_type`` defaults to "cuda" for NCCL groups, else "cpu".
+
+    Raises:
+        GridError: The groups do not form a mesh. ``DeviceMesh.from_group`` does not check that.
+    """
+    check_is_collection(pg_collection, "to_device_mesh")
+    view, faults = view_of(pg_collection)
+    if axes is None:
+        axes = [
+            a for a in _DENSE_AXES if view.groups.get(a) and (a != "gtp_remat" or view.size(a) > 1)
+        ]
+    groups = require_process_groups(pg_collection, axes, owner="to_device_mesh")
+    faults += [f"{axis} is not a group" for axis in axes if not view.groups.get(axis)]
+    held = View(view.rank, {name: ranks for name, ranks in view.groups.items() if ranks})
+    faults += [*swaps(vars(pg_collection), view), *consistency.faults(held)]
+    if faults or not axes:
+        raise GridError(f"The groups do not form a mesh: {'; '.join(faults) or 'there are none'}.")
+    return DeviceMesh.from_group(
+        list(groups) if len(groups) > 1 else groups[0],
+        device_type or ("cuda" if c10d.is_nccl(groups[0]) else "cpu"),
+        mesh=_ranks_of_mesh(view, axes),
+        mesh_dim_names=tuple(axes),
+    )
+
+
+def _ranks_of_mesh(view: View, axes: Sequence[str]) -> torch.Tensor:
+    """In a strided grid, steps along different axes add up; so one rank's groups give them all."""
+    ranks = torch.tensor(view.rank, dtype=torch.int, device="cpu")
+    for axis in axes:
+        members = torch.tensor(view.groups[axis], dtype=torch.int, device="cpu")
+        ranks = ranks[..., None] + (members - view.rank)
+    inside = bool(((ranks >= 0) & (ranks < dist.get_world_size())).all())
+    if (
+        not inside
+        or len(set(ranks.flatten().tolist())) < ranks.numel()
+        or len(set(axes)) < len(axes)
+    ):
+        raise GridError(
+            f"The groups do not form a mesh: {', '.join(map(view.show, axes))} do not span "
+            f"{ranks.numel()} distinct ranks at regular strides. Choose independent axes, such as "
+            "('dp', 'tp') or ('expt_dp', 'ep')."
+        )
+    return ranks
+
+
+def from_device_mesh(mesh: DeviceMesh) -> ProcessGroupCollection:
+    """A collection with the mesh's own groups, in the fields that its dims are named for.
+
+    A mesh with ``dp`` and no context parallelism also gives ``dp_cp``. Other fields stay unset.
+
+    Raises:
+        GridError: A dim is not named for a field, or its group is not this rank's row of the mesh.
+    """
+    known = set(release.collection_fields()) - {"hcp", "dynamic_cp", "dynamic_tp_cp"}
+    if not mesh.mesh_dim_names:
+        raise GridError("The mesh has no mesh_dim_names. Name its dims for fields, such as 'tp'.")
+    place = mesh.get_coordinate()
+    if place is None:
+        raise GridError(f"Rank {dist.get_rank()} is not in the mesh, so it has none of its groups.")
+    fields = {}
+    for dim, name in enumerate(mesh.mesh_dim_names):
+        if name not in known:
+            raise GridError(f"The mesh dim {name!r} is not a field. {suggest(name, known)}")
+        fields[name] = mesh.get_group(dim)
+        row = mesh.mesh[(*place[:dim], slice(None), *place[dim + 1 :])].tolist()
+        if (ranks := dist.get_process_group_ranks(fields[name])) != row:
+            raise GridError(
+                f"The groups do not form the mesh: its {name} group has {name_ranks(ranks)}, but "
+                f"this rank's row along {name} is {row}. Are two groups swapped?"
+            )
+    if "dp" in fields and ("cp" not in fields or fields["cp"].size() == 1):
+        fields.setdefault("dp_cp", fields["dp"])
+    return release.collection_class()(**fields)

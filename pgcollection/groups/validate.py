@@ -1,0 +1,122 @@
+"""Find, with no communication, the collections that give wrong numbers in silence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from pgcollection.accessors import FIELDS
+from pgcollection.compat import c10d, release
+from pgcollection.grid import consistency
+from pgcollection.grid.consistency import View
+from pgcollection.grid.errors import GridError
+from pgcollection.grid.table import field_of_description
+from pgcollection.groups.create import require_distributed
+from pgcollection.groups.extras import each_group
+from pgcollection.groups.require import check_is_collection
+
+if TYPE_CHECKING:
+    from megatron.core.process_groups_config import ProcessGroupCollection
+    from megatron.core.transformer.transformer_config import TransformerConfig
+
+_CONFIG_SIZES = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "expt_tp": "expert_tensor_parallel_size",
+    "gtp_remat": "gtp_weight_remat_size",
+    "expt_gtp_remat": "expert_gtp_weight_remat_size",
+}
+# Megatron hands these to torch as they are, and torch reads None as the whole job.
+_NEVER_NONE = ("mp", "dp", "dp_cp")
+# Megatron invites a model without experts to set these to None.
+_EXPERT_FIELDS = tuple(name for name in FIELDS if "expt" in name or name.startswith("tp_ep"))
+
+
+def validate_process_groups(
+    pg_collection: ProcessGroupCollection, config: TransformerConfig | None = None
+) -> None:
+    """Check this rank's groups against each other, and against the sizes in ``config``.
+
+    Raises:
+        GridError: One error that lists every fault.
+    """
+    check_is_collection(pg_collection, "validate_process_groups")
+    require_distributed()
+    fields = vars(pg_collection)
+    if not any(each_group(fields)) and fields.keys() >= {*release.collection_fields()}:
+        return  # The builder's collection for a rank outside the grid.
+    view, faults = view_of(pg_collection)
+    has_experts = view.size("ep") > 1 or bool(getattr(config, "num_moe_experts", None))
+    if not has_experts:
+        needed = {n: g for n, g in view.groups.items() if g or n not in _EXPERT_FIELDS}
+        view = View(view.rank, needed)
+    faults += swaps(fields, view)
+    faults += consistency.faults(view)
+    faults += _missing(fields, view, has_experts)
+    faults += _config_faults(view, config)
+    if faults:
+        listed = "".join(f"\n  - {fault}" for fault in faults)
+        raise GridError(
+            f"The process groups of rank {view.rank} would give wrong results:{listed}\n"
+            "Correct these fields, or get the collection from build_process_group_collection."
+        )
+
+
+def view_of(pg_collection: ProcessGroupCollection) -> tuple[View, list[str]]:
+    """The ranks of every sound field, and what is wrong with the others."""
+    fields = {name: value for name, value in vars(pg_collection).items() if name in FIELDS}
+    groups: dict[str, list[int] | None] = {n: None for n, value in fields.items() if value is None}
+    rank, faults = dist.get_rank(), []
+    for name, group in each_group(fields):
+        if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+            faults.append(f"{name} lacks this rank: it is torch's non-member sentinel")
+        elif not isinstance(group, dist.ProcessGroup):
+            faults.append(f"{name} is not a process group but {type(group).__name__}")
+        elif not c10d.is_alive(group):
+            faults.append(f"{name} has been destroyed")
+        elif rank not in (ranks := dist.get_process_group_ranks(group)):
+            faults.append(f"{name} lacks this rank")
+        else:
+            groups[name] = ranks
+    return View(rank, groups), faults
+
+
+def swaps(fields: Mapping[str, Any], view: View) -> Iterator[str]:
+    """Pairs of fields that each hold the group made for the other, by its description."""
+    made_for = {
+        name: field_of_description(group.group_desc)
+        for name, group in each_group(fields)
+        if view.groups.get(name)
+    }
+    for name, other in made_for.items():
+        if other and name < other and made_for.get(other) == name:  # noqa: SIM102
+            if view.members(name) != view.members(other):
+                yield f"{view.show(name)} and {view.show(other)} are swapped"
+
+
+def _missing(fields: Mapping[str, Any], view: View, has_experts: bool) -> Iterator[str]:
+    if dist.get_world_size() == 1:
+        return
+    for name in (*_NEVER_NONE, *(["tp_ep_pp"] if has_experts else [])):
+        if name in fields and fields[name] is None:
+            yield f"{name} is None, which torch reads as the whole job"
+    if view.groups.get("dp") and "dp_cp" not in fields:
+        yield "dp is set but dp_cp is not, so token counts would be summed over the whole job"
+    replicated = has_experts and consistency.expert_replication(view)
+    if replicated and "expt_dp" not in fields:
+        yield f"expt_dp is not set, but {replicated}"
+
+
+def _config_faults(view: View, config: object) -> Iterator[str]:
+    for field, attribute in _CONFIG_SIZES.items():
+        size = getattr(config, attribute, None)
+        if size is not None and field in view.groups and size != view.size(field):
+            yield f"the config has {attribute}={size}, but the collection has {view.show(field)}"
+    wanted = list(getattr(config, "hierarchical_context_parallel_sizes", None) or ())
+    levels = [view.size(name) for name in view.groups if name.startswith("hcp[")]
+    if wanted and wanted != levels and (levels or "hcp" in view.groups):
+        yield f"the config has hierarchical_context_parallel_sizes={wanted}, but hcp has {levels}"
