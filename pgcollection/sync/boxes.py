@@ -1,0 +1,74 @@
+"""Arithmetic on ranges of a tensor. A span is ``(start, stop)``; a box has one span per dim."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+Span = tuple[int, int]
+Box = tuple[Span, ...]
+Shape = tuple[int, ...]
+
+
+def whole(shape: Shape) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(stop - start for start, stop in box)
+
+
+def volume(box: Box) -> int:
+    return prod(shape_of(box))
+
+
+def overlap(first: Box, second: Box) -> Box | None:
+    """The elements that both boxes hold, or None if there are none."""
+    shared = []
+    for (a, b), (c, d) in zip(first, second, strict=True):
+        if a >= d or c >= b:
+            return None
+        shared.append((max(a, c), min(b, d)))
+    return tuple(shared)
+
+
+def cut(box: Box, most: int) -> Iterator[Box]:
+    """Boxes of at most ``most`` elements that tile ``box``, in whole rows where a row fits."""
+    if volume(box) <= most:
+        yield box
+        return
+    (start, stop), rest = box[0], box[1:]
+    rows = most // volume(rest)
+    for row in range(start, stop, rows or 1):
+        if rows:
+            yield ((row, min(row + rows, stop)), *rest)
+        else:
+            yield from (((row, row + 1), *part) for part in cut(rest, most))
+
+
+def length(spans: Sequence[Span]) -> int:
+    return sum(stop - start for start, stop in spans)
+
+
+def share(spans: Sequence[Span], rank: int, size: int, stride: int = 1) -> list[Span]:
+    """One rank's share of the indices that ``spans`` list, cut as ``torch.chunk`` cuts.
+
+    With a stride, the indices are that many equal blocks and the rank gets a share of each:
+
+    >>> share([(0, 8)], rank=1, size=2, stride=2)
+    [(2, 4), (6, 8)]
+    """
+    block = length(spans) // stride
+    step = -(-block // size)
+    start, stop = min(rank * step, block), min((rank + 1) * step, block)
+    return [
+        span for n in range(stride) for span in _take(spans, n * block + start, n * block + stop)
+    ]
+
+
+def _take(spans: Sequence[Span], start: int, stop: int) -> Iterator[Span]:
+    """Positions ``start`` to ``stop`` of the spans laid end to end."""
+    position = 0
+    for first, last in spans:
+        low, high = max(start - position, 0), min(stop - position, last - first)
+        if low < high:
+            yield first + low, first + high
+        position += last - first

@@ -1,0 +1,117 @@
+"""Say a route in NCCL M2N's terms: even shards over disjoint meshes of consecutive ranks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from math import prod
+from typing import NamedTuple
+
+from pgcollection.sync.boxes import Box, Shape, shape_of, volume, whole
+from pgcollection.sync.holding import DType
+from pgcollection.sync.routes import Route, Shard
+
+_MOST_DIMS = 3
+_DTYPES = {
+    *("float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"),
+    *("int64", "int32", "int8", "uint64", "uint32", "uint8"),
+}
+
+
+class Unsupported(Exception):
+    """Why M2N cannot carry a weight."""
+
+
+class Mesh(NamedTuple):
+    """Consecutive ranks in row-major order, and for each mesh axis the tensor dim that it cuts."""
+
+    start: int
+    dims: tuple[int, ...]
+    placements: tuple[int | None, ...]
+    tiles: tuple[Box, ...]  # what each of its ranks holds
+
+    @property
+    def local_shape(self) -> Shape:
+        return shape_of(self.tiles[0])
+
+    def tile(self, rank: int) -> Box | None:
+        return self.tiles[rank - self.start] if 0 <= rank - self.start < len(self.tiles) else None
+
+
+class Reshard(NamedTuple):
+    """One call of the binding."""
+
+    weight: str
+    dtype: DType
+    source: Mesh
+    target: Mesh
+
+    @property
+    def tile_bytes(self) -> int:
+        """The most that one rank handles."""
+        elements = max(prod(self.source.local_shape), prod(self.target.local_shape))
+        return elements * self.dtype.itemsize
+
+    @property
+    def bytes_moved(self) -> int:
+        return sum(map(volume, self.target.tiles)) * self.dtype.itemsize
+
+
+def reshards(route: Route, turn: int, budget: int) -> list[Reshard]:
+    """The calls that fill a weight's targets; successive turns take different source replicas."""
+    dtype = route.wire_dtype(route.targets)
+    if dtype.name not in _DTYPES:
+        raise Unsupported(f"M2N does not carry {dtype.name}")
+    if len(route.shape) > _MOST_DIMS:
+        raise Unsupported(f"M2N carries tensors of at most {_MOST_DIMS} dims")
+    have, need = _tiles(route.sources), _tiles(route.targets)
+    if have.keys() & need.keys():
+        raise Unsupported("M2N needs the source and the target on different ranks")
+    sources = [mesh for mesh in _meshes(have, route.shape) if mesh]
+    calls = []
+    for n, target in enumerate(_meshes(need, route.shape), turn):
+        if not sources or not target:
+            side = "target" if sources else "source"
+            raise Unsupported(f"M2N needs equal shards on consecutive ranks, unlike the {side}'s")
+        calls.append(Reshard(route.weight, dtype, sources[n % len(sources)], target))
+    if any(call.tile_bytes > budget for call in calls):
+        raise Unsupported("M2N moves whole shards, and this tensor's do not fit bucket_bytes")
+    return calls
+
+
+def _tiles(shards: Sequence[Shard]) -> dict[int, Box | None]:
+    """Each rank's boxes joined into one, or None where they leave a gap."""
+    boxes = defaultdict(list)
+    for shard in shards:
+        for rank in shard.ranks:
+            boxes[rank].append(shard.box)
+    return {rank: _join(boxes[rank]) for rank in sorted(boxes)}
+
+
+def _join(boxes: Sequence[Box]) -> Box | None:
+    hull = tuple((min(spans)[0], max(spans)[1]) for spans in zip(*boxes, strict=True))
+    return hull if volume(hull) == sum(map(volume, boxes)) else None
+
+
+def _meshes(tiles: dict[int, Box | None], shape: Shape) -> list[Mesh | None]:
+    """A mesh for each run of consecutive ranks."""
+    runs = groupby(enumerate(tiles), key=lambda item: item[1] - item[0])
+    ranks = [[rank for _, rank in run] for _, run in runs]
+    return [_mesh(run[0], [tiles[rank] for rank in run], shape) for run in ranks]
+
+
+def _mesh(start: int, tiles: list[Box | None], shape: Shape) -> Mesh | None:
+    full = whole(shape)
+    if all(tile == full for tile in tiles):
+        return Mesh(start, (len(tiles),), (None,), (full,) * len(tiles))
+    count = len(set(tiles))
+    copies = len(tiles) // count
+    for dim, size in enumerate(shape):
+        if size % count:
+            continue
+        step = size // count
+        even = [(*full[:dim], (n * step, (n + 1) * step), *full[dim + 1 :]) for n in range(count)]
+        if tiles == (in_turn := even * copies):
+            return Mesh(start, (copies, count), (None, dim), tuple(in_turn))
+        if tiles == (repeated := [box for box in even for _ in range(copies)]):
+            return Mesh(start, (count, copies), (dim, None), tuple(repeated))
+    return None

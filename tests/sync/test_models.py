@@ -1,0 +1,241 @@
+"""Real Megatron and transformers models: after a sync, the logits match."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+from transformers import (
+    LlamaForCausalLM,
+    Qwen2ForCausalLM,
+    Qwen2MoeForCausalLM,
+    Qwen3ForCausalLM,
+    Qwen3MoeForCausalLM,
+)
+
+import weight_sync as example
+from pgcollection import use_process_groups
+from pgcollection.sync import LayoutError, WeightSync
+from sync_ranks import (
+    EXPERTS,
+    VOCABULARY,
+    Grid,
+    assert_same_bits,
+    checkpoint_of,
+    make_sync,
+    on_ranks,
+    sync_once,
+    tensors,
+    tokens,
+)
+from tiny_gpt import Trainer
+
+SHARED = {"moe_shared_expert_intermediate_size": 24, "moe_shared_expert_gate": True}
+THEIR_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FAMILIES = {
+    "llama": (LlamaForCausalLM, {}, {"tp": 4}, {}),
+    "qwen2": (
+        Qwen2ForCausalLM,
+        {"tie_word_embeddings": True},
+        {"tp": 2, "pp": 2},
+        {"add_qkv_bias": True, "tied": True},
+    ),
+    "qwen3": (
+        Qwen3ForCausalLM,
+        {"head_dim": 8, "num_hidden_layers": 4},
+        {"pp": 2, "vp": 2},
+        {"qk_layernorm": True, "kv_channels": 8, "num_layers": 4},
+    ),
+    "qwen2_moe": (
+        Qwen2MoeForCausalLM,
+        THEIR_EXPERTS | {"shared_expert_intermediate_size": 24, "norm_topk_prob": True},
+        {"tp": 2, "ep": 4},
+        EXPERTS | SHARED | {"add_qkv_bias": True},
+    ),
+    "qwen3_moe": (
+        Qwen3MoeForCausalLM,
+        THEIR_EXPERTS | {"norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [0]},
+        {"pp": 2, "ep": 2},
+        EXPERTS
+        | {"qk_layernorm": True, "num_layers": 3, "moe_layer_freq": [0, 1, 1]}
+        | {"num_layers_in_first_pipeline_stage": 2},
+    ),
+}
+
+
+def transformers_model(family):
+    model_class, options, _, _ = FAMILIES[family]
+    sizes = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "tie_word_embeddings": False,
+    }
+    config = model_class.config_class(**sizes | options, experts_implementation="eager")
+    return model_class(config).cuda().eval()
+
+
+def megatron_source(family):
+    _, _, grid, options = FAMILIES[family]
+    return Grid(**grid).with_gpt(**options)
+
+
+def assert_close(ours, theirs):
+    assert theirs.std() > 0.1
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@on_ranks
+def test_to_transformers(family):
+    source = megatron_source(family)
+    expected = source.logits()
+    for backend in ("broadcast", "direct"):
+        model = transformers_model(family) if dist.get_rank() >= 2 else None
+        sync_once(source, model, backend=backend, bucket_bytes=20_000)
+        if model:
+            assert_close(model(tokens()).logits, expected)
+
+
+@on_ranks
+def test_a_callable_gets_a_checkpoint_that_transformers_loads():
+    source, model = megatron_source("qwen2_moe"), transformers_model("qwen2_moe")
+
+    class Engine:
+        config = model.config
+
+        def load_weights(self, pairs):
+            checkpoint.update(pairs)
+
+    checkpoint = {}
+    sync_once(source, Engine().load_weights, backend="direct", bucket_bytes=20_000)
+    assert checkpoint["lm_head.weight"].shape == (VOCABULARY, 32)
+    assert "model.layers.1.mlp.experts.3.gate_proj.weight" in checkpoint
+    assert_same_bits(checkpoint, checkpoint_of(source, vocab_size=VOCABULARY, bucket_bytes=20_000))
+    loaded = type(model).from_pretrained(None, config=model.config, state_dict=checkpoint)
+    assert_close(loaded.cuda()(tokens()).logits, source.logits())
+
+
+@on_ranks
+def test_to_sharded_tensors_and_dtensors():
+    source, model = megatron_source("qwen2_moe"), transformers_model("qwen2_moe")
+    sync_once(source, model)
+    whole = {name: tensor.detach() for name, tensor in tensors(model).items()}
+    mesh = init_device_mesh(tokens().device.type, (2, 2))
+
+    def placements(name):
+        if name.endswith("experts.gate_up_proj"):
+            return Shard(0), _StridedShard(1, split_factor=2)
+        if name.endswith("experts.down_proj"):
+            return Shard(0), Shard(2)
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            return Replicate(), Shard(1)
+        return Replicate(), Shard(0) if "_proj." in name or "lm_head" in name else Replicate()
+
+    def distribute(value):
+        return {
+            name: distribute_tensor(value(tensor), mesh, placements(name), src_data_rank=None)
+            for name, tensor in whole.items()
+        }
+
+    def local(dtensors):
+        return {name: tensor.to_local() for name, tensor in dtensors.items()}
+
+    expected = local(distribute(torch.clone))
+    dtensors, plain = distribute(torch.zeros_like), local(distribute(torch.zeros_like))
+    sync_once(source, dtensors, backend="direct")
+    assert_same_bits(local(dtensors), expected)
+    groups = SimpleNamespace(ep=mesh.get_group(0), tp=mesh.get_group(1))
+    sync_once(source, plain, groups, vocab_size=VOCABULARY)
+    assert_same_bits(plain, expected)
+
+
+ROUTER_BIAS = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+GPT2 = {
+    "normalization": "LayerNorm",
+    "gated_linear_unit": False,
+    "add_bias_linear": True,
+    "num_query_groups": 8,
+    "tied": True,
+}
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        pytest.param({"tp": 2, "pp": 2}, {"tp": 4}, GPT2, id="same ranks"),
+        pytest.param(
+            {"ranks": range(2), "ep": 2},
+            {"ranks": range(2, 4), "tp": 2},
+            EXPERTS | SHARED | ROUTER_BIAS,
+            id="other ranks",
+        ),
+        pytest.param(
+            {"ranks": range(2), "tp": 2},
+            {"ranks": range(1, 3), "pp": 2},
+            {"attention_output_gate": True},
+            id="overlapping, with an idle rank",
+        ),
+    ],
+)
+@on_ranks
+def test_to_another_megatron_grid(ours, theirs, options):
+    source, target = Grid(**ours).with_gpt(**options), Grid(**theirs)
+    expected = source.logits()
+    for backend in ("broadcast", "direct"):
+        target.with_gpt(seed=1, vocabulary=128, **options)
+        assert not torch.allclose(target.logits(), expected, atol=0.1)
+        sync_once(source, target, backend=backend, bucket_bytes=20_000)
+        assert_close(target.logits(), expected)
+
+
+@on_ranks
+def test_there_and_back_through_expert_tp_and_multi_token_prediction():
+    """Expert TP does not run forward on Gloo, so the check is that no bit is lost on the way."""
+    options = EXPERTS | {"mtp_num_layers": 1, "tied": True}
+    first, last = (Grid(pp=2, ep=2).with_gpt(seed, **options) for seed in (0, 1))
+    between = Grid(tp=2, ep=2, expt_tp=2).with_gpt(2, **options)
+    sync_once(first, between, backend="direct")
+    sync_once(between, last)
+    assert_same_bits(tensors(last.model[0]), tensors(first.model[0]))
+    assert_same_bits(checkpoint_of(between, skip="mtp.*"), checkpoint_of(first, skip=["mtp.*"]))
+
+
+@on_ranks
+def test_a_pending_parameter_gather_is_finished_and_training_is_undisturbed():
+    grid = Grid(ep=2)
+    with use_process_groups(grid.groups, grid.extras):
+        options = {"distributed_optimizer": True, "num_moe_experts": 4, "gated_linear_unit": True}
+        plain = Trainer(grid.groups, **options)
+        overlapped = Trainer(grid.groups, overlap=True, **options)
+        synced = {}
+        grid.model = overlapped.model
+        sync = make_sync(grid, synced.update)
+        for _ in range(3):
+            assert overlapped.step() == pytest.approx(plain.step(), rel=1e-4)
+            stale = [parameter.clone() for parameter in overlapped.model[0].parameters()]
+            sync.run()
+            assert not all(map(torch.equal, stale, overlapped.model[0].parameters()))
+            grid.model = plain.model
+            torch.testing.assert_close(synced, checkpoint_of(grid), atol=1e-4, rtol=0)
+    with pytest.raises(LayoutError, match="Pass the wrapper"):
+        WeightSync(
+            source=overlapped.model[0].module,
+            source_groups=grid.groups,
+            target=synced.update,
+            target_groups=None,
+        )
+
+
+@on_ranks
+def test_the_example():
+    before, *after = example.main()
+    assert before > 0.1
+    assert len(after) == 3
+    assert max(after) < 1e-4

@@ -1,0 +1,163 @@
+"""The transfer plan, carried out on numpy arrays."""
+
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pgcollection.sync.boxes import cut, volume
+from pgcollection.sync.family import Family
+from pgcollection.sync.holding import DType, Holding
+from pgcollection.sync.parcels import aligned
+from pgcollection.sync.plan import BACKENDS, plan_transfer
+from pgcollection.sync.routes import match_sides
+from sync_arrays import DENSE, MOE, Simulation, checkpoint, holdings, hugging_face, match, megatron
+
+
+@st.composite
+def grids(draw):
+    tp, dp = draw(st.sampled_from([(1, 1), (1, 2), (2, 1), (2, 2), (4, 1), (2, 3), (8, 1)]))
+    ep = draw(st.sampled_from([n for n in (1, 2, 4) if tp * dp % n == 0]))
+    expt_tp = draw(st.sampled_from([n for n in (1, 2, 4) if tp * dp % (ep * n) == 0]))
+    return {"tp": tp, "dp": dp, "ep": ep, "expt_tp": expt_tp}
+
+
+MEGATRON = st.fixed_dictionaries(
+    {"pp": st.integers(1, 3), "style": st.sampled_from(["local", "te", "stacked", "legacy"])}
+)
+ENGINE = st.fixed_dictionaries({"fused": st.booleans()})
+
+
+@settings(max_examples=80)
+@given(
+    model=st.sampled_from([DENSE, MOE]),
+    kv_heads=st.sampled_from([2, 4, 8]),
+    tied=st.booleans(),
+    sides=st.tuples(grids(), MEGATRON, grids(), MEGATRON | ENGINE),
+    backend=st.sampled_from(BACKENDS),
+    first=st.sampled_from([None, None, 0, 1]),
+    bucket_bytes=st.sampled_from([1024, 5000, 2**20]),
+)
+def test_each_target_element_is_written_once_with_its_value(
+    model, kv_heads, tied, sides, backend, first, bucket_bytes
+):
+    model = model._replace(kv_heads=kv_heads, tied=tied)
+    full = checkpoint(model, layers=3, vocabulary=2101)
+    source = megatron(full, model, **sides[0], **sides[1], pad=-7)
+    target = (hugging_face if "fused" in sides[3] else megatron)(
+        full, model, **sides[2], **sides[3]
+    )
+    run = Simulation(source, target, backend, first, bucket_bytes, vocab_size=2101)
+    run.check()
+    for parcels in (parcels for stage in run.plan.stages for parcels in stage.rounds):
+        load = Counter()
+        for parcel in parcels:
+            for rank in {rank for hop in parcel.hops for rank in hop}:
+                load[rank] += aligned(parcel.nbytes)
+        assert max(load.values()) <= bucket_bytes
+
+
+@pytest.mark.parametrize("first", [0, 2, 4])
+def test_direct_moves_exactly_what_the_targets_lack(first):
+    full = checkpoint(MOE)
+    source = megatron(full, MOE, tp=2, dp=2, ep=2)
+    target = megatron(full, MOE, tp=4, ep=4)
+    run = Simulation(source, target, first=first, vocab_size=21)
+
+    def values(side, rank):
+        arrays = side[rank][1].values() if rank < len(side) else ()
+        return {value for array in arrays for value in array.flat} - {0}
+
+    lacking = {n + first: len(values(target, n) - values(source, n + first)) for n in range(4)}
+    assert run.received == Counter(lacking)
+    assert run.plan.bytes_moved == 4 * sum(lacking.values())
+
+
+def test_the_same_grid_on_the_same_ranks_moves_nothing():
+    grid = megatron(checkpoint(MOE), MOE, tp=2, pp=2, dp=2, ep=2)
+    assert Simulation(grid, grid, first=0).plan.bytes_moved == 0
+
+
+@pytest.mark.parametrize("backend", ["direct", "broadcast"])
+def test_replicas_share_the_sending(backend):
+    full = checkpoint(DENSE, layers=12)
+    source, target = megatron(full, DENSE, tp=2, dp=4), hugging_face(full, DENSE)
+    sent = Simulation(source, target, backend).sent
+    assert len(sent) == 8
+    assert max(sent.values()) < 1.25 * min(sent.values())
+
+
+def test_a_ranks_own_plan_has_its_hops_in_the_jobs_order():
+    full = checkpoint(MOE)
+    source, target = megatron(full, MOE, tp=2, dp=2, ep=4), hugging_face(full, MOE, dp=3)
+    plan = plan_transfer(match(source, target, first=2), "direct", 1024)
+
+    def messages(plan, pair):
+        return [p.slices for parcels in plan.stages[0].rounds for p in parcels if pair in p.hops]
+
+    for pair in ((0, 2), (3, 2), (1, 4), (3, 3)):
+        assert messages(plan, pair)
+        assert all(messages(plan.for_rank(rank), pair) == messages(plan, pair) for rank in pair)
+
+
+@pytest.mark.parametrize(("dtype", "ratio"), [(DType("bfloat16", 2), 2), (DType("float64", 8), 1)])
+def test_the_narrower_dtype_travels(dtype, ratio):
+    grid = megatron(checkpoint(DENSE), DENSE, tp=2)
+    cast = match_sides(holdings(grid), holdings(grid, 2, dtype), Family())
+    plain = plan_transfer(match(grid, grid), "direct", 2048).bytes_moved
+    assert plan_transfer(cast, "direct", 2048).bytes_moved * ratio == plain
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_callable_is_given_each_checkpoint_tensor_once(backend):
+    full = checkpoint(model := MOE._replace(tied=True))
+    source = holdings(megatron(full, model, tp=2, pp=2, ep=2))
+    plan = plan_transfer(match_sides(source, {4: Holding("callable")}, Family()), backend, 1024)
+    assert sorted(b.name for stage in plan.stages for b in stage.bundles) == sorted(full)
+    assert all(stage.bucket_bytes <= 512 or len(stage.bundles) == 1 for stage in plan.stages)
+
+
+def test_m2n_takes_what_it_can_and_says_why_not_the_rest():
+    full = checkpoint(MOE)
+    source, target = megatron(full, MOE, tp=2, ep=2), hugging_face(full, MOE, tp=4, dp=1, ep=4)
+    run = Simulation(source, target, "nccl-m2n", vocab_size=21, bucket_bytes=2**20)
+    run.check()
+    assert set(run.plan.fallback_reasons) == {
+        "embedding.word_embeddings.weight",
+        "output_layer.weight",
+    }
+    assert "equal shards" in run.plan.fallback_reasons["output_layer.weight"]
+    assert run.plan.backends["decoder.layers.1.self_attention.linear_qkv.weight"] == "nccl-m2n"
+    assert run.plan.backends["output_layer.weight"] == "broadcast"
+
+
+@pytest.mark.parametrize(
+    ("first", "dtype", "reason"),
+    [
+        (0, DType("float32", 4), "on different ranks"),
+        (1, DType("float8_e4m3fnuz", 1), "does not carry float8_e4m3fnuz"),
+        (1, DType("float32", 4), "do not fit bucket_bytes"),
+    ],
+)
+def test_what_rules_m2n_out(first, dtype, reason):
+    grid = megatron(checkpoint(DENSE, vocabulary=200), DENSE)
+    matched = match_sides(holdings(grid), holdings(grid, first, dtype), Family())
+    assert (
+        reason in plan_transfer(matched, "nccl-m2n", 1024).fallback_reasons["output_layer.weight"]
+    )
+
+
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=3), st.integers(1, 40))
+def test_a_box_is_cut_into_small_parts_that_tile_it(shape, most):
+    box = tuple((2, 2 + size) for size in shape)
+    sizes = [volume(part) for part in set(cut(box, most))]
+    assert sum(sizes) == volume(box)
+    assert max(sizes) <= most
+
+
+def test_planning_imports_no_torch():
+    code = "import sys, pgcollection.sync.plan; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

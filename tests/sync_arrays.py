@@ -1,0 +1,278 @@
+"""A model as numpy arrays, cut by reshaping and splitting: the oracle for the pure plan.
+
+Every element has a value of its own, so a misplaced one shows.
+"""
+
+from collections import Counter
+from itertools import product
+
+import numpy as np
+
+from pgcollection.sync.boxes import overlap, whole
+from pgcollection.sync.family import Family
+from pgcollection.sync.holding import Architecture, Axis, DType, Holding, Stored
+from pgcollection.sync.plan import plan_transfer
+from pgcollection.sync.routes import match_sides
+
+FLOAT32 = DType("float32", 4)
+DENSE = Architecture(hidden=3, heads=8, kv_heads=2, head_dim=2, ffn=8)
+MOE = DENSE._replace(experts=4, expert_ffn=8, shared_ffn=16)
+
+
+def checkpoint(model, layers=2, vocabulary=21):
+    """Whole tensors under Hugging Face's checkpoint names."""
+    queries, keys = model.heads * model.head_dim, model.kv_heads * model.head_dim
+    shapes = {"model.embed_tokens.weight": (vocabulary, model.hidden)}
+    mlps = {"mlp": model.ffn}
+    if model.experts:
+        mlps = {f"mlp.experts.{n}": model.expert_ffn for n in range(model.experts)}
+        mlps["mlp.shared_expert"] = model.shared_ffn
+    for n in range(layers):
+        layer = {"self_attn.o_proj.weight": (model.hidden, queries)}
+        for part, rows in (("q", queries), ("k", keys), ("v", keys)):
+            layer[f"self_attn.{part}_proj.weight"] = (rows, model.hidden)
+            layer[f"self_attn.{part}_proj.bias"] = (rows,)
+        layer["input_layernorm.weight"] = layer["post_attention_layernorm.weight"] = (model.hidden,)
+        for mlp, ffn in mlps.items():
+            layer[f"{mlp}.gate_proj.weight"] = layer[f"{mlp}.up_proj.weight"] = (ffn, model.hidden)
+            layer[f"{mlp}.down_proj.weight"] = (model.hidden, ffn)
+        if model.experts:
+            layer["mlp.gate.weight"] = (model.experts, model.hidden)
+            layer["mlp.gate.e_score_correction_bias"] = (model.experts,)
+        shapes |= {f"model.layers.{n}.{name}": shape for name, shape in layer.items()}
+    shapes["model.norm.weight"] = (model.hidden,)
+    if not model.tied:
+        shapes["lm_head.weight"] = (vocabulary, model.hidden)
+    tensors, count = {}, 1
+    for name, shape in shapes.items():
+        tensors[name] = np.arange(count, count + np.prod(shape)).reshape(shape)
+        count += np.prod(shape)
+    return tensors
+
+
+def _cut(array, axis, dim=0):
+    return np.split(array, axis.size, dim)[axis.rank]
+
+
+def _padded(array, multiple, value):
+    return np.pad(array, ((0, -len(array) % multiple), (0, 0)), constant_values=value)
+
+
+def _places(tp, pp, dp, ep, expt_tp):
+    for stage, rank in product(range(pp), range(tp * dp)):
+        yield (
+            Axis(rank % tp, tp),
+            Axis(stage, pp),
+            Axis(rank // expt_tp % ep, ep),
+            Axis(rank % expt_tp, expt_tp),
+        )
+
+
+def megatron(full, model, tp=1, pp=1, dp=1, ep=1, expt_tp=1, style="local", pad=0, multiple=4):
+    """Each rank's holding and tensors. ``style`` is "local", "te", "stacked" or "legacy"."""
+    layers = sum(name.endswith("input_layernorm.weight") for name in full)
+    ranks = []
+    for axes in _places(tp, pp, dp, ep, expt_tp):
+        tensors, stage = {}, axes[1].rank
+        embedding = full["model.embed_tokens.weight"]
+        if stage == 0:
+            padded = _padded(embedding, multiple * tp, pad)
+            tensors["embedding.word_embeddings.weight"] = _cut(padded, axes[0])
+        for n in np.array_split(range(layers), pp)[stage]:
+            layer = _megatron_layer(_under(full, f"model.layers.{n}."), model, axes, style)
+            tensors |= {f"decoder.layers.{n}.{name}": array for name, array in layer.items()}
+        if stage == pp - 1:
+            tensors["decoder.final_layernorm.weight"] = full["model.norm.weight"]
+            if pp > 1 or not model.tied:
+                padded = _padded(full.get("lm_head.weight", embedding), multiple * tp, pad)
+                tensors["output_layer.weight"] = _cut(padded, axes[0])
+        ranks.append((Holding("megatron", (), *axes, architecture=model), tensors))
+    return ranks
+
+
+def _under(tensors, prefix):
+    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+
+
+def _megatron_mlp(mlp, axis):
+    fc1 = np.concatenate([_cut(mlp[f"{part}_proj.weight"], axis) for part in ("gate", "up")])
+    return {"linear_fc1.weight": fc1, "linear_fc2.weight": _cut(mlp["down_proj.weight"], axis, 1)}
+
+
+def _megatron_layer(layer, model, axes, style):
+    tp, _, ep, expt_tp = axes
+    tensors = {"self_attention.linear_proj.weight": _cut(layer["self_attn.o_proj.weight"], tp, 1)}
+    for leaf in ("weight", "bias"):
+        parts = [np.split(layer[f"self_attn.{p}_proj.{leaf}"], model.kv_heads) for p in "qkv"]
+        fused = np.concatenate([rows for group in zip(*parts, strict=True) for rows in group])
+        tensors[f"self_attention.linear_qkv.{leaf}"] = _cut(fused, tp)
+    first, second = "input_layernorm.weight", "pre_mlp_layernorm.weight"
+    if style == "te":
+        first = "self_attention.linear_qkv.layer_norm_weight"
+        second = second if model.experts else "mlp.linear_fc1.layer_norm_weight"
+    tensors[first] = layer["input_layernorm.weight"]
+    tensors[second] = layer["post_attention_layernorm.weight"]
+    if not model.experts:
+        return tensors | {
+            f"mlp.{k}": v for k, v in _megatron_mlp(_under(layer, "mlp."), tp).items()
+        }
+    shared = _megatron_mlp(_under(layer, "mlp.shared_expert."), tp)
+    tensors |= {f"mlp.shared_experts.{name}": array for name, array in shared.items()}
+    tensors["mlp.router.weight"] = layer["mlp.gate.weight"]
+    tensors["mlp.router.expert_bias"] = layer["mlp.gate.e_score_correction_bias"]
+    own = _cut(np.arange(model.experts), ep)
+    experts = [_megatron_mlp(_under(layer, f"mlp.experts.{n}."), expt_tp) for n in own]
+    for fc in "12":
+        name = f"linear_fc{fc}.weight"
+        stack = np.stack([expert[name] for expert in experts])
+        if style == "stacked":
+            tensors[f"mlp.experts.{name}"] = stack
+        elif style == "legacy":
+            shape = (model.hidden, -1) if fc == "1" else (-1, model.hidden)
+            tensors[f"mlp.experts.weight{fc}"] = stack.transpose(0, 2, 1).reshape(shape)
+        else:
+            for n, array in enumerate(stack):
+                key = f"{name}{n}" if style == "te" else f"local_experts.{n}.{name}"
+                tensors[f"mlp.experts.{key}"] = array
+    return tensors
+
+
+def hugging_face(full, model, tp=1, dp=1, ep=1, expt_tp=1, fused=False, multiple=1):
+    """As an inference engine shards it. ``fused`` packs QKV, gate with up, and all experts."""
+    ranks = []
+    for axes in _places(tp, 1, dp, ep, expt_tp):
+        own = _cut(np.arange(model.experts), axes[2])
+        tensors = {
+            name: _engine_share(name, array, model, axes, multiple)
+            for name, array in full.items()
+            if ".experts." not in name or int(name.split(".")[5]) in own
+        }
+        if fused:
+            _fuse(tensors, own)
+        ranks.append((Holding("hugging_face", (), *axes), tensors))
+    return ranks
+
+
+def _engine_share(name, array, model, axes, multiple):
+    axis = axes[3] if ".experts." in name else axes[0]
+    module = name.split(".")[-2]
+    if module in ("k_proj", "v_proj") and axis.size > model.kv_heads:
+        first_query_head = axis.rank * model.heads // axis.size
+        return np.split(array, model.kv_heads)[first_query_head // (model.heads // model.kv_heads)]
+    if module in ("embed_tokens", "lm_head"):
+        return _cut(_padded(array, multiple * axis.size, 0), axis)
+    if module in ("o_proj", "down_proj"):
+        return _cut(array, axis, 1)
+    return _cut(array, axis) if module.endswith("_proj") else array
+
+
+def _fuse(tensors, experts):
+    for fused, parts in (("qkv", ("q", "k", "v")), ("gate_up", ("gate", "up"))):
+        first = f".{parts[0]}_proj."
+        for name in [name for name in tensors if first in name]:
+            arrays = [tensors.pop(name.replace(first, f".{part}_proj.")) for part in parts]
+            tensors[name.replace(first, f".{fused}_proj.")] = np.concatenate(arrays)
+    for name in [name for name in tensors if len(experts) and f"experts.{experts[0]}." in name]:
+        head, _, tail = name.partition(f"experts.{experts[0]}.")
+        stack = np.stack([tensors.pop(f"{head}experts.{n}.{tail}") for n in experts])
+        tensors[f"{head}experts.{tail.removesuffix('.weight')}"] = stack
+
+
+def holdings(ranks, first=0, dtype=FLOAT32):
+    return {
+        rank: holding._replace(tensors=tuple(Stored(k, v.shape, dtype) for k, v in arrays.items()))
+        for rank, (holding, arrays) in enumerate(ranks, first)
+    }
+
+
+def match(source, target, first=None, family=None, vocab_size=None):
+    """Source ranks start at 0, and target ranks at ``first``: by default, after them."""
+    targets = holdings(target, len(source) if first is None else first)
+    return match_sides(holdings(source), targets, family or Family(), vocab_size)
+
+
+class Simulation:
+    """Carries out a whole job's plan in one process, and counts what happens to each element."""
+
+    def __init__(self, source, target, backend="direct", first=None, bucket_bytes=2048, **options):
+        first = len(source) if first is None else first
+        self.match = match(source, target, first, **options)
+        self.plan = plan_transfer(self.match, backend, bucket_bytes)
+        self.source = {rank: list(arrays.values()) for rank, (_, arrays) in enumerate(source)}
+        self.expected = dict(enumerate((arrays for _, arrays in target), first))
+        self.target, self.writes = (
+            {r: [np.full(a.shape, fill) for a in t.values()] for r, t in self.expected.items()}
+            for fill in (-1, 0)
+        )
+        self.sent, self.received = Counter(), Counter()
+        for stage in self.plan.stages:
+            self._run(stage)
+        for rank, layout in self.match.targets.items():
+            for piece in layout.padding:
+                self._put(rank, piece, piece.box, 0)
+
+    def check(self):
+        for rank, expected in self.expected.items():
+            for n, (name, array) in enumerate(expected.items()):
+                assert (self.writes[rank][n] == 1).all(), (rank, name)
+                assert (self.target[rank][n] == array).all(), (rank, name)
+
+    def _run(self, stage):
+        bucket = {name: np.full(slot.shape, -1) for name, slot in stage.slots.items()}
+        for parcel in (parcel for parcels in stage.rounds for parcel in parcels):
+            for (sender, receiver), (weight, box) in product(parcel.hops, parcel.slices):
+                values = self._read(sender, weight, box)
+                if sender != receiver:
+                    self.sent[sender] += values.size
+                    self.received[receiver] += values.size
+                if stage.root is None:
+                    self._write(receiver, weight, box, values)
+                else:
+                    assert receiver == stage.root
+                    bucket[weight][_slices(box)] = values
+        for (weight, values), rank in product(bucket.items(), self.target):
+            self._write(rank, weight, whole(values.shape), values)
+        for call in (call for calls in stage.reshards for call in calls):
+            values = np.full(self.match.routes[call.weight].shape, -1)
+            for rank, box in _mesh_boxes(call.source, values.shape):
+                values[_slices(box)] = self._read(rank, call.weight, box)
+            for rank, box in _mesh_boxes(call.target, values.shape):
+                self._write(rank, call.weight, box, values[_slices(box)])
+
+    def _read(self, rank, weight, box):
+        values = np.full([stop - start for start, stop in box], -1)
+        for piece in self.match.sources[rank].pieces[weight]:
+            if shared := overlap(piece.box, box):
+                values[_slices(shared, box)] = _view(self.source[rank], piece, shared)
+        return values
+
+    def _write(self, rank, weight, box, values):
+        for piece in self.match.targets[rank].pieces.get(weight, ()):
+            if shared := overlap(piece.box, box):
+                self._put(rank, piece, shared, values[_slices(shared, box)])
+
+    def _put(self, rank, piece, box, values):
+        _view(self.target[rank], piece, box)[...] = values
+        _view(self.writes[rank], piece, box)[...] += 1
+
+
+def _mesh_boxes(mesh, shape):
+    """What M2N takes each rank to hold, from the mesh and placements alone."""
+    for rank, coordinates in enumerate(np.ndindex(*mesh.dims), mesh.start):
+        box = list(whole(shape))
+        for n, count, dim in zip(coordinates, mesh.dims, mesh.placements, strict=True):
+            if dim is not None:
+                box[dim] = (n * shape[dim] // count, (n + 1) * shape[dim] // count)
+        yield rank, tuple(box)
+
+
+def _slices(box, within=None):
+    corner = [start for start, _ in within or whole([0] * len(box))]
+    return tuple(slice(a - at, b - at) for (a, b), at in zip(box, corner, strict=True))
+
+
+def _view(arrays, piece, box):
+    index, expert, reshape, transposed = piece.view
+    array = arrays[index].reshape(reshape or arrays[index].shape)
+    array = array if expert is None else array[expert]
+    return (array.T if transposed else array)[piece.locate(box)]

@@ -1,0 +1,215 @@
+"""Real models on four real ranks, for the weight-sync tests.
+
+A test marked ``@on_ranks`` runs on forked Gloo ranks. Under torchrun it runs on that job's NCCL
+ranks instead:  benchmarks/one_gpu.sh 4 -m pytest tests/sync/test_models.py
+"""
+
+import functools
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_gpt_mtp_block_spec,
+)
+from megatron.core.transformer import TransformerConfig
+
+from pgcollection import build_process_group_collection, use_process_groups
+from pgcollection.sync import WeightSync
+from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tiny_gpt import _seed
+
+VOCABULARY, LENGTH = 90, 8
+ALL_BACKENDS = ("broadcast", "direct", "nccl-m2n")
+LLAMA = {
+    "num_layers": 2,
+    "hidden_size": 32,
+    "ffn_hidden_size": 48,
+    "num_attention_heads": 8,
+    "num_query_groups": 2,
+    "normalization": "RMSNorm",
+    "layernorm_epsilon": 1e-6,
+    "gated_linear_unit": True,
+    "activation_func": F.silu,
+    "add_bias_linear": False,
+    "hidden_dropout": 0.0,
+    "attention_dropout": 0.0,
+    "pipeline_dtype": torch.float32,
+}
+EXPERTS = {
+    "num_moe_experts": 4,
+    "moe_ffn_hidden_size": 16,
+    "moe_token_dispatcher_type": "alltoall",
+    "moe_router_load_balancing_type": "none",
+}
+
+
+def on_ranks(test):
+    @functools.wraps(test)
+    def launch(**arguments):
+        with megatron_on_cpu():
+            if "TORCHELASTIC_RUN_ID" not in os.environ:
+                run_on_ranks(functools.partial(test, **arguments), 4, timeout=240)
+                return
+            if not dist.is_initialized():
+                if torch.cuda.is_available():
+                    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+                dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
+            test(**arguments)
+
+    return launch
+
+
+class Grid:
+    """A grid on some of the ranks, and a GPT with random weights on it."""
+
+    def __init__(self, ranks=range(4), tp=1, pp=1, vp=None, ep=1, expt_tp=1):
+        self.sizes = {
+            "tensor_model_parallel_size": tp,
+            "pipeline_model_parallel_size": pp,
+            "virtual_pipeline_model_parallel_size": vp,
+            "expert_model_parallel_size": ep,
+            "expert_tensor_parallel_size": expt_tp,
+        }
+        self.ranks, self.here = ranks, dist.get_rank() in ranks
+        self.groups, self.extras = build_process_group_collection(
+            **self.sizes,
+            rank_offset=ranks[0],
+            local_world_size=len(ranks),
+            create_gloo_process_groups=False,
+        )
+        self.model = None
+
+    def with_gpt(self, seed=0, tied=False, vocabulary=96, **options):
+        if self.here:
+            tp = self.groups.tp.size()
+            options["sequence_parallel"] = tp > 1 and "num_moe_experts" in options
+            self.config = TransformerConfig(**LLAMA | self.sizes | options)
+            with use_process_groups(self.groups, self.extras):
+                _seed(seed, self.groups)
+                stages = self.config.virtual_pipeline_model_parallel_size
+                stages = range(stages) if stages else [None]
+                self.model = [self._chunk(stage, tied, vocabulary) for stage in stages]
+            self._randomise(seed, tied)
+        return self
+
+    def _chunk(self, vp_stage, tied, vocabulary):
+        config, pp = self.config, self.groups.pp
+        place = {"use_transformer_engine": False, "vp_stage": vp_stage, "pp_rank": pp.rank()}
+        layers = get_gpt_decoder_block_spec(config, normalization=config.normalization, **place)
+        mtp = get_gpt_mtp_block_spec(config, layers, **place) if config.mtp_num_layers else None
+        position = (vp_stage or 0) * pp.size() + pp.rank()
+        model = GPTModel(
+            config,
+            layers,
+            vocab_size=vocabulary,
+            max_sequence_length=LENGTH,
+            pre_process=position == 0,
+            post_process=position == self._stages() - 1,
+            share_embeddings_and_output_weights=tied,
+            position_embedding_type="rope",
+            mtp_block_spec=mtp,
+            pg_collection=self.groups,
+            vp_stage=vp_stage,
+        )
+        return model.cuda().eval()
+
+    def _stages(self):
+        return (self.config.virtual_pipeline_model_parallel_size or 1) * self.groups.pp.size()
+
+    def _randomise(self, seed, tied):
+        """Norms and biases too, which start out all alike. Replicas get the same values."""
+        groups = self.groups
+        for index, chunk in enumerate(self.model):
+            for n, (name, tensor) in enumerate(tensors(chunk).items()):
+                place = (groups.pp.rank(), index, n)
+                if tied and ("word_embeddings" in name or "output_layer" in name):
+                    place = ()
+                sharded = getattr(tensor, "tensor_model_parallel", False)
+                if ".experts." in name:
+                    place += (groups.ep.rank(), groups.expt_tp.rank() * sharded)
+                else:
+                    place += (groups.tp.rank() * sharded,)
+                generator = torch.Generator().manual_seed(hash((seed, *place)) % 2**31)
+                values = torch.randn(tensor.shape, generator=generator, device="cpu") / 5
+                tensor.data.copy_(values + ("norm.weight" in name))
+
+    @torch.no_grad()
+    def logits(self):
+        """On every rank of the job, this model's logits for `tokens()`."""
+        result = torch.empty(1, LENGTH, VOCABULARY, device="cuda")
+        if self.here:
+            with use_process_groups(self.groups, self.extras):
+                shard = self._through_pipeline()
+            if self.model[-1].post_process:
+                shards = [torch.empty_like(shard) for _ in range(self.groups.tp.size())]
+                dist.all_gather(shards, shard.contiguous(), group=self.groups.tp)
+                result.copy_(torch.cat(shards, dim=-1)[..., :VOCABULARY])
+        dist.broadcast(result, self.ranks[-1])
+        return result
+
+    def _through_pipeline(self):
+        pp, config = self.groups.pp, self.config
+        rows = LENGTH // (self.groups.tp.size() if config.sequence_parallel else 1)
+        positions = torch.arange(LENGTH, device="cuda")[None]
+        future = torch.ones(1, 1, LENGTH, LENGTH, device="cuda").triu(1).bool()
+        hidden = None
+        for position in range(self._stages()):
+            chunk, owner = self.model[position // pp.size()], position % pp.size()
+            output = torch.empty(rows, 1, config.hidden_size, device="cuda")
+            if owner == pp.rank():
+                chunk.set_input_tensor(hidden)
+                output = chunk(tokens(), positions, future).contiguous()
+            if position < self._stages() - 1:
+                dist.broadcast(hidden := output, dist.get_global_rank(pp, owner), group=pp)
+        return output
+
+
+def tokens():
+    return (torch.arange(LENGTH, device="cuda")[None] * 37 + 89) % VOCABULARY
+
+
+def tensors(module):
+    state = module.state_dict(keep_vars=True)
+    return {name: value for name, value in state.items() if "_extra_state" not in name}
+
+
+def make_sync(source, target, target_groups=None, **options):
+    """From a Grid to a Grid, or to any other kind of target."""
+    if isinstance(target, Grid):
+        target, target_groups = target.model, target.groups
+    return WeightSync(
+        source=source.model,
+        source_groups=source.groups,
+        target=target,
+        target_groups=target_groups,
+        **options,
+    )
+
+
+def sync_once(source, target, target_groups=None, **options):
+    sync = make_sync(source, target, target_groups, **options)
+    report = sync.run()
+    sync.close()
+    return report
+
+
+def checkpoint_of(source, **options):
+    """On every rank, the whole weights under their Hugging Face names."""
+    whole = {}
+    sync_once(source, whole.update, **options)
+    return whole
+
+
+def bits(tensor):
+    return tensor.detach().cpu().contiguous().view(torch.uint8)
+
+
+def assert_same_bits(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for name, tensor in ours.items():
+        assert tensor.dtype == theirs[name].dtype, name
+        assert torch.equal(bits(tensor), bits(theirs[name])), name
