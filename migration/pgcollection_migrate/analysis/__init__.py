@@ -1,0 +1,1 @@
+"""Find the reads of the global grid across a project."""

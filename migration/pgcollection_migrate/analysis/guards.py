@@ -1,0 +1,88 @@
+"""Tell a fallback, which reads the globals only when no group was passed, from a plain read."""
+
+from __future__ import annotations
+
+import ast
+import re
+
+from pgcollection_migrate.analysis.project import attribute_bindings
+from pgcollection_migrate.syntax import flow
+from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none, last_name, string
+from pgcollection_migrate.syntax.scopes import Binding, Scope
+
+_GROUP_NAME = re.compile(r"(\w*_)?(group|pgs?|pg_collection|process_groups)(_gloo)?|groups")
+
+
+def missing_groups(scope: Scope, node: ast.expr, *, gives_group: bool) -> tuple[ast.expr, ...]:
+    """The passed groups of which one is missing whenever ``node`` runs; empty if it always may."""
+    for test, truth in flow.conditions(scope.module, node, scope.outermost.node):
+        subjects = absent(test, truth)
+        if subjects and all(
+            (_names_group(scope, subject) or (gives_group and _stands_in(scope, node, subject)))
+            and _may_be_passed(scope, subject, node)
+            for subject in subjects
+        ):
+            return tuple(subjects)
+    return ()
+
+
+def absent(test: ast.expr, truth: bool) -> list[ast.expr]:
+    """The things of which at least one is None, unset or false, given a test's outcome."""
+    if isinstance(test, ast.BoolOp):  # ``a is None or b is None``
+        parts = [
+            next((found for fact in flow.split(value, truth) if (found := absent(*fact))), [])
+            for value in test.values
+        ]
+        return [subject for part in parts for subject in part] if all(parts) else []
+    if not isinstance(test, ast.Compare):
+        return [] if truth else [test]
+    operator, right = test.ops[0], test.comparators[0]
+    if is_none(right) and truth == isinstance(operator, ast.Is | ast.Eq):
+        return [test.left]
+    if isinstance(operator, ast.In | ast.NotIn) and truth == isinstance(operator, ast.NotIn):
+        return [test.left] if string(test.left) else []  # ``"tp_group" not in kwargs``
+    return []
+
+
+def _names_group(scope: Scope, subject: ast.expr) -> bool:
+    names = dotted(subject).split(".")[-2:]  # ``tp_group``, or ``pg_collection.tp``
+    if isinstance(subject, ast.Call) and called_name(subject) in ("getattr", "hasattr", "get"):
+        names = [string(argument) or last_name(argument) for argument in subject.args[:2]]
+    elif isinstance(subject, ast.Subscript | ast.Constant):
+        names = [string(getattr(subject, "slice", subject)) or ""]
+    elif isinstance(subject, ast.NamedExpr):
+        names = [subject.target.id]
+    elif len(names) == 2 and not names[0].endswith(("collection", "pgs", "groups")):
+        names = names[1:]
+    parameter = scope.named.parameter(names[-1]) if names else None
+    annotation = parameter and parameter.annotation
+    if annotation and "ProcessGroup" in scope.module.text(annotation):
+        return True
+    return any(map(_GROUP_NAME.fullmatch, names))
+
+
+def _stands_in(scope: Scope, node: ast.expr, subject: ast.expr) -> bool:
+    """Whether the read takes the subject's place, which shows that the subject is a group."""
+    name, parent = dotted(subject), scope.module.parent(node)
+    if isinstance(parent, ast.Assign):
+        return bool(name) and dotted(parent.targets[0]) == name
+    if isinstance(parent, ast.IfExp):
+        return bool(name) and name in (dotted(parent.body), dotted(parent.orelse))
+    return isinstance(parent, ast.BoolOp) and isinstance(parent.op, ast.Or)
+
+
+def _may_be_passed(scope: Scope, subject: ast.expr, read: ast.expr) -> bool:
+    """A variable that holds only None or the read's own result is a cache, not an argument."""
+    method = scope.outermost
+    bindings: list[Binding] = []
+    if isinstance(subject, ast.Name):
+        bindings = scope.lookup(subject.id, subject)
+        if bindings and not bindings[-1].scope.parent:
+            return False
+    elif isinstance(subject, ast.Attribute) and dotted(subject.value) == method.receiver:
+        bindings = attribute_bindings(method.cls, subject.attr) if method.cls else []
+        if not any(is_none(binding.value) for binding in bindings):
+            return True  # a base class sets it
+        if method.cls and method.cls.decorators and subject.attr in method.cls.bindings:
+            return True  # a dataclass field
+    return not bindings or not all(is_none(item.value) or item.value is read for item in bindings)

@@ -1,0 +1,346 @@
+"""The files of a project, and what a name in one of them stands for."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+from pgcollection.accessors import ACCESSORS, INITIALIZATION_TESTS, NOT_READS, SETTERS
+from pgcollection_migrate.errors import FileError
+from pgcollection_migrate.syntax.nodes import Function, called_name, dotted, is_none, string
+from pgcollection_migrate.syntax.scopes import Binding, Module, Scope
+
+STATE = "megatron.core.parallel_state"
+COLLECTION = "megatron.core.process_groups_config.ProcessGroupCollection"
+SHIM = "use_mpu_process_groups"
+RESOLVE = "resolve_process_groups"
+PUBLIC_NAMES = frozenset({*ACCESSORS, *SETTERS, *INITIALIZATION_TESTS, *NOT_READS})
+
+
+@dataclasses.dataclass(frozen=True)
+class External:
+    """Something outside the project, by its dotted name.
+
+    It is ``indirect`` where code of the project decides at run time whether to hand it out.
+    """
+
+    name: str
+    indirect: bool = False
+
+    @property
+    def member(self) -> str:
+        """Its name within ``parallel_state``, or ""."""
+        module, _, name = self.name.rpartition(".")
+        return name if module == STATE else ""
+
+
+#: A path stands for a module or a package of the project, and has no suffix.
+Value: TypeAlias = External | Path | Scope | None
+
+
+class Project:
+    """``modules`` are searched for callers and subclasses; others are read when imported."""
+
+    def __init__(self, modules: Iterable[Module], roots: Iterable[Path]) -> None:
+        self.modules = {module.path: module for module in modules}
+        self.roots = list(roots)
+        self._imported: dict[Path, Module | None] = {}
+        self._located: dict[tuple[Path, str], Value] = {}
+        self._mentioning: dict[bytes, list[Module]] = {}
+        self._broken: set[Module] = set()
+        self._open: set[object] = set()
+
+    def parses(self, module: Module) -> bool:
+        if module not in self._broken:
+            try:
+                return bool(module.tree)
+            except FileError:
+                self._broken.add(module)
+        return False
+
+    def mentioning(self, word: bytes) -> list[Module]:
+        if word not in self._mentioning:
+            self._mentioning[word] = [m for m in self.modules.values() if word in m.words]
+        return self._mentioning[word]
+
+    def with_aliases(self, names: Iterable[str]) -> set[bytes]:
+        """These names and, by a text search, all to which the project may rename them."""
+        found = {name.encode() for name in names}
+        fresh = set(found)
+        while fresh:
+            aliases: set[bytes] = set()
+            for module in self.modules.values():
+                for word in module.words & fresh:
+                    aliases.update(_renamings(module, word))
+            fresh = aliases - found
+            found |= fresh
+        return found
+
+    def references(self, name: str) -> Iterator[tuple[Module, ast.expr]]:
+        """Every name or attribute that is spelt as ``name`` or as one of its aliases."""
+        words = {name.encode()}
+        words.update(*(_renamings(module, name.encode()) for module in self.mentioning(*words)))
+        for module in dict.fromkeys(m for word in sorted(words) for m in self.mentioning(word)):
+            if self.parses(module):
+                for node in module.walk(module.tree, module.lines_with(words)):
+                    spelt = getattr(node, "id", None) or getattr(node, "attr", "")
+                    if isinstance(node, ast.expr) and spelt.encode() in words:
+                        yield module, node
+
+    def resolve(self, module: Module, node: ast.AST | None) -> Value:
+        """What an expression stands for, where that is known without running anything."""
+        if isinstance(node, ast.Name):
+            return self.named(module.scope_of(node), node.id, node)
+        if isinstance(node, ast.Attribute):
+            return self._once(node, lambda: self._attribute(module, node))
+        if isinstance(node, ast.Subscript) and dotted(node.value) == "sys.modules":
+            return self._import(module, string(node.slice) or "")
+        if isinstance(node, ast.Call):
+            return self._once(node, lambda: self._result(module, node))
+        if isinstance(node, ast.IfExp | ast.BoolOp):
+            arms = [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
+            return _merge([self.resolve(module, arm) for arm in arms if not is_none(arm)])
+        return None
+
+    def member_of_state(self, module: Module, node: ast.AST | None) -> str:
+        value = self.resolve(module, node)
+        return value.member if isinstance(value, External) else ""
+
+    def external_name(self, module: Module, node: ast.AST | None) -> str:
+        value = self.resolve(module, node)
+        return value.name if isinstance(value, External) else ""
+
+    def named(self, scope: Scope, name: str, use: ast.AST | None = None) -> Value:
+        bindings = scope.lookup(name, use)
+        top = scope.module.top
+        stars = top.bindings.get("*", [])
+        if stars and all(binding.scope is top for binding in bindings):
+            defined = max((getattr(item.node, "lineno", 0) for item in bindings), default=0)
+            for star in reversed(stars):
+                if getattr(star.node, "lineno", 0) > defined and (
+                    value := self._starred(star, name)
+                ):
+                    return value
+        return self.bound(bindings)
+
+    def bound(self, bindings: list[Binding]) -> Value:
+        return _merge([self._binding(item) for item in bindings if not is_none(item.value)])
+
+    def member(self, owner: Value, name: str) -> Value:
+        if isinstance(owner, External):
+            return External(_canonical(f"{owner.name}.{name}"), owner.indirect)
+        if isinstance(owner, Path):
+            return self._once((owner, name), lambda: self._module_member(owner, name))
+        if isinstance(owner, Scope) and owner.is_class:
+            if name in owner.bindings:
+                return self.bound(owner.reaching(owner.bindings[name], None))
+            for base in self.bases(owner):
+                if value := self._once((owner, base), lambda b=base: self.member(b, name)):  # type: ignore[misc]
+                    return value
+        return None
+
+    def bases(self, cls: Scope) -> list[Value]:
+        listed: list[ast.expr] = getattr(cls.node, "bases", [])
+        bases = [base.value if isinstance(base, ast.Subscript) else base for base in listed]
+        return [self.resolve(cls.module, base) or External(dotted(base)) for base in bases]
+
+    def _once(self, key: object, compute: Callable[[], Value]) -> Value:
+        """Cut the cycles that imports and assignments can form, and absurdly long chains."""
+        if key in self._open or len(self._open) > 40:
+            return None
+        self._open.add(key)
+        try:
+            return compute()
+        finally:
+            self._open.discard(key)
+
+    def _binding(self, binding: Binding) -> Value:
+        node, module = binding.node, binding.scope.module
+        if isinstance(node, Function | ast.ClassDef):
+            if module.path.match("megatron/core/process_groups_config.py") and COLLECTION.endswith(
+                f".{node.name}"
+            ):
+                return External(COLLECTION)
+            return module.scope(node)
+        if isinstance(node, ast.alias):
+            return self._once(node, lambda: self._alias(module, node))
+        if isinstance(node, ast.arg):  # ``def f(state=mpu)``
+            default = self.resolve(module, binding.scope.default(node.arg))
+            return _indirect(default) if _is_state(default) else None
+        return self._once(node, lambda: self.resolve(module, binding.value))
+
+    def _alias(self, module: Module, alias: ast.alias) -> Value:
+        statement = module.parent(alias)
+        if isinstance(statement, ast.ImportFrom):
+            return self.member(self.origin(module, statement), alias.name)
+        return self._import(module, alias.name if alias.asname else alias.name.partition(".")[0])
+
+    def origin(self, module: Module, statement: ast.ImportFrom) -> Value:
+        """The module that a ``from`` import names."""
+        if not statement.level:
+            return self._import(module, statement.module or "")
+        if statement.level > len(module.path.parents):
+            return None
+        package = module.path.parents[statement.level - 1]
+        return _at(package.joinpath(*(statement.module or "").split(".")))
+
+    def _import(self, module: Module, name: str) -> Value:
+        key = module.path.parent, name
+        if name and key not in self._located:
+            self._located[key] = self._locate(module.path, name)
+        return self._located.get(key)
+
+    def _locate(self, importer: Path, name: str) -> Value:
+        if _canonical(name) != STATE:
+            around = [path for path in importer.parents if not (path / "__init__.py").exists()]
+            inside = [path for path in around if any(map(path.is_relative_to, self.roots))]
+            for root in dict.fromkeys([*around[:1], *inside, *self.roots]):
+                path = root.joinpath(*name.split("."))
+                # A mere folder does not hide an installed package of its name.
+                if self._load(path) or (path.is_dir() and root in self.roots and "." in name):
+                    return path
+            for root in self.roots:
+                if (root / name).is_dir() and name not in ("megatron", "torch"):
+                    return root / name
+        return External(_canonical(name))
+
+    def _load(self, path: Path) -> Module | None:
+        if path not in self._imported:
+            self._imported[path] = None
+            for file in (path / "__init__.py", path.parent / f"{path.name}.py"):
+                try:
+                    module = self.modules.get(file) or (file.is_file() and Module.read(file))
+                except FileError:
+                    continue
+                if isinstance(module, Module):
+                    self._imported[path] = module
+                    break
+        return self._imported[path]
+
+    def _module_member(self, path: Path, name: str) -> Value:
+        if path.match("megatron/core") and name in ("mpu", "parallel_state"):
+            return External(STATE)
+        module = self._load(path)
+        if module and (module.mentions(name) or b"import *" in module.data) and self.parses(module):
+            value = self.named(module.top, name)
+            bindings = module.top.bindings.get(name, [])
+            if value or any(not isinstance(item.node, ast.alias) for item in bindings):
+                return value
+        if self._load(path / name) or (path / name).is_dir():
+            return _at(path / name)
+        if module and module.mentions("__getattr__") and self.parses(module):
+            return self._forwarded(module, name)
+        return None
+
+    def _forwarded(self, module: Module, name: str) -> Value:
+        """Follow a module's ``__getattr__`` that returns ``getattr(other, name)``."""
+        hook = self.named(module.top, "__getattr__")
+        if not isinstance(hook, Scope):
+            return None
+        body = [item for item in hook.statements if not string(getattr(item, "value", None))]
+        for call in hook.calls:
+            if called_name(call) == "getattr" and call.args:
+                target = self.member(self.resolve(hook.module, call.args[0]), name)
+                return target if len(body) == 1 else _indirect(target)
+        return None
+
+    def _starred(self, star: Binding, name: str) -> Value:
+        module = star.scope.module
+        statement = module.parent(star.node)
+        origin = self.origin(module, statement) if isinstance(statement, ast.ImportFrom) else None
+        if not isinstance(origin, External):
+            return self.member(origin, name)
+        if origin.name == STATE and name in PUBLIC_NAMES:
+            return self.member(origin, name)
+        if origin.name == "megatron.core" and name in ("mpu", "parallel_state"):
+            return External(STATE)
+        return None
+
+    def _attribute(self, module: Module, node: ast.Attribute) -> Value:
+        if isinstance(node.value, ast.Name):
+            method = module.scope_of(node).outermost
+            if method.cls and method.receiver == node.value.id:  # ``self.mpu = mpu``
+                return self._held(method.cls, node.attr)
+        return self.member(self.resolve(module, node.value), node.attr)
+
+    def _held(self, cls: Scope, name: str) -> Value:
+        bindings = attribute_bindings(cls, name)
+        for base in [] if bindings else self.bases(cls):
+            if isinstance(base, Scope) and base is not cls:
+                bindings += attribute_bindings(base, name)
+        held = self.bound(bindings)
+        return _indirect(held) if _is_state(held) else None
+
+    def _result(self, module: Module, call: ast.Call) -> Value:
+        if called_name(call) == "import_module" and call.args:
+            return self._import(module, string(call.args[0]) or "")
+        if dotted(call.func) == "getattr" and len(call.args) > 1 and string(call.args[1]):
+            return self.member(self.resolve(module, call.args[0]), string(call.args[1]) or "")
+        callee = None if call.args or call.keywords else self.resolve(module, call.func)
+        if isinstance(callee, Scope) and callee.is_function:  # a lazy import: ``_mpu().get_...``
+            returned = [item.value for item in callee.statements if isinstance(item, ast.Return)]
+            value = _merge([self.resolve(callee.module, item) for item in returned])
+            return _indirect(value) if _is_state(value) else None
+        return None
+
+
+def methods(cls: Scope) -> list[Scope]:
+    return [cls.module.scope(node) for node in cls.statements if isinstance(node, Function)]
+
+
+def attribute_bindings(cls: Scope, name: str) -> list[Binding]:
+    """Where a class's body, or one of its methods on ``self``, sets an attribute."""
+    found = list(cls.bindings.get(name, []))
+    for method in methods(cls) if cls.module.mentions(name) else ():
+        if f".{name}" in method.text:
+            found += method.bindings.get(f"{method.receiver}.{name}", [])
+    return found
+
+
+def _renamings(module: Module, word: bytes) -> Iterator[bytes]:
+    data = module.data
+    for match in re.finditer(word + rb"(?:\s+as\s+(\w+)|[ \t]*(?:#.*)?\r?$)", data, re.MULTILINE):
+        if match[1]:
+            yield match[1]
+        else:
+            before = data[data.rfind(b"\n", 0, match.start()) + 1 : match.start()]
+            if assigned := re.fullmatch(rb"\s*(\w+)\s*(?::[^=]*)?= ?(?:\w+\.)*", before):
+                yield assigned[1]
+
+
+def _canonical(name: str) -> str:
+    """Megatron offers the module, its accessors and the collection under several names."""
+    if not name.startswith("megatron."):
+        return name
+    last = name.rpartition(".")[2]
+    if last in ("mpu", "parallel_state"):
+        return STATE
+    if last in ACCESSORS and last.startswith("get_"):
+        return f"{STATE}.{last}"
+    return COLLECTION if last == "ProcessGroupCollection" else name
+
+
+def _at(path: Path) -> Value:
+    return External(STATE) if path.match("megatron/core/parallel_state") else path
+
+
+def _is_state(value: Value) -> bool:
+    return isinstance(value, External) and value.name == STATE
+
+
+def _indirect(value: Value) -> Value:
+    return External(value.name, indirect=True) if isinstance(value, External) else value
+
+
+def _merge(values: list[Value]) -> Value:
+    """One value for a name with several bindings. Megatron's wins, since it may be read."""
+    if len(set(values)) == 1:
+        return values[0]
+    for value in values:
+        if isinstance(value, External) and value.name.startswith((STATE, COLLECTION)):
+            return _indirect(value)
+    return None

@@ -1,0 +1,1 @@
+"""Decide what becomes of each read and each call, without touching any text."""

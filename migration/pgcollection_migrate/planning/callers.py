@@ -1,0 +1,125 @@
+"""Find the calls that reach a function: direct, through ``self``, ``super()`` or a class."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Iterator
+
+from pgcollection_migrate.analysis.classes import Hierarchy
+from pgcollection_migrate.planning import autograd
+from pgcollection_migrate.syntax.nodes import called_name, dotted, positional
+from pgcollection_migrate.syntax.scopes import Module, Scope
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Use:
+    """A mention of ``callee``. Without ``call``, it is handed over as a value."""
+
+    callee: Scope
+    scope: Scope
+    node: ast.expr
+    call: ast.Call | None
+    #: What else the same call may reach, on subclasses in the project. None is unknown code.
+    rivals: tuple[Scope | None, ...] = ()
+    #: Whether a subclass outside the project could put its own method in the callee's place.
+    is_overridable: bool = False
+    #: How many of the callee's leading parameters the call fills without naming them.
+    implicit: int = 0
+
+
+class Callers:
+    def __init__(self, hierarchy: Hierarchy) -> None:
+        self.hierarchy = hierarchy
+        self.project = hierarchy.project
+
+    def of(self, callee: Scope) -> Iterator[Use]:
+        """A class stands for the ``__init__`` that it is about to gain."""
+        cls = callee if callee.is_class else callee.cls
+        if cls and (callee is cls or callee.name == "__init__"):
+            return self._of_constructor(cls, callee)
+        if cls and autograd.is_autograd_method(self.hierarchy, callee):
+            return self._of_apply(cls, callee)
+        return self._of_function(callee)
+
+    def _of_function(self, callee: Scope) -> Iterator[Use]:
+        for module, node in self.project.references(callee.name):
+            if not isinstance(getattr(node, "ctx", None), ast.Load):
+                continue
+            if self.project.resolve(module, node) is callee:
+                bound = int("classmethod" in callee.decorators)
+                if not isinstance(module.parent(node), ast.Attribute):
+                    yield self._use(callee, module, node, implicit=bound)
+            elif callee.cls and (use := self._dispatched(callee, module, node, callee.name)):
+                yield use
+
+    def _of_apply(self, cls: Scope, forward: Scope) -> Iterator[Use]:
+        for module, node in self.project.references(cls.name):
+            apply = module.parent(node)
+            if isinstance(apply, ast.Attribute) and apply.attr == "apply":
+                if self.project.resolve(module, node) is cls:
+                    yield self._use(forward, module, apply, implicit=1)
+
+    def _of_constructor(self, cls: Scope, init: Scope) -> Iterator[Use]:
+        for member in [cls, *self.hierarchy.descendants(cls)]:
+            if self._find(member, "__init__", init) is init:
+                yield from self._of_class(member, init)
+            module = member.module
+            for node in module.walk(member.node, module.lines_with([b"__init__", b"cls"])):
+                if isinstance(node, ast.Attribute) and node.attr == "__init__":
+                    use = self._dispatched(init, module, node, "__init__")
+                elif isinstance(node, ast.Call) and dotted(node.func) == "cls":
+                    use = self._dispatched(init, module, node.func, "__init__")
+                else:
+                    continue
+                if use and use.scope.outermost.cls is member:
+                    yield use
+
+    def _of_class(self, cls: Scope, init: Scope) -> Iterator[Use]:
+        for module, node in self.project.references(cls.name):
+            parent = module.parent(node)
+            explicit = isinstance(parent, ast.Attribute) and parent.attr == "__init__"
+            named = parent if explicit and isinstance(parent, ast.expr) else node
+            use = self._use(init, module, named, implicit=int(not explicit))
+            if use.call and self.project.resolve(module, node) is cls:
+                yield use
+
+    def _dispatched(self, callee: Scope, module: Module, node: ast.expr, name: str) -> Use | None:
+        """The use, if ``self.name``, ``cls.name``, ``super().name`` or ``cls`` is the callee."""
+        method = module.scope_of(node).outermost
+        cls, receiver = method.cls, getattr(node, "value", node)
+        if cls is None or "staticmethod" in method.decorators:
+            return None
+        first = [parameter.arg for parameter in positional(method.function)[:1]]
+        through_super = called_name(receiver) == "super" and all(
+            dotted(argument) == cls.name for argument in getattr(receiver, "args", [])[:1]
+        )
+        if not through_super and [dotted(receiver)] != first:
+            return None
+        after = cls if through_super else None
+        if self._find(cls, name, callee, after) is not callee:
+            return None
+        below = self.hierarchy.descendants(cls)
+        private = name.startswith("_") and not name.endswith("__")
+        use = self._use(callee, module, node, implicit=int("staticmethod" not in callee.decorators))
+        return dataclasses.replace(
+            use,
+            rivals=tuple(self._find(member, name, callee, after) for member in below),
+            is_overridable=not (through_super or private),
+        )
+
+    def _find(
+        self, cls: Scope, name: str, wanted: Scope, after: Scope | None = None
+    ) -> Scope | None:
+        found = self.hierarchy.method(cls, name, after=after)
+        inherits = wanted.is_class and wanted is not after and wanted in self.hierarchy.lineage(cls)
+        return wanted if inherits and found is None else found
+
+    def _use(self, callee: Scope, module: Module, node: ast.expr, *, implicit: int) -> Use:
+        parent, scope = module.parent(node), module.scope_of(node)
+        if isinstance(parent, ast.Call) and parent.func is node:
+            return Use(callee, scope, node, parent, implicit=implicit)
+        if isinstance(parent, ast.Call) and parent.args[:1] == [node]:
+            if self.project.external_name(module, parent.func) == "functools.partial":
+                return Use(callee, scope, node, parent, implicit=implicit - 1)
+        return Use(callee, scope, node, None)

@@ -1,0 +1,236 @@
+"""The plan for a whole project: each read's fix, and the argument threaded through the callers."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections import defaultdict
+
+from pgcollection_migrate.analysis.reads import Read
+from pgcollection_migrate.planning import autograd, lifecycle
+from pgcollection_migrate.planning.callers import Callers, Use
+from pgcollection_migrate.planning.decide import Decider, Fix, ReplaceShim, UseGroup, needs
+from pgcollection_migrate.planning.fallbacks import ANY_FIELD, Fallback
+from pgcollection_migrate.planning.reasons import Reason
+from pgcollection_migrate.planning.signatures import PARAMETER, collection_parameter
+from pgcollection_migrate.planning.supplies import Store, Supply
+from pgcollection_migrate.syntax.nodes import dotted, is_none, keyword, positional
+from pgcollection_migrate.syntax.scopes import Scope
+
+#: Among the fields that a function needs: it keeps the collection, or treats None differently.
+_MINDS_NONE = "None"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """A call that hands on the supply. ``argument`` is the text to add, if it does not yet."""
+
+    use: Use
+    supply: Supply
+    argument: str | None
+
+
+class Plan:
+    def __init__(self, decider: Decider) -> None:
+        self.decider = decider
+        self.fixes: list[Fix] = []
+        self.passes: list[Pass] = []
+        self.left: dict[Read, Reason] = {}
+        self.left_calls: dict[Use, Reason] = {}
+        #: The functions that gain the parameter, and the classes that gain an ``__init__``.
+        self.gaining: set[Scope] = set()
+        self.stores: list[Store] = []
+        #: The fields that each existing fallback must now hold as well.
+        self.widened: dict[Fallback, set[str]] = defaultdict(set)
+        self._needs: dict[Scope, set[str]] = {}
+        #: For each function, the sets of its arguments that make a read needless when passed.
+        self._guards: dict[Scope, list[set[str]]] = defaultdict(list)
+
+        for module in sorted(decider.editable, key=lambda module: module.path):
+            for read in decider.finder.reported(module):
+                self._add(read, decider.decide(read))
+        self._thread()
+        self._spread_needs()
+        self._settle()
+
+    def _add(self, read: Read, fix: Fix | Reason) -> None:
+        if isinstance(fix, Reason):
+            self.left[read] = fix
+            return
+        self.fixes.append(fix)
+        if isinstance(fix, UseGroup):
+            return
+        if isinstance(fix, ReplaceShim):
+            fields, kept = set(needs(fix.fallback)), not fix.fallback.can_be_helper
+        else:
+            fields, kept = {fix.translation.field}, fix.keep is not None
+        self._take(fix.supply, {dotted(guard) for guard in read.guards})
+        self._need(fix.supply, fields | ({_MINDS_NONE} if kept else set()))
+        if not kept:
+            self._widen(fix.supply, fields)
+
+    def _take(self, supply: Supply, guards: set[str]) -> None:
+        if supply.store and supply.store not in self.stores:
+            self.stores.append(supply.store)
+        if supply.holder:
+            self._needs.setdefault(supply.holder, set())
+            self._guards[supply.holder].append(guards)
+            if supply.is_new:
+                self.gaining.add(supply.holder)
+
+    def _need(self, supply: Supply, fields: set[str]) -> bool:
+        """Record what is asked of a supply. Tell whether its holder now needs more."""
+        holder = supply.holder
+        if holder is None:
+            return False
+        known = self._needs.setdefault(holder, set())
+        added = fields - known
+        if "." in supply.text or "(" in supply.text:
+            added |= {_MINDS_NONE} - known
+        if not supply.is_new and _hands_on(holder):
+            added |= {ANY_FIELD, _MINDS_NONE} - known
+        known |= added
+        return bool(added)
+
+    def _widen(self, supply: Supply, fields: set[str]) -> None:
+        for fallback in supply.fallbacks:
+            self.widened[fallback] |= fields - {ANY_FIELD, _MINDS_NONE}
+
+    def _thread(self) -> None:
+        """Follow callers upwards. A call is tried again whenever more functions take part."""
+        callers = Callers(self.decider.hierarchy)
+        searched: set[Scope] = set()
+        waiting: list[Use] = []
+        while True:
+            for holder in [holder for holder in self._needs if holder not in searched]:
+                searched.add(holder)
+                waiting += callers.of(holder)
+            outcomes = {use: self._pass(use) for use in waiting}
+            passes = [outcome for outcome in outcomes.values() if isinstance(outcome, Pass)]
+            if not passes:
+                self.left_calls = {u: why for u, why in outcomes.items() if isinstance(why, Reason)}
+                return
+            waiting = [use for use, outcome in outcomes.items() if not isinstance(outcome, Pass)]
+            self.passes += passes
+            for item in passes:
+                if item.argument:
+                    self._take(item.supply, set())
+
+    def _pass(self, use: Use) -> Pass | Reason | None:
+        """None where the call needs no change and no remark."""
+        decider, callee = self.decider, use.callee
+        supply = decider.supply(use.scope, use.node)
+        if use.call is None:
+            return None if lifecycle.holds_tests(use.scope.module) else Reason.CALLBACK
+        name = (callee.is_function and collection_parameter(callee)) or PARAMETER
+        if given := _argument(use, name):
+            own = isinstance(supply, Supply) and dotted(given) == supply.text
+            return Pass(use, supply, None) if own and isinstance(supply, Supply) else None
+        if lifecycle.holds_tests(use.scope.module) or self._passes_groups(use):
+            return None
+        if use.scope.module not in decider.editable:
+            return Reason.NOT_IN_PATHS
+        if isinstance(supply, Reason):
+            return supply
+        if supply.assumption is Reason.SETS_UP_GRID:
+            return Reason.SETS_UP_GRID
+        if not all(rival and self._accepts(rival) for rival in use.rivals):
+            return Reason.OVERRIDE_LACKS_IT
+        if use.is_overridable and decider.stops(Reason.PUBLIC_METHOD):
+            return Reason.PUBLIC_METHOD
+        if _forwards_own_kwargs(use) and supply.holder is None:
+            return None
+        argument = self._new_argument(use, use.call, name, supply)
+        return Pass(use, supply, argument) if argument else Reason.CALL_FORM
+
+    def _accepts(self, function: Scope) -> bool:
+        return function in self.gaining or bool(function.parameter(PARAMETER))
+
+    def _passes_groups(self, use: Use) -> bool:
+        """Whether the call already passes every group that the callee would fall back for."""
+        return all(
+            names and all((item := _argument(use, n)) and not is_none(item) for n in names)
+            for names in self._guards[use.callee]
+        )
+
+    def _new_argument(self, use: Use, call: ast.Call, name: str, supply: Supply) -> str | None:
+        callee, module = use.callee, use.scope.module
+        starred = any(isinstance(argument, ast.Starred) for argument in call.args)
+        if any(isinstance(up, ast.JoinedStr) for _, up in module.ancestry(call, module.tree)) and (
+            '"' in supply.text or not module.text(call).startswith(dotted(call.func) or "\0")
+        ):
+            return None
+        if callee.is_function and autograd.is_autograd_method(self.decider.hierarchy, callee):
+            names = [*autograd.inputs(callee), name]
+            skipped = [callee.default(item) for item in names[len(call.args) : names.index(name)]]
+            literals = [callee.module.text(d) for d in skipped if isinstance(d, ast.Constant)]
+            plain = call.func is use.node and not starred and not call.keywords
+            return (
+                ", ".join([*literals, supply.text])
+                if plain and len(literals) == len(skipped)
+                else None
+            )
+        # The name may already be among arguments that are unpacked.
+        is_new = callee in self.gaining
+        takes_any = callee.is_function and callee.function.args.kwarg
+        if keyword(call, None) and not _forwards_own_kwargs(use) and (takes_any or not is_new):
+            return None
+        if (
+            keyword(call, None)
+            and _forwards_own_kwargs(use)
+            and supply.holder is not use.scope.named
+        ):
+            return f"{name}={supply.text}" if is_new and not takes_any else None
+        by_position = callee.is_function and name in (p.arg for p in positional(callee.function))
+        if by_position and (starred or call.func is not use.node):
+            return None
+        return f"{name}={supply.text}"
+
+    def _spread_needs(self) -> None:
+        while any([self._need(item.supply, self._needs[item.use.callee]) for item in self.passes]):  # noqa: C419
+            pass
+
+    def _settle(self) -> None:
+        """A collection that exists today is handed on only if it suits the callee."""
+        for item in list(self.passes):
+            needed = self._needs[item.use.callee]
+            fields = sorted(needed - {_MINDS_NONE})
+            doubts = [self.decider.doubt(item.supply, name, item.use.scope) for name in fields]
+            if _MINDS_NONE in needed and not item.supply.is_raw:
+                doubts.append(self.decider.stops(Reason.KEPT_BY_CALLEE))
+            doubt = next(filter(None, doubts), None)
+            if doubt and item.argument:
+                self.passes.remove(item)
+                self.left_calls[item.use] = doubt
+            elif not doubt or self.decider.unsafe:
+                self._widen(item.supply, needed)
+
+
+def _argument(use: Use, name: str) -> ast.expr | None:
+    """What the call passes for a parameter of the callee."""
+    if use.call is None or not use.callee.is_function:
+        return None
+    names = [parameter.arg for parameter in positional(use.callee.function)]
+    index = names.index(name) - use.implicit if name in names else len(use.call.args)
+    return keyword(use.call, name) or next(iter(use.call.args[index : index + 1]), None)
+
+
+def _forwards_own_kwargs(use: Use) -> bool:
+    function = use.scope.named
+    kwargs = function.function.args.kwarg if function.is_function else None
+    unpacked = [item.value for item in use.call.keywords if not item.arg] if use.call else []
+    return kwargs is not None and [*map(dotted, unpacked)] == [kwargs.arg]
+
+
+def _hands_on(function: Scope) -> bool:
+    """Whether a function does more with its existing parameter than to read fields."""
+    module, name = function.module, collection_parameter(function) or PARAMETER
+    for use in module.uses(name, function.node):
+        parent = module.parent(use)
+        call = module.parent(parent) if isinstance(parent, ast.keyword) else parent
+        if isinstance(call, ast.Call) and "attr" not in dotted(call.func):
+            if not dotted(call.func).endswith("_process_groups"):
+                return True
+        elif isinstance(parent, ast.Assign | ast.Return) and parent.value is use:
+            return True
+    return False

@@ -1,0 +1,239 @@
+"""Rewrite the reads in the body of one function."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+from collections.abc import Callable
+
+from pgcollection_migrate.planning import lifecycle
+from pgcollection_migrate.planning.decide import UseCollection, UseGroup
+from pgcollection_migrate.planning.fallbacks import tests_only
+from pgcollection_migrate.planning.plan import Plan
+from pgcollection_migrate.rewrite.editor import Editor
+from pgcollection_migrate.rewrite.expressions import Binds, fitted, helper_call, is_not
+from pgcollection_migrate.rewrite.imports import Imports
+from pgcollection_migrate.rewrite.placement import Placement, Resolution
+from pgcollection_migrate.rewrite.shims import Shims
+from pgcollection_migrate.syntax import flow
+from pgcollection_migrate.syntax.nodes import dotted
+from pgcollection_migrate.syntax.scopes import Scope
+from pgcollection_migrate.syntax.source import Placed, last_line
+
+
+def use_group(editor: Editor, imports: Imports, fix: UseGroup | UseCollection, group: str) -> None:
+    """Replace the read by its translation on ``group``."""
+    node, module = _call(fix), editor.module
+    parent = module.parent(node)
+    negated = fix.translation.is_comparison and is_not(parent)
+    text = _translated(imports, fix, group, negated=negated)
+    _replace(
+        editor, imports, fix, parent if negated and isinstance(parent, ast.expr) else node, text
+    )
+
+
+def _translated(
+    imports: Imports, fix: UseGroup | UseCollection, group: str, *, negated: bool = False
+) -> str:
+    dist = imports.distributed(fix.read) if "{dist}" in fix.translation.template else ""
+    return fix.translation.on(group, dist, negated=negated)
+
+
+def _replace(
+    editor: Editor, imports: Imports, fix: UseGroup | UseCollection, node: Placed, text: str
+) -> None:
+    binds = Binds.COMPARISON if fix.translation.is_comparison else Binds.ATOM
+    editor.replace(node, fitted(editor.module, node, text, binds))
+    imports.drop(fix.read)
+
+
+def _call(fix: UseGroup | UseCollection) -> ast.expr:
+    return fix.read.call or fix.read.node
+
+
+class Body:
+    """All of one function's ``fixes`` have the same supply."""
+
+    def __init__(
+        self, editor: Editor, imports: Imports, shims: Shims, plan: Plan, fixes: list[UseCollection]
+    ) -> None:
+        self.editor, self.imports, self.shims, self.plan = editor, imports, shims, plan
+        self.fixes = fixes
+        self.module = editor.module
+        self.function = fixes[0].read.scope.named
+        self.supply = fixes[0].supply
+        self._kept = [fix for fix in fixes if fix.keep]
+        self._needs_none = bool(self._kept)
+
+    def rewrite(self, barriers: Callable[[Scope], list[int]]) -> None:
+        self._open_initialization_tests()
+        exact = [fix for fix in self.fixes if not fix.keep]
+        if self.shims.has_checked(self.supply, self.function):
+            for fix in exact:
+                self._use(fix, self.supply.text)
+        elif exact:
+            self._resolve(exact, barriers(self.function))
+        self._keep()
+
+    def _resolve(self, fixes: list[UseCollection], barriers: list[int]) -> None:
+        existing = self.shims.resolutions(self.function, self.supply)
+        placement = Placement(self.function, barriers, existing)
+        idioms = {fix: self._idiom(fix) for fix in fixes}
+        served: dict[UseCollection, Resolution] = {}
+        for fix in sorted(fixes, key=lambda fix: placement.order(idioms[fix] or _call(fix))):
+            if resolution := placement.serve(idioms[fix] or _call(fix), fix.translation.field):
+                served[fix] = resolution
+            else:
+                self._resolve_in_place(fix)
+        new = placement.resolutions[len(existing) :]
+        alone = len(new) == 1 and len(served) == len(fixes) and not barriers
+        name = self.supply.text if alone and self._may_rebind() else self._free_name("groups")
+        for resolution in new:
+            first = next(fix for fix in served if served[fix] is resolution)
+            self.editor.before(
+                resolution.statement, f"{name} = {self._helper(first, resolution.fields)}"
+            )
+        for fix, resolution in served.items():
+            if resolution.existing:
+                self.shims.widen(resolution.existing, resolution.fields)
+            variable = resolution.existing.variable if resolution.existing else name
+            self._use_instead_of(fix, idioms[fix], variable)
+
+    def _may_rebind(self) -> bool:
+        """Whether nothing else needs to know that the caller passed None."""
+        plan, function = self.plan, self.function
+        if self._needs_none or not self.supply.is_new or self.supply.holder is not function:
+            return False
+        users = [item.use.scope for item in plan.passes]
+        users += [store.holder for store in plan.stores]
+        users += [fix.read.scope for fix in plan.fixes if fix not in self.fixes]
+        return self.supply.text.isidentifier() and all(u.outermost is not function for u in users)
+
+    def _resolve_in_place(self, fix: UseCollection) -> None:
+        collection = self._helper(fix, [fix.translation.field])
+        if fix.translation.template.count("{group}") > 1:
+            self._kept.append(fix)
+        else:
+            self._use(fix, collection)
+
+    def _keep(self) -> None:
+        """Ask the collection if there is one, and otherwise the accessor, exactly as before."""
+        source, module = self.supply.text, self.module
+        checked = [fix for fix in self._kept if not fix.tests_field and not fix.read.guards]
+        name = self._free_name("pgs")
+        if checked:
+            fields = dict.fromkeys(fix.translation.field for fix in checked)
+            first = min(map(_call, checked), key=module.start)
+            *_, (statement, _) = module.ancestry(first, self.function.node)
+            call = self._helper(checked[0], list(fields), at_top=True)
+            self.editor.before(module.statement(statement), f"{name} = {source} and {call}")
+        for fix in self._kept:
+            field, node = fix.translation.field, _call(fix)
+            if fix in checked:
+                asked, test = f"{name}.{field}", name
+            elif fix.tests_field:
+                asked, test = f"{source}.{field}", f'getattr({source}, "{field}", None) is not None'
+            else:
+                continue
+            text = f"{_translated(self.imports, fix, asked)} if {test} else {module.text(node)}"
+            self.editor.replace(node, fitted(module, node, text, Binds.TERNARY))
+
+    def _open_initialization_tests(self) -> None:
+        """``if is_initialized():`` must also let a given collection through."""
+        module, source = self.module, self.supply.text
+        if not self.supply.is_raw or lifecycle.sets_up_grid(self.function.outermost):
+            return
+        left = [read for read in self.plan.left if read.scope.named is self.function]
+        blocked = {test for read in left for test in self._grid_tests(read.node)}
+        fixed = [fix for fix in self.fixes if not fix.read.guards and not fix.tests_field]
+        for test in dict.fromkeys(
+            test for fix in fixed for test in self._grid_tests(fix.read.node)
+        ):
+            if test in blocked:
+                continue
+            parent = module.parent(test)
+            node = parent if is_not(parent) and isinstance(parent, ast.expr) else test
+            exists = lifecycle.asks_for_grid(self.plan.decider.project, module, test)
+            opening = "is not None or" if exists == (node is test) else "is None and"
+            text = f"{source} {opening} {module.text(node)}"
+            self.editor.replace(node, fitted(module, node, text, Binds.BOOLEAN))
+            self._needs_none = True
+
+    def _grid_tests(self, node: ast.expr) -> list[ast.expr]:
+        return [
+            test
+            for test, truth in flow.conditions(self.module, node, self.function.node)
+            if lifecycle.asks_for_grid(self.plan.decider.project, self.module, test) == truth
+        ]
+
+    def _idiom(self, fix: UseCollection) -> ast.IfExp | ast.If | None:
+        """The ``if`` whose other branch asks a given collection just what this one reads."""
+        module, parent = self.module, self.module.parent(_call(fix))
+        if [dotted(guard) for guard in fix.read.guards] != [self.supply.text]:
+            return None
+        choice = parent if isinstance(parent, ast.IfExp) else module.parent(parent)
+        if not isinstance(choice, ast.IfExp | ast.If) or not tests_only(
+            choice.test, self.supply.text
+        ):
+            return None
+        if isinstance(choice, ast.IfExp):
+            arms = [[choice.body], [choice.orelse]]
+        elif flow.is_elif(module, choice) or "#" in self._lines_of(choice):
+            return None
+        else:
+            arms = [choice.body, choice.orelse]  # type: ignore[list-item]
+        if not any(map(self._is_simple, arms)) or len(arms[0]) != len(arms[1]):
+            return None
+        first, second = ([self._unparsed(item, self.supply.text) for item in arm] for arm in arms)
+        return choice if first == second else None
+
+    def _lines_of(self, node: ast.stmt) -> str:
+        return self.module.text(node) + self.module.line(last_line(node))
+
+    def _is_simple(self, arm: list[ast.expr]) -> bool:
+        return all(self._fix_at(item) for item in arm)
+
+    def _fix_at(self, item: ast.AST) -> UseCollection | None:
+        value = item.value if isinstance(item, ast.Assign | ast.Return) else item
+        return next((fix for fix in self.fixes if not fix.keep and _call(fix) is value), None)
+
+    def _unparsed(self, item: ast.AST, collection: str) -> str:
+        """A branch's statement or expression, with its read translated."""
+        text, fix = ast.unparse(item), self._fix_at(item)
+        if fix is None:
+            return text
+        group = f"{collection}.{fix.translation.field}"
+        return text.replace(ast.unparse(_call(fix)), fix.translation.on(group))
+
+    def _use_instead_of(
+        self, fix: UseCollection, idiom: ast.IfExp | ast.If | None, collection: str
+    ) -> None:
+        group = f"{collection}.{fix.translation.field}"
+        if idiom is None:
+            self._use(fix, collection)
+        elif isinstance(idiom, ast.IfExp):
+            _replace(self.editor, self.imports, fix, idiom, _translated(self.imports, fix, group))
+        else:
+            arm = flow.block_of(self.module, self.module.statement(_call(fix)))
+            self.imports.drop(fix.read)
+            if self._fix_at(arm[0]) is fix:
+                lines = [self._unparsed(statement, collection) for statement in arm]
+                self.editor.replace(idiom, f"\n{self.module.indent(idiom.lineno)}".join(lines))
+
+    def _use(self, fix: UseCollection, collection: str) -> None:
+        use_group(self.editor, self.imports, fix, f"{collection}.{fix.translation.field}")
+
+    def _helper(self, fix: UseCollection, fields: list[str], *, at_top: bool = False) -> str:
+        helper = self.imports.helper(fix.read, at_top=at_top)
+        return helper_call(helper, self.supply.text, self.function, fields)
+
+    def _free_name(self, name: str) -> str:
+        names = itertools.chain([name], (f"{prefix}_{name}" for prefix in ("process", "own")))
+        numbered = (f"grid{number}_{name}" for number in itertools.count(2))
+        outermost = self.function.outermost.node
+        taken = {item for scope in self.function.outwards() for item in scope.bindings}
+        return next(
+            item
+            for item in itertools.chain(names, numbered)
+            if item not in taken and not self.module.uses(item, outermost)
+        )

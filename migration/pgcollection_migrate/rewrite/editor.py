@@ -1,0 +1,155 @@
+"""Collect text edits to one file, in the file's own indentation and line endings."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from functools import cached_property
+
+from pgcollection_migrate.errors import FileError
+from pgcollection_migrate.syntax import flow
+from pgcollection_migrate.syntax.nodes import Function, defaults, parameters
+from pgcollection_migrate.syntax.scopes import Module
+from pgcollection_migrate.syntax.source import Placed, first_line, last_line
+
+
+class Editor:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self._edits: list[tuple[int, int, str]] = []
+        self._preludes: dict[ast.stmt, list[str]] = defaultdict(list)
+
+    @cached_property
+    def step(self) -> str:
+        """One level of indentation."""
+        match = re.search(rb"^(?:def|class) .*:\r?\n+([ \t]+)\S", self.module.data, re.MULTILINE)
+        return match[1].decode() if match else "    "
+
+    def splice(self, start: int, end: int, text: str) -> None:
+        self._edits.append((start, end, re.sub(r"\r\n|\r|\n", self.module.newline, text)))
+
+    def insert(self, offset: int, text: str) -> None:
+        self.splice(offset, offset, text)
+
+    def replace(self, node: Placed, text: str) -> None:
+        self.splice(self.module.start(node), self.module.end(node), text)
+
+    def delete_lines(self, first: int, last: int) -> None:
+        self.splice(self.module.line_start(first), self.module.line_start(last + 1), "")
+
+    def line_end(self, line: int) -> int:
+        return self.module.line_start(line) + len(self.module.line(line).encode())
+
+    def before(self, statement: ast.stmt, text: str) -> None:
+        """Put lines ahead of a statement, and of the comments that introduce it."""
+        self._preludes[statement].append(text)
+
+    def after(self, statement: ast.stmt, text: str) -> None:
+        module = self.module
+        if module.begins_line(statement):
+            lines = _indented(text, module.indent(statement.lineno))
+            self.insert(self.line_end(last_line(statement)), f"\n{lines}")
+        else:
+            self.insert(module.end(statement), f"; {text}")
+
+    def append_argument(self, call: ast.Call, text: str) -> None:
+        module = self.module
+        items: list[Placed] = [*call.args, *call.keywords]
+        close = module.end(call) - 1
+        last = max(items, key=module.end, default=None)
+        if isinstance(last, ast.GeneratorExp) and module.end(last) > close:
+            self.insert(module.start(last), "(")  # It had borrowed the call's parentheses.
+            self.insert(close, f"), {text}")
+        elif last is None:
+            self.insert(close, text)
+        elif isinstance(last, ast.keyword) and last.arg is None:
+            self._insert_item(module.start(last), [text])
+        else:
+            self._append_items(items, module.end(last), close, [text])
+
+    def append_elements(self, node: ast.Tuple, texts: list[str]) -> None:
+        module = self.module
+        before = self._code(module.start(node), module.start(node.elts[0])).count(b"(")
+        after = self._code(module.end(node.elts[0]), module.end(node)).partition(b",")[0]
+        close = module.end(node) - (before > after.count(b")"))  # Has it parentheses of its own?
+        self._append_items(list(node.elts), module.end(node.elts[-1]), close, texts)
+
+    def append_parameters(self, function: Function, texts: list[str]) -> None:
+        """Add parameters at the end, but before ``**kwargs``."""
+        module = self.module
+        if kwargs := function.args.kwarg:
+            self._insert_item(module.data.rindex(b"**", 0, module.start(kwargs)), texts)
+            return
+        items: list[Placed] = list(parameters(function))
+        ends = map(module.end, [*items, *defaults(function).values()])
+        start = max(ends, default=module.data.index(b"(", module.start(function)))
+        tail = self._code(start, module.start(function.body[0]))
+        close = start + re.split(rb"->|:", tail)[0].rindex(b")")
+        if items:
+            self._append_items(items, start, close, texts)
+        else:
+            self.insert(close, ", ".join(texts))
+
+    def _insert_item(self, offset: int, texts: list[str]) -> None:
+        line = self.module.line_of(offset)
+        indent = self.module.indent(line)
+        own_line = self.module.line_start(line) + len(indent) == offset
+        self.insert(
+            offset, "".join(text + (f",\n{indent}" if own_line else ", ") for text in texts)
+        )
+
+    def _append_items(self, items: list[Placed], start: int, close: int, texts: list[str]) -> None:
+        module = self.module
+        tail = self._code(start, close).rstrip()
+        end, has_comma = start + len(tail), tail.endswith(b",")
+        lines = [item.lineno for item in items]
+        one_a_line = len(set(lines)) == len(lines) and (has_comma or len(lines) > 1)
+        if one_a_line and module.line_of(end) < module.line_of(close):
+            indent = module.indent(max(lines))
+            added = ",".join(f"\n{indent}{text}" for text in texts)
+            self.insert(end, "" if has_comma else ",")
+            self.insert(self.line_end(module.line_of(end)), added + "," * has_comma)
+        else:
+            self.insert(end - has_comma, "".join(f", {text}" for text in texts))
+
+    def _code(self, start: int, end: int) -> bytes:
+        """A stretch that holds no string, with its comments blanked."""
+        return re.sub(
+            rb"#[^\r\n]*", lambda match: b" " * len(match[0]), self.module.data[start:end]
+        )
+
+    def result(self) -> bytes:
+        for statement, texts in self._preludes.items():
+            self._place_prelude(statement, texts)
+        self._preludes.clear()
+        data, pieces, done = self.module.data, [], 0
+        for start, end, text in sorted(self._edits, key=lambda edit: edit[:2]):
+            if start < done:
+                message = "is left unchanged: two rewrites overlap here; split the statement"
+                raise FileError(self.module.path, message, *self.module.place(start))
+            pieces += [data[done:start], text.encode()]
+            done = end
+        return b"".join([*pieces, data[done:]])
+
+    def _place_prelude(self, statement: ast.stmt, texts: list[str]) -> None:
+        module = self.module
+        block = flow.block_of(module, statement)
+        indent = module.indent(statement.lineno)
+        if module.begins_line(statement):
+            line, index = first_line(statement), block.index(statement)
+            floor = last_line(block[index - 1]) if index else 0
+            while line - 1 > floor and module.line(line - 1).startswith(f"{indent}#"):
+                line -= 1
+            self.insert(module.line_start(line), _indented("\n".join(texts), indent) + "\n")
+        elif statement is block[0]:  # ``if x: y`` opens up.
+            start = module.start(statement)
+            colon = module.data.rindex(b":", 0, start) + 1
+            indent += self.step
+            self.splice(colon, start, "\n" + _indented("\n".join(texts), indent) + f"\n{indent}")
+        else:
+            self.insert(module.start(statement), "".join(f"{text.strip()}; " for text in texts))
+
+
+def _indented(text: str, indent: str) -> str:
+    return "\n".join(indent + line if line else "" for line in text.split("\n"))

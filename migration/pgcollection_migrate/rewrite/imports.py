@@ -1,0 +1,278 @@
+"""Add the imports that a rewrite needs where isort would, and drop those that it leaves unused."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import re
+import sys
+from collections import defaultdict
+
+from pgcollection_migrate.analysis.project import COLLECTION, RESOLVE, External, Project
+from pgcollection_migrate.analysis.reads import Read
+from pgcollection_migrate.rewrite.editor import Editor
+from pgcollection_migrate.syntax import flow
+from pgcollection_migrate.syntax.nodes import docstring, dotted
+from pgcollection_migrate.syntax.scopes import Binding, Scope
+from pgcollection_migrate.syntax.source import first_line, last_line
+
+_Import = ast.Import | ast.ImportFrom
+_HELPER = f"from pgcollection import {RESOLVE}"
+_TYPE_MODULE, _, _TYPE = COLLECTION.rpartition(".")
+_STANDARD, _THIRD_PARTY, _FIRST_PARTY = range(3)
+
+
+class Imports:
+    def __init__(self, editor: Editor, project: Project) -> None:
+        self.editor = editor
+        self.module = editor.module
+        self.project = project
+        self._wanted: set[str] = set()
+        #: For each use of the helper, the function-level import that the old read came through.
+        self._helper_beside: list[ast.stmt | None] = []
+        self._dropped: list[ast.Name] = []
+        self._leading = self._leading_imports()
+        self._is_in_megatron_core = "/megatron/core/" in self.module.path.as_posix()
+
+    def helper(self, read: Read, *, at_top: bool = False) -> str:
+        """The helper's name, for a call at the read or, ``at_top``, outside its blocks."""
+        if not read.scope.lookup(RESOLVE, read.node):
+            root = _root(read.node)
+            bindings = read.scope.lookup(root.id, root) if root else []
+            statement = self.module.statement(bindings[0].node) if len(bindings) == 1 else None
+            local = isinstance(statement, _Import) and bindings[0].scope.is_function
+            if local and statement and at_top:
+                local = self.module.parent(statement) is bindings[0].scope.node
+            first = local and statement and flow.precedes(self.module, statement, read.node)
+            self._helper_beside.append(statement if first else None)
+        return RESOLVE
+
+    def distributed(self, read: Read) -> str:
+        """How ``torch.distributed`` is spelt here."""
+        for name, meaning in (("dist", "torch.distributed"), ("torch", "torch")):
+            if self.project.named(read.scope, name, read.node) == External(meaning):
+                return "dist" if name == "dist" else "torch.distributed"
+        if not read.scope.lookup("torch"):
+            self._wanted.add("import torch")
+            return "torch.distributed"
+        self._wanted.add("import torch.distributed as torch_distributed")
+        return "torch_distributed"
+
+    def annotation(self) -> str | None:
+        """The optional collection's type, unless naming it would import Megatron any sooner."""
+        bindings = self.module.top.bindings
+        if _TYPE in bindings:
+            if self.module.parent(bindings[_TYPE][0].node) not in self._leading:
+                return None
+        elif self._imports_megatron() and not self._is_in_megatron_core:
+            self._wanted.add(f"from {_TYPE_MODULE} import {_TYPE}")
+        else:
+            return None
+        return f"Optional[{_TYPE}]" if "Optional" in bindings else f"{_TYPE} | None"
+
+    def drop(self, read: Read) -> None:
+        """Note that the read's text is gone."""
+        if root := _root(read.node):
+            self._dropped.append(root)
+
+    def finish(self) -> None:
+        beside = list(dict.fromkeys(self._helper_beside))
+        if None in beside:
+            self._wanted.add(_HELPER)
+            beside = []
+        # Where Megatron is imported only on use, it is optional, and so must the helper be.
+        local = [statement for statement in beside if statement]
+        unused = self._unused()
+        for statement in local:
+            if len(unused.get(statement, ())) == len(getattr(statement, "names", ())):
+                del unused[statement]
+                self.editor.replace(statement, _HELPER)
+            else:
+                self.editor.after(statement, _HELPER)
+        anchors = [self._add(line) for line in sorted(self._wanted, key=_order)]
+        gone = [item for item, bindings in unused.items() if self._remove(item, bindings)]
+        self._delete(gone, anchors)
+
+    def _imports_megatron(self) -> bool:
+        return any(_module_name(item).startswith("megatron.core") for item in self._leading)
+
+    def _leading_imports(self) -> list[ast.stmt]:
+        """The top-level imports that come before the first definition."""
+        head = itertools.takewhile(
+            lambda item: (
+                not isinstance(item, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+            ),
+            self.module.tree.body,
+        )
+        return [item for item in head if isinstance(item, _Import)]
+
+    def _section(self, statement: ast.stmt) -> int:
+        top = _module_name(statement).partition(".")[0]
+        if top in sys.stdlib_module_names:
+            return _STANDARD
+        own = isinstance(statement, ast.ImportFrom) and self.project.origin(self.module, statement)
+        if not top or (own and not isinstance(own, External)):
+            return _FIRST_PARTY
+        inside = top == "megatron" and self._is_in_megatron_core
+        return _FIRST_PARTY if inside else _THIRD_PARTY
+
+    def _add(self, line: str) -> ast.stmt | None:
+        """Insert an import, and return the one in whose paragraph it stands."""
+        editor, module = self.editor, self.module
+        sections = defaultdict(list)
+        for statement in self._first_run():
+            sections[self._section(statement)].append(statement)
+        if peers := sections[_THIRD_PARTY]:
+            earlier = [item for item in peers if _order(module.text(item)) < _order(line)]
+            if earlier:
+                editor.insert(module.line_start(last_line(earlier[-1]) + 1), f"{line}\n")
+                return earlier[-1]
+            editor.insert(module.line_start(peers[0].lineno), f"{line}\n")
+            return peers[0]
+        first = line == min(self._wanted, key=_order)
+        last = line == max(self._wanted, key=_order)
+        if sections[_STANDARD]:
+            editor.after(sections[_STANDARD][-1], "\n" * first + line)
+        elif sections[_FIRST_PARTY]:
+            editor.insert(
+                module.line_start(sections[_FIRST_PARTY][0].lineno), line + "\n" * (1 + last)
+            )
+        else:
+            body = module.tree.body[bool(docstring(module.tree)) :]
+            gap = 1 + isinstance(body[0], ast.FunctionDef | ast.ClassDef)
+            editor.insert(module.line_start(first_line(body[0])), line + "\n" * (1 + gap * last))
+        return None
+
+    def _first_run(self) -> list[ast.stmt]:
+        """The first unbroken run of imports that is not only of the standard library."""
+        body = self.module.tree.body
+        runs = [
+            list(run)
+            for leading, run in itertools.groupby(body, key=self._leading.__contains__)
+            if leading
+        ]
+        mixed = (run for run in runs if any(self._section(item) != _STANDARD for item in run))
+        return next(mixed, runs[0] if runs else [])
+
+    def _unused(self) -> dict[ast.stmt, list[Binding]]:
+        """The bindings that only dropped reads used, by statement."""
+        module = self.module
+        unused: dict[ast.stmt, list[Binding]] = defaultdict(list)
+        for name in self._dropped:  # An alias that goes takes its own use with it.
+            for binding in module.scope_of(name).lookup(name.id, name):
+                statement = module.statement(binding.node)
+                if binding in unused.get(statement, ()) or self._is_used(name.id, binding):
+                    continue
+                if isinstance(binding.node, ast.alias):
+                    unused[statement].append(binding)
+                elif binding.scope.is_function and dotted(binding.value):
+                    if isinstance(statement, ast.Assign) and statement.targets == [binding.node]:
+                        unused[statement].append(binding)
+                        self._dropped += filter(None, [_root(statement.value)])
+        return unused
+
+    def _is_used(self, name: str, binding: Binding) -> bool:
+        module, dropped = self.module, set(self._dropped)
+        for use in module.uses(name):
+            live = isinstance(use.ctx, ast.Load) and use not in dropped
+            if live and binding in module.scope_of(use).lookup(name, use):
+                return True
+        if binding.scope.parent:
+            return False
+        exported = module.path.stem == "__init__" or re.search(
+            rf"""["']{name}["']|\b{name} as {name}\b""".encode(), module.data
+        )
+        return bool(exported) or self._is_imported_elsewhere(name)
+
+    def _is_imported_elsewhere(self, name: str) -> bool:
+        own = self.module.path.with_suffix("")
+        for other in self.project.mentioning(own.name.encode()):
+            if other is self.module or not self.project.parses(other):
+                continue
+            lines = other.lines_with([name.encode(), own.name.encode()])
+            for node in other.walk(other.tree, lines) if other.mentions(name) else ():
+                if isinstance(node, ast.ImportFrom) and self.project.origin(other, node) == own:
+                    if any(alias.name in (name, "*") for alias in node.names):
+                        return True
+                elif getattr(node, "attr", None) == name and isinstance(node, ast.Attribute):
+                    if self.project.resolve(other, node.value) == own:
+                        return True
+        return False
+
+    def _remove(self, statement: ast.stmt, bindings: list[Binding]) -> bool:
+        """Take names out of a statement. Tell whether all of its lines should go instead."""
+        module, editor = self.module, self.editor
+        aliases: list[ast.alias] = getattr(statement, "names", [])
+        gone = {binding.node for binding in bindings}
+        kept = [alias for alias in aliases if alias not in gone]
+        last = last_line(statement)
+        if kept:
+            self._remove_aliases(aliases, kept)
+        elif _may_be_probe(bindings[0].scope, statement):
+            if "noqa" not in module.line(statement.lineno):
+                editor.insert(editor.line_end(statement.lineno), "  # noqa: F401")
+        elif not module.begins_line(statement) or ";" in module.line(last).partition("#")[0]:
+            editor.replace(statement, "pass")
+        else:
+            return True
+        return False
+
+    def _remove_aliases(self, aliases: list[ast.alias], kept: list[ast.alias]) -> None:
+        module, editor = self.module, self.editor
+        lines = [alias.lineno for alias in aliases]
+        if len(set(lines)) == len(lines) and all(map(module.begins_line, aliases)):
+            for alias in aliases:
+                if alias not in kept:
+                    after = re.sub(
+                        r"^\s*,?\s*",
+                        "",
+                        module.slice(module.end(alias), editor.line_end(alias.lineno)),
+                    )
+                    if after and not after.startswith("#"):
+                        editor.splice(module.start(alias), editor.line_end(alias.lineno), after)
+                    else:
+                        editor.delete_lines(alias.lineno, alias.lineno)
+            return
+        tail = aliases.index(kept[-1]) + 1
+        for alias, following in itertools.pairwise(aliases[:tail]):
+            if alias not in kept:
+                editor.splice(module.start(alias), module.start(following), "")
+        if aliases[tail:]:
+            editor.splice(module.end(kept[-1]), module.end(aliases[-1]), "")
+
+    def _delete(self, statements: list[ast.stmt], anchors: list[ast.stmt | None]) -> None:
+        """Delete whole statements, and the blank line of a paragraph that they leave empty."""
+        module, editor = self.module, self.editor
+        for statement in statements:
+            first, last = statement.lineno, last_line(statement)
+            above = module.line(first - 1).strip() if first > 1 else ""
+            alone = not module.line(last + 1).strip() and (
+                not above or above.endswith((":", '"""'))
+            )
+            if alone and statement not in anchors:
+                first, last = (first - 1, last) if first > 1 and not above else (first, last + 1)
+            editor.delete_lines(first, last)
+
+
+def _may_be_probe(scope: Scope, statement: ast.stmt) -> bool:
+    """An import under ``try`` may be how the code learns whether Megatron is there."""
+    module = scope.module
+    in_try = isinstance(module.parent(statement), ast.Try | ast.ExceptHandler)
+    return isinstance(statement, _Import) and (in_try or len(flow.block_of(module, statement)) == 1)
+
+
+def _root(node: ast.expr) -> ast.Name | None:
+    while isinstance(node, ast.Attribute):
+        node = node.value
+    return node if isinstance(node, ast.Name) else None
+
+
+def _module_name(statement: ast.stmt) -> str:
+    if isinstance(statement, ast.ImportFrom):
+        return "" if statement.level else statement.module or ""
+    return statement.names[0].name if isinstance(statement, ast.Import) else ""
+
+
+def _order(line: str) -> tuple[bool, str]:
+    kind, name = line.split()[:2]
+    return kind == "from", name.lower()

@@ -1,0 +1,1 @@
+"""Python source as such: its bytes, scopes and control flow. Knows nothing of Megatron."""

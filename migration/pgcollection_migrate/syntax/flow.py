@@ -1,0 +1,168 @@
+"""Control flow inside one function: what runs first, always, or only under a condition."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+from pgcollection_migrate.syntax.nodes import Comprehension, Function, called_name, dotted
+from pgcollection_migrate.syntax.source import Placed, Source
+
+#: A test, and the truth value that it is known to have had.
+Condition = tuple[ast.expr, bool]
+
+_JUMPS = ast.Return | ast.Raise | ast.Continue | ast.Break
+_CONSUMERS = frozenset(
+    {"all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple"}
+)
+
+
+def blocks(node: ast.AST) -> list[list[ast.stmt]]:
+    """The blocks that a compound statement runs, in order. A definition runs none."""
+    if isinstance(node, Function | ast.ClassDef):
+        return []
+    clauses = getattr(node, "handlers", None) or getattr(node, "cases", [])
+    rest = [getattr(node, name, None) for name in ("orelse", "finalbody")]
+    every = [getattr(node, "body", None), *(clause.body for clause in clauses), *rest]
+    return [block for block in every if block]
+
+
+def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:
+    parent = source.parent(statement)
+    candidates = (getattr(parent, name, ()) for name in ("body", "orelse", "finalbody"))
+    return next(block for block in candidates if block and _holds(block, statement))
+
+
+def _holds(block: list[ast.stmt], statement: ast.AST) -> bool:
+    return (
+        isinstance(statement, ast.stmt)
+        and bool(block)
+        and _place(block[0]) <= _place(statement) <= _place(block[-1])
+    )
+
+
+def _place(node: ast.stmt) -> tuple[int, int]:
+    return node.lineno, node.col_offset
+
+
+def block_end(source: Source, statement: ast.stmt) -> int:
+    return source.end(block_of(source, statement)[-1])
+
+
+def precedes(source: Source, statement: ast.stmt, node: Placed) -> bool:
+    """Whether ``statement`` has always run by the time that ``node`` is reached."""
+    return source.end(statement) <= source.start(node) < block_end(source, statement)
+
+
+def loops(source: Source, node: ast.AST, top: ast.AST) -> list[ast.stmt]:
+    parents = (parent for _, parent in source.ancestry(node, top))
+    return [parent for parent in parents if isinstance(parent, ast.For | ast.AsyncFor | ast.While)]
+
+
+def is_deferred(source: Source, node: ast.AST) -> bool:
+    """Whether ``node`` may run after its statement: in a lambda or a generator expression."""
+    for _, parent in source.ancestry(node, source.statement(node)):
+        if isinstance(parent, ast.Lambda):
+            return True
+        if isinstance(parent, ast.GeneratorExp):
+            user = source.parent(parent)
+            if not (isinstance(user, ast.Call) and dotted(user.func) in _CONSUMERS):
+                return True
+    return False
+
+
+def always_runs(source: Source, node: ast.AST) -> bool:
+    """Whether ``node`` is evaluated whenever its statement starts."""
+    below = None
+    for child, parent in source.ancestry(node, source.statement(node)):
+        if isinstance(parent, Comprehension):
+            if child is not parent.generators[0] or below is not parent.generators[0].iter:
+                return False
+        elif _may_skip(parent, child):
+            return False
+        below = child
+    return True
+
+
+def _may_skip(parent: ast.AST, child: ast.AST) -> bool:
+    if isinstance(parent, ast.BoolOp):
+        return child is not parent.values[0]
+    if isinstance(parent, ast.IfExp | ast.Assert):
+        return child is not parent.test
+    if isinstance(parent, ast.Compare):
+        return child in parent.comparators[1:]
+    return isinstance(parent, ast.Lambda | ast.ExceptHandler | ast.match_case)
+
+
+def is_elif(source: Source, statement: ast.stmt) -> bool:
+    return source.data.startswith((b"elif ", b"elif("), source.start(statement))
+
+
+def conditions(source: Source, node: ast.AST, top: ast.AST) -> Iterator[Condition]:
+    """What is known to hold whenever ``node`` runs, from the innermost test outwards."""
+    for child, parent in source.ancestry(node, top):
+        if isinstance(child, ast.stmt):
+            for earlier in block_of(source, child):
+                if earlier is child:
+                    break
+                yield from _after(earlier)
+        if isinstance(parent, ast.If | ast.IfExp) and child is not parent.test:
+            taken = child is parent.body or (
+                isinstance(parent, ast.If) and _holds(parent.body, child)
+            )
+            yield from split(parent.test, taken)
+        elif isinstance(parent, ast.BoolOp):
+            for value in parent.values:
+                if value is child:
+                    break
+                yield from split(value, isinstance(parent.op, ast.And))
+
+
+def _after(statement: ast.stmt) -> Iterator[Condition]:
+    """What getting past a statement proves."""
+    if isinstance(statement, ast.Assert):
+        yield from split(statement.test, True)
+    elif isinstance(statement, ast.If):
+        if isinstance(statement.body[-1], _JUMPS):
+            yield from split(statement.test, False)
+        elif statement.orelse and isinstance(statement.orelse[-1], _JUMPS):
+            yield from split(statement.test, True)
+
+
+def split(test: ast.expr, truth: bool) -> Iterator[Condition]:
+    """The simpler facts that follow from ``bool(test) == truth``."""
+    while isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        test, truth = test.operand, not truth
+    if isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == truth:
+        for value in test.values:
+            yield from split(value, truth)
+    else:
+        yield test, truth
+
+
+def may_leave(source: Source, start: int, end: int, statements: list[ast.stmt]) -> bool:
+    """Whether a ``return``, ``raise``, ``continue`` or ``break`` stands between two offsets."""
+    return any(
+        isinstance(statement, _JUMPS) and start <= source.end(statement) <= end
+        for statement in statements
+    )
+
+
+def caught(source: Source, node: ast.AST, top: ast.AST) -> set[str]:
+    """The names of the exceptions that are caught around ``node``."""
+    types: list[ast.expr | None] = []
+    for child, parent in source.ancestry(node, top):
+        if isinstance(parent, ast.Try | ast.TryStar) and _holds(parent.body, child):
+            types += [handler.type for handler in parent.handlers]
+        elif isinstance(parent, ast.With) and isinstance(child, ast.stmt):
+            for item in (item.context_expr for item in parent.items):
+                if isinstance(item, ast.Call) and called_name(item) in _CATCHING_MANAGERS:
+                    types += item.args
+    return {
+        dotted(item) or "BaseException"
+        for kind in types
+        for item in (kind.elts if isinstance(kind, ast.Tuple) else [kind])
+    }
+
+
+_CATCHING_MANAGERS = frozenset({"suppress", "raises", "assertRaises", "assertRaisesRegex"})

@@ -1,0 +1,282 @@
+"""Python's scoping rules: which binding a name refers to."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+
+from pgcollection_migrate.syntax import flow
+from pgcollection_migrate.syntax.nodes import (
+    Comprehension,
+    Function,
+    defaults,
+    last_name,
+    parameters,
+    positional,
+)
+from pgcollection_migrate.syntax.source import Source, last_line
+
+_OPENS_SCOPE = Function | ast.ClassDef | ast.Lambda | Comprehension
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Binding:
+    """One place that gives a name a value. ``value`` is set where it is a plain assignment."""
+
+    scope: Scope
+    node: ast.AST
+    value: ast.expr | None = None
+
+
+class Module(Source):
+    """A file with its scopes, each built when first asked for."""
+
+    def __init__(self, path: Path, data: bytes, encoding: str = "utf-8") -> None:
+        super().__init__(path, data, encoding)
+        self._scopes: dict[ast.AST, Scope] = {}
+
+    @property
+    def top(self) -> Scope:
+        return self.scope(self.tree)
+
+    def scope(self, owner: ast.AST) -> Scope:
+        """The scope that this function, class, lambda or comprehension opens."""
+        if owner not in self._scopes:
+            self._scopes[owner] = Scope(self, owner)
+        return self._scopes[owner]
+
+    def scope_of(self, node: ast.AST) -> Scope:
+        """The scope in which this node is evaluated."""
+        below = None
+        for child, parent in self.ancestry(node, self.tree):
+            if isinstance(parent, _OPENS_SCOPE) and _is_inside(parent, child, below):
+                return self.scope(parent)
+            below = child
+        return self.top
+
+    def uses(self, name: str, root: ast.AST | None = None) -> list[ast.Name]:
+        """Every occurrence of a bare name, whatever it is bound to."""
+        nodes = self.walk(root or self.tree, self.lines_with([name.encode()]))
+        return [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
+
+
+def _is_inside(owner: ast.AST, child: ast.AST, grandchild: ast.AST | None) -> bool:
+    """Decorators, defaults, bases and a comprehension's first iterable are evaluated outside."""
+    if isinstance(owner, ast.Lambda):
+        return child is owner.body
+    if isinstance(owner, Comprehension):
+        first = owner.generators[0]
+        return not (child is first and grandchild is first.iter)
+    return isinstance(child, ast.stmt)
+
+
+class Scope:
+    def __init__(self, module: Module, node: ast.AST) -> None:
+        self.module = module
+        self.node = node
+        self.name: str = getattr(node, "name", "")
+        self.is_function = isinstance(node, Function)
+        self.is_class = isinstance(node, ast.ClassDef)
+
+    @property
+    def function(self) -> Function:
+        assert isinstance(self.node, Function)
+        return self.node
+
+    @property
+    def definition(self) -> Function | ast.ClassDef:
+        assert isinstance(self.node, Function | ast.ClassDef)
+        return self.node
+
+    @cached_property
+    def parent(self) -> Scope | None:
+        return None if isinstance(self.node, ast.Module) else self.module.scope_of(self.node)
+
+    def outwards(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    @property
+    def named(self) -> Scope:
+        """This scope, or the nearest around it that is not a lambda or a comprehension."""
+        return next(scope for scope in self.outwards() if scope.name or not scope.parent)
+
+    @property
+    def outermost(self) -> Scope:
+        """The function or method that holds this one; itself unless it is a closure."""
+        scope = self.named
+        while scope.is_function and scope.parent and scope.parent.is_function:
+            scope = scope.parent
+        return scope
+
+    @cached_property
+    def qualname(self) -> str:
+        names = [scope.name for scope in self.outwards() if scope.name]
+        return ".".join(reversed(names)) or "<module>"
+
+    @cached_property
+    def decorators(self) -> set[str]:
+        listed: list[ast.expr] = getattr(self.node, "decorator_list", [])
+        return {last_name(item.func if isinstance(item, ast.Call) else item) for item in listed}
+
+    @property
+    def cls(self) -> Scope | None:
+        """The class of which this function is a method."""
+        return self.parent if self.is_function and self.parent and self.parent.is_class else None
+
+    @property
+    def receiver(self) -> str | None:
+        """What an instance method calls ``self``."""
+        on_class = self.name in ("__new__", "__init_subclass__", "__class_getitem__")
+        if not self.cls or on_class or self.decorators & {"staticmethod", "classmethod"}:
+            return None
+        return next((parameter.arg for parameter in positional(self.function)), None)
+
+    @cached_property
+    def text(self) -> str:
+        return self.module.text(self.definition)
+
+    @cached_property
+    def statements(self) -> list[ast.stmt]:
+        """Its statements at every depth, in order, without those of inner scopes."""
+        body = getattr(self.node, "body", None)
+        found: list[ast.stmt] = []
+        stack = body[::-1] if isinstance(body, list) else []
+        while stack:
+            statement = stack.pop()
+            found.append(statement)
+            if hasattr(statement, "body") or isinstance(statement, ast.Match):
+                for block in reversed(flow.blocks(statement)):
+                    stack += block[::-1]
+        return found
+
+    @cached_property
+    def calls(self) -> list[ast.Call]:
+        """Its calls, with those of inner scopes."""
+        return [node for node in self.module.walk(self.node) if isinstance(node, ast.Call)]
+
+    @cached_property
+    def bindings(self) -> dict[str, list[Binding]]:
+        """Its names' bindings, in order. Star imports are under "*"."""
+        found = defaultdict(list)
+        for name, node, value in self._bound():
+            found[name].append(Binding(self, node, value))
+        return dict(found)
+
+    def _bound(self) -> Iterator[tuple[str, ast.AST, ast.expr | None]]:
+        node = self.node
+        if isinstance(node, Function | ast.Lambda):
+            yield from ((parameter.arg, parameter, None) for parameter in parameters(node))
+        elif isinstance(node, Comprehension):
+            for generator in node.generators:
+                yield from _assigned(generator.target, None)
+        for statement in self.statements:
+            yield from _bound_by(statement)
+        for named in self.module.walk(node, self._walrus_lines) if self._walrus_lines else ():
+            if isinstance(named, ast.NamedExpr) and self.module.scope_of(named).named is self:
+                yield named.target.id, named.target, named.value
+
+    @cached_property
+    def _walrus_lines(self) -> list[int]:
+        module = self.module
+        if b":=" not in module.data:
+            return []
+        lines = module.data.splitlines()
+        last = last_line(self.definition) if self.name else len(lines)
+        span = range(getattr(self.node, "lineno", 1), last + 1)
+        return [line for line in span if b":=" in lines[line - 1]]
+
+    def parameter(self, name: str) -> ast.arg | None:
+        first = self.bindings.get(name, [None])[0]
+        return first.node if first and isinstance(first.node, ast.arg) else None
+
+    def default(self, name: str) -> ast.expr | None:
+        node = self.node
+        return defaults(node).get(name) if isinstance(node, Function | ast.Lambda) else None
+
+    def lookup(self, name: str, use: ast.AST | None = None) -> list[Binding]:
+        """The bindings that may have given ``name`` its value at ``use``."""
+        shared: list[Binding] = []
+        for scope in self.outwards():
+            if scope.is_class and scope is not self:
+                continue
+            bindings = scope.bindings.get(name, [])
+            if any(isinstance(item.node, ast.Global | ast.Nonlocal) for item in bindings):
+                shared += bindings[1:]
+            elif bindings:
+                return shared + scope.reaching(bindings, use if scope is self else None)
+        return shared
+
+    def reaching(self, bindings: list[Binding], use: ast.AST | None) -> list[Binding]:
+        """Drop the bindings that a later one always replaces before ``use``, or before the end."""
+        module = self.module
+        for index in range(len(bindings) - 1, 0, -1):
+            statement = module.statement(bindings[index].node)
+            if not isinstance(statement, _ALWAYS_BINDS):
+                continue
+            if use is None and module.parent(statement) is self.node:
+                return bindings[index:]
+            if isinstance(use, ast.expr) and flow.precedes(module, statement, use):
+                bindings = bindings[index:]
+                break
+        if isinstance(use, ast.expr) and not flow.loops(module, use, self.node):
+            place = module.start(use)
+            return [item for item in bindings if _takes_effect(item) <= place] or bindings
+        return bindings
+
+
+_ALWAYS_BINDS = ast.Assign | ast.AnnAssign | ast.Import | ast.ImportFrom | ast.ClassDef | Function
+
+
+def _takes_effect(binding: Binding) -> int:
+    module, node = binding.scope.module, binding.value or binding.node
+    return module.end(node) if isinstance(node, ast.expr | ast.arg | ast.alias | Function) else 0
+
+
+def _bound_by(statement: ast.stmt) -> Iterator[tuple[str, ast.AST, ast.expr | None]]:
+    if isinstance(statement, ast.Assign):
+        for target in statement.targets:
+            yield from _assigned(target, statement.value)
+    elif isinstance(statement, ast.Import | ast.ImportFrom):
+        for alias in statement.names:
+            yield alias.asname or alias.name.partition(".")[0], alias, None
+    elif isinstance(statement, Function | ast.ClassDef):
+        yield statement.name, statement, None
+    elif isinstance(statement, ast.AnnAssign):
+        yield from _assigned(statement.target, statement.value)
+    elif isinstance(statement, ast.AugAssign | ast.For | ast.AsyncFor):
+        yield from _assigned(statement.target, None)
+    elif isinstance(statement, ast.With | ast.AsyncWith):
+        for item in statement.items:
+            yield from _assigned(item.optional_vars, None)
+    elif isinstance(statement, ast.Global | ast.Nonlocal):
+        yield from ((name, statement, None) for name in statement.names)
+    elif isinstance(statement, ast.Try | ast.TryStar):
+        yield from ((item.name, item, None) for item in statement.handlers if item.name)
+    elif isinstance(statement, ast.Match):
+        for case in statement.cases:
+            for pattern in ast.walk(case.pattern):
+                if name := getattr(pattern, "name", None) or getattr(pattern, "rest", None):
+                    yield name, pattern, None
+
+
+def _assigned(
+    target: ast.expr | None, value: ast.expr | None
+) -> Iterator[tuple[str, ast.AST, ast.expr | None]]:
+    """The names that a target binds. ``self.x`` counts, under that dotted name."""
+    if isinstance(target, ast.Name):
+        yield target.id, target, value
+    elif isinstance(target, ast.Attribute) and isinstance(target.value, ast.Name):
+        yield f"{target.value.id}.{target.attr}", target, value
+    elif isinstance(target, ast.Starred):
+        yield from _assigned(target.value, None)
+    elif isinstance(target, ast.Tuple | ast.List):
+        values = value.elts if isinstance(value, ast.Tuple) else []
+        for index, item in enumerate(target.elts):
+            yield from _assigned(item, values[index] if len(values) == len(target.elts) else None)

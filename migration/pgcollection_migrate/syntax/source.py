@@ -1,0 +1,187 @@
+"""One Python file: its bytes, its tree, and the way between the two."""
+
+from __future__ import annotations
+
+import ast
+import bisect
+import io
+import itertools
+import re
+import tokenize
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Self, TypeAlias
+
+from pgcollection_migrate.errors import FileError
+
+MAX_BYTES = 2 * 1024 * 1024
+
+Placed: TypeAlias = ast.expr | ast.stmt | ast.arg | ast.keyword | ast.alias | ast.excepthandler
+
+_WORDS_ONLY = bytes(c if c > 127 or chr(c).isalnum() or c == ord("_") else 32 for c in range(256))
+
+
+class Source:
+    """A file's content. Offsets count bytes of its UTF-8 form, as ``ast`` columns do."""
+
+    def __init__(self, path: Path, data: bytes, encoding: str = "utf-8") -> None:
+        self.path = path
+        self.data = data
+        self.encoding = encoding
+        self._parents: dict[ast.AST, ast.AST] = {}
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            with path.open("rb") as file:
+                raw = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise FileError(path, f"cannot be read: {error.strerror}") from None
+        if len(raw) > MAX_BYTES:
+            raise FileError(path, f"is larger than the limit of {MAX_BYTES >> 20} MiB; exclude it")
+        try:
+            encoding, _ = tokenize.detect_encoding(io.BytesIO(raw).readline)
+            return cls(path, raw.decode(encoding).encode(), encoding)
+        except (SyntaxError, UnicodeError, LookupError) as error:
+            line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
+            remedy = "save it as UTF-8, or declare its encoding"
+            raise FileError(path, f"cannot be decoded ({error}); {remedy}", line) from None
+
+    def encoded(self) -> bytes:
+        """The content as it is stored, with its BOM if it had one."""
+        return self.data.decode().encode(self.encoding)
+
+    @cached_property
+    def tree(self) -> ast.Module:
+        return self.parse()
+
+    def parse(self) -> ast.Module:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the user's invalid escapes
+                return ast.parse(self.data.decode())
+        except SyntaxError as error:
+            place = error.lineno or 1, error.offset or 1
+            raise FileError(self.path, f"does not parse: {error.msg}", *place) from None
+        except ValueError as error:
+            raise FileError(self.path, f"does not parse: {error}") from None
+        except (RecursionError, MemoryError):
+            raise FileError(self.path, "is nested past the limit of Python's parser") from None
+
+    @cached_property
+    def words(self) -> frozenset[bytes]:
+        """Every word of the text. Asking this is far cheaper than parsing."""
+        return frozenset(self.data.translate(_WORDS_ONLY).split())
+
+    def mentions(self, word: str) -> bool:
+        return word.encode() in self.words
+
+    def lines_with(self, words: Iterable[bytes]) -> list[int]:
+        found = set()
+        for word in self.words.intersection(words):
+            for match in re.finditer(word + rb"\b", self.data):
+                if not self.data[match.start() - 1 : match.start()].translate(_WORDS_ONLY).strip():
+                    found.add(self.line_of(match.start()))
+        return sorted(found)
+
+    def walk(self, root: ast.AST, lines: list[int] | None = None) -> Iterator[ast.AST]:
+        """The nodes under ``root``; with ``lines``, only those that touch one of them."""
+        stack = [root]
+        while stack:
+            node = stack.pop()
+            yield node
+            for child in reversed(self.children(node)):
+                if lines is None or _touches(child, lines):
+                    stack.append(child)
+
+    def children(self, node: ast.AST) -> list[ast.AST]:
+        found: list[ast.AST] = []
+        for field in node._fields:
+            value = getattr(node, field, None)
+            if isinstance(value, list):
+                found += [item for item in value if isinstance(item, ast.AST)]
+            elif isinstance(value, ast.AST) and field != "ctx":
+                found.append(value)
+        for child in found:
+            self._parents[child] = node
+        return found
+
+    def parent(self, node: ast.AST) -> ast.AST:
+        if node not in self._parents:  # Links are made on demand: most of a file is never visited.
+            line = getattr(node, "lineno", None)
+            for _ in self.walk(self.tree, [line] if line else None):
+                pass
+        return self._parents[node]
+
+    def ancestry(self, node: ast.AST, top: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
+        """Each (child, parent) on the way from ``node`` up to ``top``."""
+        while node is not top:
+            parent = self.parent(node)
+            yield node, parent
+            node = parent
+
+    def statement(self, node: ast.AST) -> ast.stmt:
+        while not isinstance(node, ast.stmt):
+            node = self.parent(node)
+        return node
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *itertools.accumulate(map(len, self.data.splitlines(keepends=True)))]
+
+    @cached_property
+    def newline(self) -> str:
+        match = re.search(rb"\r\n|\r|\n", self.data)
+        return match[0].decode() if match else "\n"
+
+    def line_start(self, line: int) -> int:
+        return self._line_starts[min(line, len(self._line_starts)) - 1]
+
+    def line_of(self, offset: int) -> int:
+        return min(bisect.bisect_right(self._line_starts, offset), len(self._line_starts) - 1)
+
+    def line(self, line: int) -> str:
+        return self.slice(self.line_start(line), self.line_start(line + 1)).rstrip("\r\n")
+
+    def indent(self, line: int) -> str:
+        text = self.line(line)
+        return text[: len(text) - len(text.lstrip())]
+
+    def start(self, node: Placed) -> int:
+        return self.line_start(node.lineno) + node.col_offset
+
+    def end(self, node: Placed) -> int:
+        return self.line_start(last_line(node)) + (node.end_col_offset or 0)
+
+    def slice(self, start: int, end: int) -> str:
+        return self.data[start:end].decode(errors="replace")
+
+    def text(self, node: Placed) -> str:
+        return self.slice(self.start(node), self.end(node))
+
+    def place(self, offset: int) -> tuple[int, int]:
+        """The line and the column, in characters, both counted from 1."""
+        line = self.line_of(offset)
+        return line, len(self.slice(self.line_start(line), offset)) + 1
+
+    def begins_line(self, node: Placed) -> bool:
+        continued = node.lineno > 1 and self.line(node.lineno - 1).endswith("\\")
+        return len(self.indent(node.lineno)) == node.col_offset and not continued
+
+
+def first_line(node: ast.stmt) -> int:
+    decorators: list[ast.expr] = getattr(node, "decorator_list", [])
+    return decorators[0].lineno if decorators else node.lineno
+
+
+def last_line(node: Placed) -> int:
+    return node.end_lineno or node.lineno
+
+
+def _touches(node: ast.AST, lines: list[int]) -> bool:
+    last = getattr(node, "end_lineno", None)
+    if last is None:
+        return True
+    index = bisect.bisect_right(lines, last)
+    return index > 0 and lines[index - 1] >= first_line(node)  # type: ignore[arg-type]
