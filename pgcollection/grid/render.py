@@ -54,7 +54,7 @@ def as_table(view: View) -> str:
 
 def _grid_row(view: View, field: str) -> dict[str, object]:
     groups = view.groups(field)
-    row = {"group": field, "size": groups.size, "count": len(groups)}
+    row: dict[str, object] = {"group": field, "size": groups.size, "count": len(groups)}
     row["first group"] = abridged(next(iter(groups), []))
     if view.gpus_per_node:
         crossing = view.crossing(field)
@@ -65,7 +65,7 @@ def _grid_row(view: View, field: str) -> dict[str, object]:
 
 def _rank_row(view: View, field: str) -> dict[str, object]:
     ranks = view.plan.ranks(field, view.focus) or []
-    row = {
+    row: dict[str, object] = {
         "group": field,
         "size": len(ranks) or "",
         "place": ranks.index(view.focus) if ranks else "",

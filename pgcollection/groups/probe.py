@@ -62,7 +62,8 @@ def probe(extras: StandardGridExtras, gloo: bool, timeout: float) -> tuple[list[
     steps = schedule(extras.plan, Options(gloo=gloo), release.minor()).steps
     findings, going, passed = [], True, True
     # The basic groups go first, so that a bad link shows in the simplest group that uses it.
-    for step in sorted(steps, key=lambda step: step.name not in BASIC_FIELDS):
+    places = {field: place for place, field in enumerate(BASIC_FIELDS)}
+    for step in sorted(steps, key=lambda step: places.get(step.name, len(places))):
         finding = Finding(step.name, step.groups.size, len(step.groups))
         if going:
             ranks = step.groups.ranks(dist.get_rank())
