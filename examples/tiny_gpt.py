@@ -33,6 +33,8 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 
+from pgcollection import get_global_memory_buffer
+
 VOCABULARY = 64
 SEQUENCE_LENGTH = 16
 MICRO_BATCH_SIZE = 2
@@ -57,6 +59,7 @@ class Trainer:
         if pg_collection is None:
             stages = parallel_state.get_virtual_pipeline_model_parallel_world_size()
             overrides.setdefault("virtual_pipeline_model_parallel_size", stages)
+        get_global_memory_buffer()  # The layers need it, and no collection holds it.
         self.config = _transformer_config(self.groups, dropout, overrides)
         _seed(seed, self.groups)
         self.data = torch.Generator().manual_seed(1000 * seed + self.groups.dp.rank())

@@ -1,0 +1,104 @@
+"""Collections, and the job around them, for tests."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from pgcollection.grid.arguments import Arguments, integer
+from pgcollection.grid.errors import GridError, suggest
+from pgcollection.grid.plan import plan_grid
+from pgcollection.groups.build import build_process_group_collection
+from pgcollection.groups.create import destroy
+from pgcollection.groups.extras import created_in, each_group
+
+if TYPE_CHECKING:
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+
+def build_test_pg_collection(
+    *,
+    tp: int = 1,
+    pp: int = 1,
+    cp: int = 1,
+    ep: int = 1,
+    expt_tp: int | None = None,
+    order: str = "tp-cp-ep-dp-pp",
+) -> ProcessGroupCollection:
+    """A complete collection over the whole job that shares no group with the globals.
+
+    Every rank calls this. ``destroy_process_group_collection(pg_collection, None)`` frees it.
+    """
+    arguments = _arguments(tp=tp, pp=pp, cp=cp, ep=ep, expt_tp=expt_tp, order=order)
+    pg_collection, extras = build_process_group_collection(**arguments)
+    # The caller never sees the extras, and so could not free their groups.
+    kept = {group for _, group in each_group(vars(pg_collection))}
+    destroy(group for group in created_in(extras) if group not in kept)
+    return pg_collection
+
+
+def _arguments(*, tp: int, pp: int, cp: int, ep: int, expt_tp: int | None, order: str) -> Arguments:
+    return Arguments(
+        tensor_model_parallel_size=tp,
+        pipeline_model_parallel_size=pp,
+        context_parallel_size=cp,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=expt_tp,
+        order=order,
+    )
+
+
+def misfit(given: Any) -> str | None:
+    """Why this job's ranks cannot hold the grid, if so. A grid that no job could hold raises."""
+    parameters = inspect.signature(build_test_pg_collection).parameters
+    if not isinstance(given, Mapping):
+        raise TypeError(f"grid_pg_collection takes a dict such as {{'tp': 2}}, not {given!r}.")
+    for name in given.keys() - parameters.keys():
+        raise TypeError(f"grid_pg_collection takes no {name!r}. {suggest(name, parameters)}")
+    sizes = {name: parameter.default for name, parameter in parameters.items()} | dict(given)
+    tp, pp, cp, ep = (integer(name, sizes[name]) for name in ("tp", "pp", "cp", "ep"))
+    least = pp * math.lcm(tp * cp, ep * integer("expt_tp", sizes["expt_tp"] or tp))
+    plan_grid(least, **_arguments(**sizes))
+    ranks = _world_size()
+    try:
+        plan_grid(ranks, **_arguments(**sizes))
+    except GridError:
+        return (
+            f"the grid {dict(given)} does not fit a world size of {ranks}: "
+            f"run it with torchrun --nproc-per-node {least} -m pytest"
+        )
+    return None
+
+
+def is_launched() -> bool:
+    """Whether this process is one rank of a job, as under torchrun."""
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def _world_size() -> int:
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if is_launched() else 1
+
+
+def join_world() -> ExitStack:
+    """Initialise ``torch.distributed`` unless it is. Closing the result undoes just that."""
+    stack = ExitStack()
+    if dist.is_initialized():
+        return stack
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    if backend == "nccl":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
+    if is_launched():
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    stack.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return stack

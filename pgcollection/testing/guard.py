@@ -1,0 +1,200 @@
+"""Prove that code takes its groups from a collection, not from ``parallel_state``."""
+
+import difflib
+import functools
+import inspect
+import json
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from types import FrameType, TracebackType
+from typing import Any, NamedTuple, TypeVar, cast
+
+from pgcollection.accessors import ACCESSORS, STAGE_PREDICATES
+from pgcollection.compat.reads import FALLBACK, PRIVATE_GLOBALS, SHIM, observe_reads
+from pgcollection.testing import remedies
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class GlobalReadError(AssertionError):
+    """The global grid was read where that is forbidden."""
+
+
+class Read(NamedTuple):
+    """One place that reads the global grid."""
+
+    file: str
+    line: int
+    name: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.name} reads the global grid; use {self.remedy}"
+
+
+class Watch:
+    """The reads of one block, but for those allowed.
+
+    They are kept in a file, which forks share, so that the reads of ranks and workers count too.
+    """
+
+    def __init__(self, allowed: frozenset[str], *, forbids: bool) -> None:
+        self.allowed = allowed
+        self.forbids = forbids
+        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._logged: set[Read] = set()
+
+    def add(self, read: Read) -> None:
+        if read not in self._logged:
+            self._logged.add(read)
+            self.log.write(json.dumps(read).encode() + b"\n")
+
+    def reads(self) -> list[Read]:
+        """Each distinct read so far, in the order of their first occurrence."""
+        log = self.log.fileno()
+        lines = os.pread(log, os.fstat(log).st_size, 0).splitlines()
+        return [Read(*json.loads(line)) for line in dict.fromkeys(lines)]
+
+
+_watches: list[Watch] = []
+_observation = ExitStack()
+_lock = threading.RLock()
+
+
+@contextmanager
+def watching(allowed: frozenset[str] = frozenset(), *, forbids: bool) -> Iterator[Watch]:
+    """Collect the reads of the block. Blocks may overlap in any order, as those of threads do."""
+    watch = Watch(allowed, forbids=forbids)
+    with watch.log:
+        with _lock:
+            if not _watches:
+                _observation.enter_context(observe_reads(_on_read))
+            _watches.append(watch)
+        try:
+            yield watch
+        finally:
+            with _lock:
+                _watches.remove(watch)
+                if not _watches:
+                    _observation.close()
+
+
+def _on_read(name: str, arguments: Mapping[str, Any], reader: FrameType) -> None:
+    __tracebackhide__ = True
+    read = Read(reader.f_code.co_filename, reader.f_lineno, name, _remedy(name, arguments))
+    with _lock:
+        concerned = [watch for watch in _watches if name not in watch.allowed]
+        for watch in concerned:
+            watch.add(read)
+    if any(watch.forbids for watch in concerned):
+        raise GlobalReadError(str(read))
+
+
+def _remedy(name: str, arguments: Mapping[str, Any]) -> str:
+    if name in ACCESSORS:
+        return remedies.for_accessor(name, arguments)
+    if name in PRIVATE_GLOBALS:
+        return remedies.for_field(PRIVATE_GLOBALS[name])
+    fields = arguments.get("required_pgs") or arguments.get("names")
+    return "a pg_collection from the caller" + (f", with {', '.join(fields)}" if fields else "")
+
+
+@contextmanager
+def _forbidding(allowed: frozenset[str]) -> Iterator[None]:
+    __tracebackhide__ = True
+    with watching(allowed, forbids=True) as watch:
+        try:
+            yield
+        except Exception as error:
+            if unmentioned := [read for read in watch.reads() if str(read) not in str(error)]:
+                error.add_note(_swallowed(unmentioned))
+            raise
+        if reads := watch.reads():
+            raise GlobalReadError(_swallowed(reads))
+
+
+def _swallowed(reads: list[Read]) -> str:
+    heading = "These reads were refused, but the error was caught or was in another thread or rank:"
+    return "\n  ".join([heading, *map(str, reads)])
+
+
+class Guard:
+    """What `forbid_global_process_groups` returns: a reusable context manager and decorator."""
+
+    def __init__(self, allowed: frozenset[str]) -> None:
+        self.allowed = allowed
+        self._entries: list[Any] = []
+
+    def __enter__(self) -> None:
+        entry = _forbidding(self.allowed)
+        entry.__enter__()
+        self._entries.append(entry)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        __tracebackhide__ = True
+        self._entries.pop().__exit__(kind, error, traceback)
+
+    def __call__(self, function: F) -> F:
+        runs_later = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
+        if runs_later or inspect.isclass(function):
+            raise TypeError(
+                f"forbid_global_process_groups cannot decorate {function.__name__}, whose body "
+                "runs after the call returns. Use a `with` block inside it or, on a test class, "
+                "@pytest.mark.forbid_global_process_groups."
+            )
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with Guard(self.allowed):
+                return function(*args, **kwargs)
+
+        async def guarded_async(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with Guard(self.allowed):
+                return await function(*args, **kwargs)
+
+        wrapper = guarded_async if inspect.iscoroutinefunction(function) else guarded
+        return cast(F, functools.wraps(function)(wrapper))
+
+
+def forbid_global_process_groups(
+    *, allow: Iterable[str] = (), forbid_shim: bool = True, forbid_stage_predicates: bool = True
+) -> Guard:
+    """A context manager and decorator inside which reading the global grid is an error.
+
+    A read raises ``AssertionError`` with the accessor, the reader's file and line, and the field to
+    use. If the code swallows that error, or it is raised in another thread or a forked rank, it is
+    raised again at exit. Where guards nest, a read must be allowed by all of them.
+
+    Args:
+        allow: names of ``parallel_state`` accessors that may be called.
+        forbid_shim: whether to forbid ``ProcessGroupCollection.use_mpu_process_groups`` and the
+            fallback of ``resolve_process_groups``.
+        forbid_stage_predicates: whether to forbid ``is_pipeline_first_stage`` and its like.
+    """
+    allowed = _known_names(allow)
+    if not forbid_shim:
+        allowed |= {SHIM, FALLBACK}
+    if not forbid_stage_predicates:
+        allowed |= STAGE_PREDICATES
+    return Guard(allowed)
+
+
+def _known_names(allow: Iterable[str]) -> frozenset[str]:
+    if isinstance(allow, str):
+        raise TypeError(f"allow takes a list of names: write allow=[{allow!r}]")
+    known = [*ACCESSORS, *PRIVATE_GLOBALS, SHIM, FALLBACK]
+    names = frozenset(allow)
+    for name in names.difference(known):
+        nearest = difflib.get_close_matches(str(getattr(name, "__name__", name)), known, n=1)
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise ValueError(f"allow: {name!r} is not the name of a read of the global grid.{hint}")
+    return names

@@ -1,0 +1,75 @@
+import re
+import sys
+from pathlib import Path
+
+import pytest
+from megatron.core import parallel_state
+
+import pgcollection
+from pgcollection.accessors import ACCESSORS
+from pgcollection.compat import release
+from pgcollection.testing import (
+    build_test_pg_collection,
+    forbid_global_process_groups,
+    megatron_on_cpu,
+    run_on_ranks,
+)
+from tiny_gpt import Trainer
+
+
+def train(*args):
+    trainer = Trainer(*args, sequence_parallel=True, dropout=0.1)
+    return [trainer.step() for _ in range(2)]
+
+
+@pytest.mark.skipif(release.minor() < 21, reason="earlier releases still read the globals")
+def test_a_sequence_parallel_gpt_trains_under_the_guard_and_matches_stock():
+    def guarded_then_stock():
+        with forbid_global_process_groups():
+            guarded = train(build_test_pg_collection(tp=2))
+        assert not parallel_state.is_initialized()
+        pgcollection.destroy_global_memory_buffer()
+        parallel_state.initialize_model_parallel(2)
+        return guarded, train()
+
+    with megatron_on_cpu():
+        for guarded, stock in run_on_ranks(guarded_then_stock, 4):
+            assert guarded == stock
+
+
+def accessors_called_by(function):
+    """What Python's profiler, a witness apart from the guard, sees enter parallel_state."""
+    called = set()
+
+    def profile(frame, event, arg):
+        files = (frame.f_code.co_filename, frame.f_back and frame.f_back.f_code.co_filename)
+        if event == "call" and files[0] == parallel_state.__file__ != files[1]:
+            called.add(frame.f_code.co_name)
+
+    sys.setprofile(profile)
+    function()
+    sys.setprofile(None)
+    return called & ACCESSORS.keys()
+
+
+@pytest.mark.skipif(release.minor() != 16, reason="these are the reads of 0.16")
+def test_the_guard_names_each_read_that_0_16_still_makes():
+    def allow_one_by_one():
+        groups, extras = pgcollection.build_process_group_collection(2)
+        found = {}
+        with pgcollection.use_process_groups(groups, extras):
+            called = accessors_called_by(lambda: train(groups))
+            for _ in called:
+                guard = forbid_global_process_groups(allow=found)
+                with pytest.raises(AssertionError) as caught, guard:
+                    train(groups)
+                file, name = re.search(r"(\S+):\d+: (\w+) reads", str(caught.value)).groups()
+                found[name] = Path(file).name
+            with forbid_global_process_groups(allow=found):
+                train(groups)
+        return found, called
+
+    with megatron_on_cpu():
+        found, called = run_on_ranks(allow_one_by_one, 2)[0]
+    assert found.keys() == called
+    assert found["get_tensor_model_parallel_rank"] == "cross_entropy.py"
