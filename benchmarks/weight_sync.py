@@ -124,6 +124,8 @@ def main(options: argparse.Namespace) -> None:
     for name, function in contenders.items():  # also plans and connects
         fill(model, tp_rank, zero=not trains)
         report = function()
+        if dist.get_rank() == 0:
+            print(f"{name}: connected", flush=True)
         moved[name] = report and report.bytes_moved
         for n, parameter in enumerate(model.parameters()):
             if not (parameter == value(n, parameter, tp_rank)).all():
@@ -151,10 +153,10 @@ def show(times: dict[str, tuple[float, ...]], moved: dict[str, int | None], lack
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layers", type=int, default=16)
-    parser.add_argument("--hidden", type=int, default=2048)
-    parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--bucket-mib", type=int, nargs="+", default=[256])
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--hidden", type=int, default=1024)
+    parser.add_argument("--repeats", type=int, default=9)
+    parser.add_argument("--bucket-mib", type=int, nargs="+", default=[256, 32])
     arguments = parser.parse_args()
     with megatron_on_cpu():
         if "RANK" not in os.environ:

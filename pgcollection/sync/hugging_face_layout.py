@@ -192,7 +192,7 @@ def _dtensor_share(stored: Stored, full: Shape) -> _Held:
         raise Unplaced(f"its shape is {list(stored.global_shape or ())}, the source's {list(full)}")
     held = [[(0, size)] for size in full]
     for dim, axis, stride in stored.splits:
-        if stride > 1 and length(held[dim]) % (stride * axis.size):
-            raise Unplaced(f"its dim {dim} is not {stride} blocks of {axis.size} equal shards")
+        if length(held[dim]) % stride:
+            raise Unplaced(f"its dim {dim} is not {stride} equal blocks")
         held[dim] = share(held[dim], *axis, stride)
     return held

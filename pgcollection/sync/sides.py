@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from pgcollection.compat import weights as compat
@@ -48,6 +49,9 @@ def read_side(role: str, model: object, groups: object, skip: Sequence[str]) -> 
             f"source must be a Megatron model or a list of its chunks, not {type(model).__name__}"
         )
     if isinstance(model, nn.Module):
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # or we would write to a gathered copy, which FSDP then drops
         named = compat.saved_tensors(core(model))
         return _hugging_face(_kept(named, skip), groups, _stated_vocab_size(core(model)))
     if isinstance(model, Mapping):

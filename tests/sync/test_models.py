@@ -6,7 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from transformers import (
     LlamaForCausalLM,
@@ -156,6 +157,25 @@ def test_to_sharded_tensors_and_dtensors():
     assert_same_bits(plain, expected)
 
 
+@on_ranks
+def test_to_a_model_that_transformers_has_sharded():
+    source, model = megatron_source("qwen2_moe"), transformers_model("qwen2_moe")
+    # What from_pretrained(distributed_config=...) does, less its need for accelerate.
+    config, _, mesh = model.prepare_distribute_model({"tp_size": 2, "fsdp_size": 2})
+    model = model.maybe_distribute_model(model, config, mesh)
+    assert any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    sync = make_sync(source, model, backend="direct")
+    for _ in range(2):  # a forward pass leaves FSDP holding gathered copies
+        for parameter in source.model[0].parameters():
+            parameter.data *= 0.9
+        sync.run()
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        with torch.no_grad():
+            assert_close(model(tokens()).logits, source.logits())
+
+
 ROUTER_BIAS = {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
 GPT2 = {
     "normalization": "LayerNorm",
@@ -205,6 +225,36 @@ def test_there_and_back_through_expert_tp_and_multi_token_prediction():
     sync_once(between, last)
     assert_same_bits(tensors(last.model[0]), tensors(first.model[0]))
     assert_same_bits(checkpoint_of(between, skip="mtp.*"), checkpoint_of(first, skip=["mtp.*"]))
+
+
+def regroup(layer, style):
+    """Store a layer's experts as a class that cannot be built here would: GroupedMLP, or TE's."""
+    sequential, grouped = layer.mlp.experts.local_experts, torch.nn.Module()
+    for fc in "12":
+        weights = [getattr(expert, f"linear_fc{fc}").weight for expert in sequential]
+        if style == "legacy":
+            data = torch.stack([weight.T for weight in weights])
+            data = data.view(32, -1) if fc == "1" else data.view(-1, 32)
+            grouped.register_parameter(f"weight{fc}", torch.nn.Parameter(data))
+        else:
+            numbered = {f"weight{n}": weight for n, weight in enumerate(weights)}
+            grouped.add_module(f"linear_fc{fc}", torch.nn.ParameterDict(numbered))
+    layer.mlp.experts = grouped
+
+
+@on_ranks
+def test_grouped_experts_and_fused_norms_are_the_same_weights():
+    source = Grid(tp=2, ep=2, expt_tp=2).with_gpt(**EXPERTS)
+    target = Grid(ep=2).with_gpt(1, **EXPERTS)
+    expected = checkpoint_of(source)
+    for grid, styles in ((source, ("legacy", "te")), (target, ("te", "legacy"))):
+        for layer, style in zip(grid.model[0].decoder.layers, styles, strict=True):
+            regroup(layer, style)
+    layer = source.model[0].decoder.layers[0]
+    layer.self_attention.linear_qkv.layer_norm_weight = layer.input_layernorm.weight
+    del layer.input_layernorm
+    sync_once(source, target, backend="direct")
+    assert_same_bits(checkpoint_of(target), expected)
 
 
 @on_ranks

@@ -1,0 +1,65 @@
+"""The cost of require and resolve beside stock Megatron's accessors.
+
+    python benchmarks/helpers.py
+
+With a collection the peer is one `parallel_state.get_tensor_model_parallel_group()` for each field
+asked. For a fallback it is `use_mpu_process_groups` with the same fields. Best of 40 interleaved
+rounds of CPU time, under the default warning filters.
+"""
+
+import time
+import timeit
+import warnings
+
+from tabulate import tabulate
+
+with warnings.catch_warnings(action="ignore"):
+    from megatron.core import parallel_state
+    from megatron.core.process_groups_config import ProcessGroupCollection
+
+from pgcollection import initialize_model_parallel, require_process_groups, resolve_process_groups
+from pgcollection.compat.fake import fake_world
+
+FIELDS = ("tp", "pp", "cp", "dp_cp")
+STATEMENTS = {
+    "accessor": ("parallel_state.get_tensor_model_parallel_group()", 50_000),
+    "require": ("require(groups, names, owner='Layer')", 50_000),
+    "resolve": ("resolve(groups, owner='Layer', required=names)", 50_000),
+    "use_mpu": ("Collection.use_mpu_process_groups(names)", 1000),
+    "fallback": ("resolve(None, owner='Layer', required=names)", 4000),
+}
+
+
+def nanoseconds(groups, names):
+    scope = {
+        "parallel_state": parallel_state,
+        "Collection": ProcessGroupCollection,
+        "require": require_process_groups,
+        "resolve": resolve_process_groups,
+        "groups": groups,
+        "names": names,
+    }
+    best = dict.fromkeys(STATEMENTS, float("inf"))
+    for _ in range(40):
+        for name, (statement, count) in STATEMENTS.items():
+            timer = timeit.Timer(statement, timer=time.process_time, globals=scope)
+            best[name] = min(best[name], timer.timeit(count) / count * 1e9)
+    return best
+
+
+def main():
+    warnings.showwarning = lambda *args, **kwargs: None
+    rows = []
+    with fake_world(0, 8):
+        groups = initialize_model_parallel(2, 2, create_gloo_process_groups=False)
+        for count in (1, 2, 4):
+            cost = nanoseconds(groups, FIELDS[:count])
+            per_field = (cost[name] / cost["accessor"] / count for name in ("require", "resolve"))
+            rows.append([count, *cost.values(), *per_field, cost["fallback"] / cost["use_mpu"]])
+    ratios = ["require / accessors", "resolve / accessors", "fallback / use_mpu"]
+    formats = [".0f"] * (1 + len(STATEMENTS)) + [".2f"] * 3
+    print(tabulate(rows, ["fields", *(f"{n} ns" for n in STATEMENTS), *ratios], floatfmt=formats))
+
+
+if __name__ == "__main__":
+    main()

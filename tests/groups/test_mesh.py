@@ -1,0 +1,67 @@
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from grid_oracle import recorded_calls
+from pgcollection import (
+    GridError,
+    build_process_group_collection,
+    from_device_mesh,
+    to_device_mesh,
+    validate_process_groups,
+)
+from pgcollection.compat.fake import fake_world
+from pgcollection.testing import run_on_ranks
+
+
+@pytest.mark.parametrize("order", ["tp-dp", "dp-tp"])
+def test_a_dtensor_redistributes_over_the_collections_own_groups(order):
+    def rank():
+        groups, _ = build_process_group_collection(2, order=order, share_communicators=True)
+        count = dist.get_pg_count()
+        mesh = to_device_mesh(groups, ("dp", "tp"))
+        whole = torch.arange(16.0).view(4, 4)
+        tensor = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
+        assert tensor.to_local().equal(
+            whole.chunk(2)[groups.dp.rank()].chunk(2, 1)[groups.tp.rank()]
+        )
+        rows = tensor.redistribute(placements=[Replicate(), Shard(0)]).to_local()
+        assert rows.equal(whole.chunk(2)[groups.tp.rank()])
+        back = from_device_mesh(mesh)
+        assert vars(back) == {"dp": groups.dp, "tp": groups.tp, "dp_cp": groups.dp}
+        assert to_device_mesh(groups)["tp"].get_group() is groups.tp
+        assert to_device_mesh(groups, ["dp"]).get_group() is groups.dp
+        assert dist.get_pg_count() == count
+
+    run_on_ranks(rank, 4, timeout=120)
+
+
+def test_torchs_own_mesh_makes_the_round_trip():
+    with fake_world(5, 8):
+        mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("pp", "dp", "tp"))
+        groups = from_device_mesh(mesh)
+        validate_process_groups(groups)
+        assert to_device_mesh(groups).mesh.equal(mesh.mesh)
+
+
+def test_groups_that_form_no_mesh_are_refused():
+    with fake_world(0, 4), recorded_calls():
+        groups, _ = build_process_group_collection(2)
+        with pytest.raises(GridError, match="do not span 4 distinct ranks"):
+            to_device_mesh(groups, ("tp", "mp"))
+        with pytest.raises(GridError, match="are swapped"):
+            to_device_mesh(ProcessGroupCollection(tp=groups.dp, dp=groups.tp))
+        with pytest.raises(GridError, match="regular strides"):
+            to_device_mesh(ProcessGroupCollection(tp=groups.tp, dp=dist.new_group([0, 3])))
+
+        ranks = torch.arange(4).view(2, 2)
+        swapped = DeviceMesh.from_group(
+            [groups.tp, groups.dp], "cpu", ranks, mesh_dim_names=("dp", "tp")
+        )
+        with pytest.raises(GridError, match=r"dp group has ranks 0-1, but .* is \[0, 2\]"):
+            from_device_mesh(swapped)
+        with pytest.raises(GridError, match="'dp_shard' is not a field"):
+            from_device_mesh(DeviceMesh.from_group(groups.dp, "cpu", mesh_dim_names=("dp_shard",)))
