@@ -11,9 +11,11 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from pgcollection.bridge.initialize import initialize_model_parallel
+from pgcollection.bridge.moe_losses import reduce_moe_losses
 from pgcollection.compat import globals as megatron_globals
 from pgcollection.compat import release
 from pgcollection.compat.intercept import caller, intercept
+from pgcollection.compat.moe_losses import safe_loss_reduction
 from pgcollection.groups import expert_dp, warning
 
 _Proceed = Callable[..., Any]
@@ -51,6 +53,7 @@ def _parts() -> Iterator[AbstractContextManager[Any]]:
     yield intercept(megatron_globals.buffer_setter(), _lazy_buffer)
     yield intercept(state.initialize_model_parallel, _initialize)
     yield intercept(collection.setup_process_groups_for_ddp, _collective_expt_dp)
+    yield safe_loss_reduction(reduce_moe_losses)
     if warning.warning_class() is warning.ProcessGroupFallbackWarning:
         yield intercept(collection.use_mpu_process_groups, _warn_of_fallback)
     if "__deepcopy__" not in vars(collection):
