@@ -1,0 +1,104 @@
+"""Follow marked values through tensor operations, and notice when Python reads one."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Reader = Callable[[torch.Tensor], None]
+
+_FLAG = "_pgcollection_marked"
+_OVERWRITES = ("aten::copy_", "aten::zero_", "aten::fill_")
+
+
+def is_marked(tensor: torch.Tensor) -> bool:
+    return getattr(_storage(tensor), _FLAG, False)
+
+
+def overwritten(tensor: torch.Tensor, *, marked: bool) -> None:
+    """The mark lies on the storage, which views share, so writing a part cannot clear it."""
+    storage = _storage(tensor)
+    if storage is not None and (marked or storage.nbytes() == tensor.nbytes):
+        setattr(storage, _FLAG, marked)
+
+
+def _storage(tensor: torch.Tensor) -> Any:
+    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+@contextmanager
+def tracking(on_read: Reader) -> Iterator[None]:
+    """`on_read` gets each marked tensor that decides a Python value or the shape of a result."""
+
+    def watched(name: str) -> Any:
+        original = getattr(torch.Tensor, name)
+
+        def method(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if is_marked(tensor):
+                on_read(tensor)
+            return original(tensor, *args, **kwargs)
+
+        return patch.object(torch.Tensor, name, method)
+
+    with watched("tolist"), watched("numpy"), _Tracker(on_read):  # Those two are no operators.
+        yield
+
+
+def values_of(tensor: torch.Tensor) -> list[Any]:
+    """Read a tensor without that counting as a read."""
+    return torch._C.TensorBase.tolist(tensor.reshape(-1))
+
+
+class _Tracker(TorchDispatchMode):
+    def __init__(self, on_read: Reader) -> None:
+        TorchDispatchMode.__init__(self)
+        self._on_read = on_read
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = func._schema.name
+        if func.namespace == "c10d" or func.is_view or _takes_only_the_shape(name):
+            return result
+        overwrites = name in _OVERWRITES
+        sources = [t for t in _tensors((*args[overwrites:], *kwargs.values())) if is_marked(t)]
+        for tensor in _deciding(func, args, sources):
+            self._on_read(tensor)
+        if sources or overwrites:
+            for tensor in _tensors((result, *_written(func, args))):
+                overwritten(tensor, marked=bool(sources))
+        return result
+
+
+def _takes_only_the_shape(name: str) -> bool:
+    return name.endswith("_like") or name.startswith("aten::new_")
+
+
+def _deciding(func: Any, args: Any, sources: list[torch.Tensor]) -> Iterable[torch.Tensor]:
+    if not sources:
+        return ()
+    if func._schema.name == "aten::index":  # Only a mask decides the shape of the result.
+        return [t for t in _tensors(args[1]) if t.dtype == torch.bool and is_marked(t)]
+    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+    return sources if any(tag in func.tags for tag in tags) else ()
+
+
+def _written(func: Any, args: Any) -> list[Any]:
+    return [
+        value
+        for value, argument in zip(args, func._schema.arguments, strict=False)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)

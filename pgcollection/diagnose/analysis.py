@@ -1,0 +1,137 @@
+"""From the ranks' traces to the first causes. Pure, and linear in the number of calls."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from pgcollection.diagnose.faults import Fault, Part, describe
+from pgcollection.diagnose.model import NEW_GROUP, Call, Channel, Ending, Group, Trace
+from pgcollection.diagnose.replay import Replay
+from pgcollection.diagnose.stalls import (
+    CREATION_REMEDY,
+    P2P_ORDER_REMEDY,
+    Link,
+    cycle_fault,
+    find_absences,
+    find_cycles,
+    skipped_call,
+)
+from pgcollection.grid.ranges import format_ranks
+
+_ONE_WAY = ("send", "broadcast", "scatter", "reduce", "gather")
+"""A small message of these can complete into a buffer, before its receiver has come."""
+
+
+def analyse(traces: Sequence[Trace], *, simulated: bool = False) -> list[Fault]:
+    """`simulated` traces come from a backend that never blocks: that they finish proves nothing."""
+    disputes = _creation_disputes(traces)
+    replay = Replay(traces, disputes)
+    hazards, deadlocks = _run_to_the_end(replay, simulated)
+    faults = [*replay.mismatches, *deadlocks]
+    if replay.disputes_reached:  # After one dispute, every later name is off too.
+        faults.insert(0, disputes[min(replay.disputes_reached, key=_creation_order)])
+    if not faults and not hazards:
+        faults += _crossed_sends(traces)
+    faults += find_absences(replay, other_faults=bool(faults))
+    certain = {frozenset(fault.groups) for fault in deadlocks}
+    return faults + [fault for fault in hazards if frozenset(fault.groups) not in certain]
+
+
+def _run_to_the_end(replay: Replay, simulated: bool) -> tuple[list[Fault], list[Fault]]:
+    """Replay, noting each hazard and stepping over it, to see what else is wrong."""
+    hazards: list[Fault] = []
+    while True:
+        replay.run()
+        for meeting in list(replay.open_meetings()):
+            replay.judge(meeting)
+        cycles = [(cycle, skipped_call(replay, cycle)) for cycle in find_cycles(replay)]
+        passable = [(c, why) for c, skip in cycles if not skip and (why := _excuse(c, simulated))]
+        if not passable:
+            return hazards, [skip or cycle_fault(cycle) for cycle, skip in cycles]
+        hazards += [cycle_fault(cycle, hazard=why) for cycle, why in passable]
+        for cycle, _ in passable:
+            threads = [thread for link in cycle for thread in link.threads]
+            for thread in [thread for thread in threads if thread.only_strictly] or threads:
+                replay.release(thread)
+
+
+def _excuse(cycle: list[Link], simulated: bool) -> str:
+    threads = [thread for link in cycle for thread in link.threads]
+    if any(all(thread.only_strictly for thread in link.threads) for link in cycle):
+        return "They need not block the caller"
+    if simulated or any(thread.trace.ending is not Ending.FINISHED for thread in threads):
+        return ""
+    # With NCCL the code runs to its end even if the GPU hangs, so some call must be able to pass.
+    calls = (call for link in cycle for call in link.meeting.calls.values())
+    passable = any(c.op in _ONE_WAY or (not c.blocking and c.peer is None) for c in calls)
+    return "This run reached its end" if passable else ""
+
+
+def _creation_order(group: Group) -> tuple[int, int]:
+    number, _, epoch = group.name.partition("@")
+    return int(epoch or 0), int(number)
+
+
+def _is_counted(group: Group) -> bool:
+    number, _, epoch = group.name.partition("@")
+    return (number + epoch).isdecimal() and 0 < len(number) < 20 and len(epoch) < 20
+
+
+def _creation_disputes(traces: Sequence[Trace]) -> dict[Group, Fault]:
+    """Torch names a group by a counter, so all ranks' n-th groups must be the same one.
+
+    A rank with no claim to a name disputes nothing: it may have stepped its counter past a group
+    that it is not in, as pgcollection's builder does.
+    """
+    claims: defaultdict[str, dict[int, Call]] = defaultdict(dict)
+    for trace in traces:
+        for call in trace.calls():
+            if call.op == NEW_GROUP and _is_counted(call.group):
+                claims[call.group.name][trace.rank] = call
+    disputes: dict[Group, Fault] = {}
+    for calls in claims.values():
+        groups = tuple(dict.fromkeys(call.group for call in calls.values()))
+        if len(groups) > 1:
+            asked = {group: f"asks for ranks [{format_ranks(group.ranks)}]" for group in groups}
+            parts = tuple(Part(rank, asked[call.group], call) for rank, call in calls.items())
+            summary = (
+                f"the ranks disagree on new_group call number {_creation_order(groups[0])[1]}, "
+                "so they give one name to different groups"
+            )
+            fault = Fault("group-creation", groups[:1], summary, parts, CREATION_REMEDY)
+            disputes |= dict.fromkeys(groups, fault)
+    return disputes
+
+
+def _crossed_sends(traces: Sequence[Trace]) -> Iterator[Fault]:
+    """NCCL runs a pair's unbatched isend and irecv in turn, so each must meet its opposite."""
+    lines: dict[tuple[Group, int, int], dict[int, Call]] = {}
+    for trace in traces:
+        for (group, peer), calls in _nccl_transfers(trace).items():
+            ways = ((trace.rank, peer), (peer, trace.rank))
+            start = sum(trace.dropped.get(Channel(group, False, *way), 0) for way in ways)
+            if not any(call.batched for call in calls):
+                lines[group, trace.rank, peer] = dict(enumerate(calls, start))
+    for (group, rank, peer), ours in lines.items():
+        theirs = lines.get((group, peer, rank), {}) if rank < peer else {}
+        clashes = (n for n, call in ours.items() if n in theirs and theirs[n].op == call.op)
+        if (turn := next(clashes, None)) is not None:
+            yield _crossing({rank: ours[turn], peer: theirs[turn]})
+
+
+def _nccl_transfers(trace: Trace) -> dict[tuple[Group, int], list[Call]]:
+    transfers: defaultdict[tuple[Group, int], list[Call]] = defaultdict(list)
+    for call in trace.calls():
+        if call.peer is not None and "nccl" in call.group.backend:
+            transfers[call.group, call.peer].append(call)
+    return transfers
+
+
+def _crossing(calls: dict[int, Call]) -> Fault:
+    call = next(iter(calls.values()))
+    hazard = call.op in _ONE_WAY
+    outcome = "a hazard, not a proven deadlock" if hazard else "a deadlock"
+    summary = f"both sides {call.op} first, and NCCL runs them in order: {outcome}"
+    parts = [
+        Part(rank, f"enters {describe(c, values=False)} first", c) for rank, c in calls.items()
+    ]
+    return Fault("order-cycle", (call.group,), summary, tuple(parts), P2P_ORDER_REMEDY, hazard)

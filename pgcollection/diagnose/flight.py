@@ -1,0 +1,303 @@
+"""Torch's Flight Recorder dumps as traces.
+
+A dump has no reduction, root, split or wait, so those go unjudged. It does tell which calls had
+completed: only the others are taken to hold their rank.
+"""
+
+import io
+import json
+import pickle
+import pickletools
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, NamedTuple, NoReturn
+
+from pgcollection.diagnose.model import (
+    MAX_WORLD_SIZE,
+    Call,
+    Channel,
+    Frame,
+    Group,
+    GroupTable,
+    Shape,
+    Site,
+    Trace,
+    UnreadableError,
+)
+from pgcollection.diagnose.sites import site_of
+from pgcollection.diagnose.trace_reader import MALFORMED, checked, integers
+
+_OPS = (  # The first that an entry's name contains, underscores apart.
+    ("barrier", "barrier"),
+    ("reducescatter", "reduce_scatter"),
+    ("allreduce", "all_reduce"),
+    ("allgather", "all_gather"),
+    ("alltoall", "all_to_all"),
+)
+_DTYPES = {
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+}
+_P2P = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
+
+
+class Entry(NamedTuple):
+    group: str
+    op: str
+    number: int
+    pending: bool
+    dtype: str | None
+    shapes: tuple[Shape, ...]
+    peer: int | None  # Within the group.
+    batched: bool
+    site: Site
+
+
+@dataclass
+class Dump:
+    rank: int
+    entries: list[Entry]
+    wrapped: bool
+    descriptions: dict[str, str]
+    backends: dict[str, str]
+    members: dict[str, tuple[int, ...]]
+    """Of NCCL's groups. Gloo lists at most its newest group, under the name ""."""
+
+
+def read_dump(content: bytes, file_name: str) -> Dump:
+    try:
+        data = json.loads(content) if content.lstrip().startswith(b"{") else _unpickle(content)
+    except UnreadableError:
+        raise
+    except (*MALFORMED, EOFError, MemoryError, pickle.UnpicklingError):
+        raise UnreadableError("is truncated or damaged") from None
+    if not isinstance(data, dict) or not {"version", "pg_config"} <= data.keys():
+        raise ForeignError
+    numbers = re.findall(r"\d{1,7}", file_name)
+    if not numbers or int(numbers[-1]) >= MAX_WORLD_SIZE:
+        raise UnreadableError("is a Flight Recorder dump, but its name does not end in its rank")
+    try:
+        return _parse(data, int(numbers[-1]))
+    except MALFORMED as error:
+        raise UnreadableError(
+            f"is a Flight Recorder dump of unknown form ({error!r:.80})"
+        ) from None
+
+
+class ForeignError(UnreadableError):
+    def __init__(self, remark: str = "is neither a trace nor a Flight Recorder dump") -> None:
+        super().__init__(remark)
+
+
+class _DataOnly(pickle.Unpickler):
+    """Every way in which a pickle runs code begins with looking up a name."""
+
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise ForeignError(f"is a pickle that asks for {module}.{name}, which no dump does")
+
+
+def _unpickle(content: bytes) -> object:
+    # Anything but a dict is refused by its first opcodes, before a large file is worked through.
+    opcodes = pickletools.genops(content)
+    start = next(op.name for op, _, _ in opcodes if op.name not in ("PROTO", "FRAME"))
+    if start != "EMPTY_DICT":
+        raise ForeignError
+    return _DataOnly(io.BytesIO(content)).load()
+
+
+def _parse(data: Mapping[str, Any], rank: int) -> Dump:
+    raw = checked(data.get("entries", []), list)
+    dump = Dump(rank, [], bool(raw) and raw[0]["record_id"] > 0, {}, {}, {})
+    for name, config in data["pg_config"].items():
+        listed = config["ranks"]
+        ranks = integers(json.loads(listed) if isinstance(listed, str) else listed)
+        if ranks and 0 <= min(ranks) <= max(ranks) < MAX_WORLD_SIZE:
+            dump.members[checked(name, str)] = ranks
+            dump.descriptions[name] = checked(config["desc"], str)
+    batches = {_batch(e): e for e in raw if e["profiling_name"].endswith(":coalesced")}
+    sites: dict[Site, Site] = {}
+    for fields in raw:
+        name, description = (checked(text, str) for text in fields["process_group"])
+        backend, _, title = fields["profiling_name"].partition(":")
+        dump.descriptions[name], dump.backends[name] = description, backend
+        if title != "coalesced":
+            site = _site(fields.get("frames") or ())
+            batch = batches.get(_batch(fields))
+            dump.entries.append(_entry(fields, batch, sites.setdefault(site, site)))
+    return dump
+
+
+def _batch(fields: Mapping[str, Any]) -> object:
+    """Coalesced calls share their numbers with one closing entry, which alone gets a state."""
+    return fields["process_group"][0], fields["collective_seq_id"], fields["p2p_seq_id"]
+
+
+def _entry(fields: Mapping[str, Any], batch: Mapping[str, Any] | None, site: Site) -> Entry:
+    backend, _, title = fields["profiling_name"].partition(":")
+    p2p = _P2P.match(title)
+    plain = title.replace("_", "")
+    op = p2p[1] if p2p else next((op for part, op in _OPS if part in plain), title.strip("_"))
+    # The side that is alike on all members. NCCL lists a scatter's result as its input.
+    result = op in ("reduce_scatter", "recv") or (op, backend) == ("scatter", "gloo")
+    side = "output" if result else "input"
+    shapes = tuple(map(integers, fields[f"{side}_sizes"]))
+    dtypes = [_DTYPES.get(name, name.lower()) for name in fields[f"{side}_dtypes"]]
+    if op == "all_to_all":  # Uneven splits are not recorded; only the totals can be compared.
+        shapes = tuple(
+            (sum(prod(integers(shape)) for shape in fields[sizes]),)
+            for sizes in ("input_sizes", "output_sizes")
+        )
+    state = batch or fields
+    return Entry(
+        fields["process_group"][0],
+        op,
+        checked(fields["collective_seq_id"], int),
+        not state["retired"] if backend == "gloo" else state["state"] != "completed",
+        dtypes[0] if dtypes and op != "barrier" else None,
+        shapes if op != "barrier" else (),
+        int(p2p[2]) if p2p else None,
+        batch is not None,
+        site,
+    )
+
+
+def _site(frames: Sequence[Mapping[str, Any]]) -> Site:
+    python = (
+        Frame(checked(f["filename"], str), checked(f["line"], int), checked(f["name"], str))
+        for f in frames
+        if f["filename"].endswith((".py", ">"))
+    )
+    return site_of(python)
+
+
+def limits(dumps: Sequence[Dump]) -> str:
+    text = "Not judged: reductions, roots and all-to-all splits, which the dumps do not hold."
+    if any("gloo" in dump.backends.values() for dump in dumps):
+        text += " Gloo's also lack sends, receives and the members of groups, which are inferred."
+    return text
+
+
+def traces_of(dumps: Sequence[Dump], table: GroupTable, world_size: int) -> list[Trace]:
+    groups = _groups(dumps, table, world_size)
+    completed: defaultdict[Group, int] = defaultdict(int)
+    for dump in dumps:
+        for entry in dump.entries:
+            if not entry.pending and entry.peer is None:
+                group = groups[dump.rank][entry.group]
+                completed[group] = max(completed[group], entry.number)
+    any_wrapped = any(dump.wrapped for dump in dumps)
+    return [_trace(dump, groups[dump.rank], completed, any_wrapped) for dump in dumps]
+
+
+def _groups(
+    dumps: Sequence[Dump], table: GroupTable, world_size: int
+) -> dict[int, dict[str, Group]]:
+    """Each rank's groups by name. The members of Gloo's are the ranks that used them."""
+    users: defaultdict[str, list[int]] = defaultdict(list)
+    for dump in sorted(dumps, key=lambda dump: dump.rank):
+        for name in dump.backends:
+            users[name].append(dump.rank)
+    _add_absent_members(dumps, users)
+    users["0"] = list(range(world_size))
+    about = {name: text for dump in dumps for name, text in dump.descriptions.items()}
+    backends = {name: backend for dump in dumps for name, backend in dump.backends.items()}
+    groups: dict[int, dict[str, Group]] = {dump.rank: {} for dump in dumps}
+    for dump in dumps:
+        for name, ranks in dump.members.items():
+            if name and dump.rank in ranks:
+                # The name of a group split from another may differ between its members.
+                shared = name if name.isdecimal() else about[name]
+                groups[dump.rank][name] = table.get(shared, ranks, about[name], "nccl")
+    for name, backend in backends.items():
+        group = table.get(name, users[name], about[name], backend)
+        for rank in users[name]:
+            groups.get(rank, {}).setdefault(name, group)
+    return groups
+
+
+def world_size_of(dumps: Sequence[Dump]) -> int:
+    listed = (max(ranks) for dump in dumps for ranks in dump.members.values())
+    return 1 + max(*(dump.rank for dump in dumps), *listed, 0)
+
+
+def _add_absent_members(dumps: Sequence[Dump], users: dict[str, list[int]]) -> None:
+    """A rank that skips the first call on a Gloo group leaves no sign of being in it, but for one:
+    the dump lists the members of the newest group. Use that where it can be no other group's."""
+    by_rank = {dump.rank: dump for dump in dumps}
+    for name, ranks in users.items():
+        newest = by_rank[ranks[0]].members.get("", ())
+        description = by_rank[ranks[0]].descriptions[name]
+        if not name.isdecimal() or not set(ranks) < set(newest):
+            continue
+        peers = [by_rank[rank] for rank in newest if rank in by_rank]
+        stuck = all(by_rank[rank].entries[-1].group == name for rank in ranks)
+        others = {(n, d.descriptions[n]) for d in peers for n in d.backends if n != name}
+        rival = any(
+            (n.isdecimal() and int(n) > int(name)) or text == description != "undefined"
+            for n, text in others
+        )
+        if stuck and not rival and all(dump.members.get("") == newest for dump in peers):
+            users[name] = list(newest)
+
+
+def _trace(
+    dump: Dump, groups: Mapping[str, Group], completed: Mapping[Group, int], any_wrapped: bool
+) -> Trace:
+    order = sorted(groups, key=lambda name: (len(name), name) if name.isdecimal() else (99, ""))
+    trace = Trace(dump.rank, None, groups=[groups[name] for name in order])
+    if dump.wrapped:  # On a group with no entry left, the rank did all that is known to be done.
+        trace.dropped = {Channel(group): completed.get(group, 0) for group in groups.values()}
+    numbers: dict[Group, int] = {}
+    unwaited: list[int] = []
+    for entry in dump.entries:
+        group = groups[entry.group]
+        if entry.peer is not None:
+            # Sends are numbered by group, not by pair, so after a wrap only the open ones line up.
+            if entry.peer < len(group.ranks) and (entry.pending or not any_wrapped):
+                unwaited += [len(trace.events)] * entry.pending
+                trace.events.append(_call(entry, group, blocking=False))
+            continue
+        if numbers.get(group) == entry.number:  # A further part of one coalesced collective.
+            continue
+        if group not in numbers and dump.wrapped:
+            trace.dropped[Channel(group)] = max(entry.number - 1, 0)
+        numbers[group] = entry.number
+        if entry.pending:
+            trace.events += unwaited
+            unwaited = []
+        # Gloo retires a call that timed out like one that succeeded.
+        last_of_gloo = entry is dump.entries[-1] and group.backend == "gloo"
+        trace.events.append(_call(entry, group, blocking=entry.pending or last_of_gloo))
+    trace.events += unwaited
+    # NCCL's host runs ahead of the GPU, which is in the oldest call that has not completed.
+    holding = (
+        trace.events[event] if isinstance(event, int) else event
+        for event in trace.events
+        if isinstance(event, int) or event.blocking
+    )
+    trace.stuck_in = next((call for call in holding if isinstance(call, Call)), None)
+    return trace
+
+
+def _call(entry: Entry, group: Group, *, blocking: bool) -> Call:
+    totals = entry.shapes if entry.op == "all_to_all" else ()
+    return Call(
+        entry.op,
+        group,
+        entry.site,
+        blocking,
+        dtype=entry.dtype,
+        shapes=() if totals else entry.shapes,
+        peer=None if entry.peer is None else group.ranks[entry.peer],
+        batched=entry.batched,
+        totals=(totals[0][0], totals[1][0]) if totals else None,
+    )

@@ -1,0 +1,165 @@
+"""What a rank did, whichever tool wrote it down."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from math import prod
+from typing import NamedTuple
+
+MAX_WORLD_SIZE = 1 << 21
+"""No file may describe a larger job, so that a damaged one cannot exhaust memory."""
+
+POINT_TO_POINT = frozenset({"send", "recv"})
+NEW_GROUP = "new_group"
+
+Shape = tuple[int, ...]
+
+
+class UnreadableError(ValueError):
+    """A file or directory from which nothing can be analysed."""
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line} in {self.function}"
+
+
+Site = tuple[Frame, ...]
+"""Where a call was made, innermost frame first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """One communicator. Get it from `GroupTable`, so that all its ranks hold the same object."""
+
+    name: str
+    ranks: Sequence[int]
+    description: str
+    backend: str
+
+
+class GroupTable:
+    """Ranks mean the same group when they agree on both its name and its members."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, Sequence[int]], Group] = {}
+
+    def get(self, name: str, ranks: Sequence[int], description: str, backend: str) -> Group:
+        key = name, compact(ranks)
+        if key not in self._groups:
+            self._groups[key] = Group(*key, description, backend)
+        return self._groups[key]
+
+
+def compact(ranks: Sequence[int]) -> Sequence[int]:
+    """Evenly spaced ranks as a `range`, which costs the same at any size; others as a tuple."""
+    if isinstance(ranks, range):
+        return ranks
+    if ranks and (step := ranks[1] - ranks[0] if len(ranks) > 1 else 1) > 0:
+        spaced = range(ranks[0], ranks[0] + step * len(ranks), step)
+        if list(spaced) == list(ranks):
+            return spaced
+    return tuple(ranks)
+
+
+class Channel(NamedTuple):
+    """Calls that are matched by their position: the n-th of one rank meets the n-th of another.
+
+    A group has one channel for its creation, one for its collectives, and one for each sender,
+    receiver and tag.
+    """
+
+    group: Group
+    creation: bool = False
+    sender: int | None = None
+    receiver: int | None = None
+    tag: int = 0
+
+    @property
+    def members(self) -> Sequence[int]:
+        if self.receiver is None:
+            return self.group.ranks
+        return (self.receiver,) if self.sender is None else (self.sender, self.receiver)
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """A call on a group. Ranks are global. Repeats of a call share one object."""
+
+    op: str
+    group: Group
+    site: Site = ()
+    blocking: bool = True
+    thread: int = 0
+    dtype: str | None = None
+    shapes: tuple[Shape, ...] = ()
+    reduction: str | None = None
+    root: int | None = None
+    peer: int | None = None
+    tag: int = 0
+    batched: bool = False
+    sends: tuple[int, ...] = ()
+    """For an uneven all-to-all, the elements for each member."""
+    receives: tuple[int, ...] = ()
+    judged: bool = True
+    """False if the arguments came from values that the preflight made up."""
+    totals: tuple[int, int] | None = None
+    """For an all-to-all whose splits were not recorded: the elements sent, and those expected."""
+    sizes: tuple[int, ...] = field(init=False)
+    terms: tuple[object, ...] = field(init=False)
+    """Calls with equal terms and no splits or totals surely agree."""
+
+    def __post_init__(self) -> None:
+        self.sizes = tuple(map(prod, self.shapes))
+        op = "p2p" if self.op in POINT_TO_POINT else self.op
+        self.terms = (op, self.dtype, self.sizes, self.reduction, self.root)
+
+    def channel(self, rank: int) -> Channel:
+        if self.op not in POINT_TO_POINT:
+            return Channel(self.group, creation=self.op == NEW_GROUP)
+        sender, receiver = (rank, self.peer) if self.op == "send" else (self.peer, rank)
+        return Channel(self.group, False, sender, receiver, self.tag)
+
+
+Event = Call | int
+"""A call, or a wait for the asynchronous call at that index of the same list."""
+
+
+class Ending(Enum):
+    FINISHED = "finished"
+    """The recorded code returned: the rank made every call that it ever will."""
+    RAISED = "raised"
+    STOPPED = "stopped"
+    """Nothing follows the last call: the rank is stuck, or was killed."""
+    CUT = "cut"
+    """The rank may have gone on, and we do not know how. It is blamed for no absence."""
+
+
+@dataclass
+class Trace:
+    rank: int
+    world_size: int | None
+    events: list[Event] = field(default_factory=list)
+    ending: Ending = Ending.STOPPED
+    error: str = ""
+    groups: list[Group] = field(default_factory=list)
+    """The rank's own groups, oldest first."""
+    dropped: dict[Channel, int] = field(default_factory=dict)
+    """How many calls on each channel came before the first one kept."""
+    stuck_in: Call | None = None
+    """The oldest unfinished call, where the source tells."""
+
+    def calls(self) -> Iterable[Call]:
+        return (event for event in self.events if isinstance(event, Call))
+
+    def last_call(self) -> Call | None:
+        """The call in which the trace ends, if the rank may still be inside it."""
+        if self.stuck_in or not self.events:
+            return self.stuck_in
+        last = self.events[-1]
+        call = self.events[last] if isinstance(last, int) else last
+        return call if isinstance(call, Call) and (call is not last or call.blocking) else None

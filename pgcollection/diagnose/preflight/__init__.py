@@ -1,0 +1,1 @@
+"""Run a script's ranks one by one, with no communication, and analyse their calls."""

@@ -1,0 +1,240 @@
+"""What a rank receives when it runs alone.
+
+Each rank posts the small tensors that it sends. A rank that runs later receives those, so flags,
+lengths and pickled objects become real. Anything else is made up, and marked as such.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from pgcollection.compat import taint
+from pgcollection.compat.c10d_calls import LiveCall, name_of
+from pgcollection.diagnose.model import Site
+from pgcollection.diagnose.sites import current_site
+
+# Decisions are made of integers and of a few floats, not of activations.
+_MAX_FLOATS = 256
+_MAX_POST_BYTES = 1 << 20
+_MAX_BYTES_A_RANK = 8 << 20
+
+_COMBINE: dict[str | None, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "PRODUCT": torch.mul,
+    "MIN": torch.minimum,
+    "MAX": torch.maximum,
+    "BAND": torch.bitwise_and,
+    "BOR": torch.bitwise_or,
+    "BXOR": torch.bitwise_xor,
+}
+_TO_EACH_ITS_OWN = ("reduce_scatter", "scatter", "all_to_all")
+_FROM_EACH = ("all_gather", "gather", "all_to_all")
+
+Parcel = list[torch.Tensor]
+"""What goes from one member to one member: one tensor, or several if the call is coalesced."""
+
+
+class Post(NamedTuple):
+    parcels: list[list[bytes]]
+    """One for each member, or one for all."""
+    dtype: str
+    real: bool
+
+
+Posts = dict[tuple[object, ...], Post]
+
+
+@dataclass
+class Exchange:
+    """What one run of a rank sent, and what it could not really know."""
+
+    posts: Posts = field(default_factory=dict)
+    real_receipts: int = 0
+    made_up_receipts: int = 0
+    reads: Counter[Site] = field(default_factory=Counter)
+    """Where made-up values reached Python, and so could steer the script."""
+
+
+class MadeUpValues:
+    def __init__(self, posts_by_rank: Mapping[int, Posts], *, varied: bool) -> None:
+        """`varied` makes up other values, to show which calls depend on them."""
+        self.exchange = Exchange()
+        self._others, self._varied = posts_by_rank, varied
+        self._counts: Counter[tuple[object, ...]] = Counter()
+        self._posted_bytes = 0
+        self._integers_read: set[int] = set()
+        self._noise = torch.Generator().manual_seed(0)
+
+    def on_read(self, tensor: torch.Tensor) -> None:
+        self.exchange.reads[current_site()] += 1
+        if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= 1 << 16:
+            self._integers_read.update(taint.values_of(tensor))
+
+    def inspect(self, call: LiveCall) -> None:
+        """Spot the splits of an MoE layer now, which spares every MoE job a second run."""
+        lists = [call.input_splits, call.output_splits]
+        if call.op in ("all_gather", "reduce_scatter", "all_to_all"):
+            for tensors in (call.inputs, call.outputs):
+                lists += [[len(t) for t in tensors if t.dim()]] if len(tensors) > 1 else []
+        call.judged = not any(rows and self._integers_read.issuperset(rows) for rows in lists)
+
+    def perform(self, call: LiveCall) -> None:
+        if not call.inputs and not call.outputs:
+            return
+        me, count = call.group.rank(), call.group.size()
+        # Through `.data`, since backends do not tell autograd that they write.
+        inputs, outputs = ([t.data for t in tensors] for tensors in (call.inputs, call.outputs))
+        real = not any(map(taint.is_marked, inputs))
+        sent = [inputs] if inputs and (call.op != "broadcast" or call.root == me) else []
+        if call.op in _TO_EACH_ITS_OWN and inputs:
+            sent = _parcels(call, inputs, outputs, call.input_splits)
+        key = self._key(call)
+        if sent and count > 1:
+            self._post(key, sent, real)
+        own = sent[me if len(sent) > 1 else 0] if sent else []
+        for targets, senders in _deliveries(call, inputs, outputs):
+            received = [
+                (own, real) if s == me else self._fetch(call, key, s, targets) for s in senders
+            ]
+            self._deliver(targets, received, own, call.reduction, own_only=senders == [me])
+
+    def _key(self, call: LiveCall) -> tuple[object, ...]:
+        channel: tuple[object, ...] = (name_of(call.group),)
+        if call.op in ("send", "recv"):
+            ends = (call.group.rank(), call.peer)
+            channel += (*(ends if call.op == "send" else ends[::-1]), call.tag)
+        self._counts[channel] += 1
+        return (*channel, self._counts[channel])
+
+    def _post(self, key: tuple[object, ...], parcels: list[Parcel], real: bool) -> None:
+        tensors = [tensor for parcel in parcels for tensor in parcel]
+        size = sum(tensor.nbytes for tensor in tensors)
+        floats = sum(tensor.numel() for tensor in parcels[0] if tensor.is_floating_point())
+        if floats > _MAX_FLOATS or size > min(
+            _MAX_POST_BYTES, _MAX_BYTES_A_RANK - self._posted_bytes
+        ):
+            return
+        self._posted_bytes += size
+        content = [[_to_bytes(tensor) for tensor in parcel] for parcel in parcels]
+        self.exchange.posts[key] = Post(content, str(tensors[0].dtype), real)
+
+    def _fetch(
+        self, call: LiveCall, key: tuple[object, ...], sender: int, like: Parcel
+    ) -> tuple[Parcel | None, bool]:
+        post = self._others.get(dist.get_global_rank(call.group, sender), {}).get(key)
+        if post is None or post.dtype != str(like[0].dtype):
+            return None, False
+        content = post.parcels[call.group.rank() % len(post.parcels)]
+        if call.op == "all_gather" and like[0].dtype == torch.uint8:
+            # Pickled objects are padded to the longest, which the sender may not have known yet.
+            content = [content[0][: like[0].nbytes].ljust(like[0].nbytes, b"\0"), *content[1:]]
+        if [len(item) for item in content] != [tensor.nbytes for tensor in like]:
+            return None, False
+        return [_from_bytes(item, t) for item, t in zip(content, like, strict=True)], post.real
+
+    def _deliver(
+        self,
+        targets: Parcel,
+        received: Sequence[tuple[Parcel | None, bool]],
+        own: Parcel,
+        reduction: str | None,
+        *,
+        own_only: bool,
+    ) -> None:
+        real = all(is_real for _, is_real in received)
+        self.exchange.real_receipts += real
+        self.exchange.made_up_receipts += not real
+        for index, target in enumerate(targets):
+            # A missing member is taken to have sent what this one did.
+            guess = self._guess(target, own[index] if index < len(own) else None)
+            values = [guess if parcel is None else parcel[index] for parcel, _ in received]
+            value = _reduce(values, reduction) if reduction else values[0]
+            if self._varied and not real and not own_only:
+                value = _vary(value)
+            if value.numel() == target.numel() or real:
+                target.copy_(value.reshape(target.shape))
+            taint.overwritten(target, marked=not real)
+
+    def _guess(self, target: torch.Tensor, own: torch.Tensor | None) -> torch.Tensor:
+        if own is not None and own.numel() == target.numel():
+            return own
+        if not target.is_floating_point():
+            return torch.zeros_like(target)
+        # Not zeros, which a normalisation would turn into huge gradients.
+        return torch.rand(target.shape, generator=self._noise).to(target.dtype)
+
+
+def _deliveries(
+    call: LiveCall, inputs: Parcel, outputs: Parcel
+) -> Iterator[tuple[Parcel, list[int]]]:
+    """Each part of the output, with the members that it comes from."""
+    me, count = call.group.rank(), call.group.size()
+    if not outputs or (call.op in ("reduce", "gather") and call.root != me):
+        return
+    if call.op in _FROM_EACH:
+        for member, parcel in enumerate(_parcels(call, outputs, inputs, call.output_splits)):
+            yield parcel, [member]
+    elif call.reduction:
+        yield outputs, list(range(count))
+    else:
+        source = call.peer if call.op == "recv" else call.root
+        yield outputs, [(me + 1) % count if source is None else source]
+
+
+def _parcels(
+    call: LiveCall, whole: Parcel, other_side: Parcel, splits: Sequence[int]
+) -> list[Parcel]:
+    """`whole` cut into one parcel for each member, as views."""
+    count = call.group.size()
+    if splits:
+        if len(splits) != count:
+            raise RuntimeError(f"{len(splits)} split sizes were given for a group of {count}")
+        return [[part] for part in whole[0].split(list(splits))]
+    if call.op == "all_to_all" and len(whole) == count:
+        return [[tensor] for tensor in whole]
+    if len(whole) == count * len(other_side):
+        step = len(other_side)
+        return [whole[start : start + step] for start in range(0, len(whole), step)]
+    for tensor, part in zip(whole, other_side, strict=True):
+        size = tensor.numel() // count if call.op == "all_to_all" else part.numel()
+        if tensor.numel() != count * size:
+            raise RuntimeError(
+                f"{call.op}: {tensor.numel()} elements are not {size} for each of {count} ranks"
+            )
+    rows = [tensor.view(count, tensor.numel() // count) for tensor in whole]
+    return [[tensor[member] for tensor in rows] for member in range(count)]
+
+
+def _reduce(values: list[torch.Tensor], reduction: str) -> torch.Tensor:
+    shaped = [value.reshape(-1) for value in values[:1]]
+    if reduction in _COMBINE or values[0].dtype == torch.bool:
+        shaped += [value.reshape(-1) for value in values[1:] if value is not values[0]]
+        return functools.reduce(_COMBINE.get(reduction, torch.add), shaped)
+    # In a large group nearly all are the one guess, which need not be added a thousand times.
+    distinct = {id(value): value.reshape(-1) for value in values}
+    times = Counter(map(id, values))
+    total = functools.reduce(torch.add, (distinct[key] * times[key] for key in distinct))
+    return (total / len(values)).to(total.dtype) if reduction == "AVG" else total
+
+
+def _vary(value: torch.Tensor) -> torch.Tensor:
+    """Another value, of a kind that the script can still use: no sign or scale changes."""
+    if value.dtype == torch.bool:
+        return ~value
+    if value.is_floating_point():
+        return (value.float() / 3 + 1).to(value.dtype)
+    return torch.where(value > 0, value - 1, value + 1)
+
+
+def _to_bytes(tensor: torch.Tensor) -> bytes:
+    return bytes(taint.values_of(tensor.reshape(-1).contiguous().view(torch.uint8)))
+
+
+def _from_bytes(content: bytes, like: torch.Tensor) -> torch.Tensor:
+    if not content:
+        return torch.empty(0, dtype=like.dtype)
+    return torch.frombuffer(bytearray(content), dtype=like.dtype)

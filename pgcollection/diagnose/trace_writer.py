@@ -1,0 +1,114 @@
+"""Write one rank's trace: JSON lines, each in the file before the call that it tells of begins.
+
+    ["pgcollection-trace", {"version": 1, "rank": 0, "world_size": 4}]
+    ["site", {"id": 0, "frames": [["train.py", 12, "main"]]}]
+    ["group", {"id": 1, "name": "1", "ranks": {"range": [0, 4, 2]}, "created_at": 0, ...}]
+    ["dropped", {"group": 1, "count": 5120}]
+    ["call", {"op": "send", "group": 1, "site": 0, "peer": 2, "blocking": false, ...}]
+    ["wait", {"back": 1}]
+    ["end", {}]
+
+Calls carry no number. A reader counts them, starting from what the "dropped" lines say.
+"""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+MAGIC = "pgcollection-trace"
+VERSION = 1
+DEFAULT_MAX_BYTES = 4 << 20
+MIN_MAX_BYTES = 4 << 10
+
+ChannelFields = tuple[tuple[str, Any], ...]
+"""The fields of a call that decide its channel."""
+
+
+def encode(kind: str, fields: Mapping[str, Any]) -> bytes:
+    return json.dumps([kind, fields], separators=(",", ":")).encode() + b"\n"
+
+
+def trace_path(directory: Path, rank: int) -> Path:
+    return directory / f"rank-{rank}.jsonl"
+
+
+class TraceWriter:
+    """Keeps every definition and the newest calls, within `max_bytes` for each of the two.
+
+    Plain writes, where a memory map would be a little faster: they are as safe from `kill -9`,
+    work on network file systems, and a full disk is an `OSError` and not a SIGBUS.
+    """
+
+    def __init__(self, directory: Path, rank: int, world_size: int, max_bytes: int) -> None:
+        self._path = trace_path(directory, rank)
+        self._max_bytes = max_bytes
+        self._header = encode(MAGIC, {"version": VERSION, "rank": rank, "world_size": world_size})
+        self._counts: Counter[ChannelFields] = Counter()
+        self._definition_bytes = 0
+        # The file is the older half and the newer half. When the newer fills, the older is dropped.
+        self._definitions: list[bytes] = []
+        self._newer: list[bytes] = []
+        self._newer_definitions: list[bytes] = []
+        self._newer_bytes = 0
+        self._counts_before_newer: dict[ChannelFields, int] = {}
+        if self._path.exists():  # A restart must not erase the evidence of why it was needed.
+            (directory / "previous").mkdir(exist_ok=True)
+            self._path.replace(trace_path(directory / "previous", rank))
+        self._file = self._publish(self._header)
+
+    @property
+    def has_spare_room(self) -> bool:
+        """Whether there is room for definitions that the analysis can do without."""
+        return self._definition_bytes < self._max_bytes // 8
+
+    def define(self, line: bytes) -> None:
+        self._definition_bytes += len(line)
+        if self._definition_bytes > max(self._max_bytes, DEFAULT_MAX_BYTES):
+            raise OSError("its groups and call sites alone exceed max_bytes")
+        self._write(line)
+        self._newer_definitions.append(line)
+
+    def append(self, line: bytes, channel: ChannelFields | None = None) -> None:
+        if self._newer_bytes + len(line) > self._max_bytes // 2:
+            self._drop_older_half()
+        self._write(line)
+        self._newer_bytes += len(line)
+        if channel is not None:
+            self._counts[channel] += 1
+
+    def close(self) -> None:
+        self._file.close()
+
+    def abandon(self) -> None:
+        """Leave the last line unfinished, so that no reader takes the silence for a hang."""
+        with suppress(OSError), self._file:
+            self._file.truncate(self._file.tell() - 1)
+
+    def _write(self, line: bytes) -> None:
+        if self._file.write(line) != len(line):
+            raise OSError("the disk is full")
+        self._newer.append(line)
+
+    def _drop_older_half(self) -> None:
+        if self._counts_before_newer:
+            dropped = [
+                encode("dropped", {**dict(channel), "count": count})
+                for channel, count in self._counts_before_newer.items()
+            ]
+            kept = b"".join([self._header, *self._definitions, *dropped, *self._newer])
+            old, self._file = self._file, self._publish(kept)
+            old.close()
+        self._definitions += self._newer_definitions
+        self._newer, self._newer_definitions, self._newer_bytes = [], [], 0
+        self._counts_before_newer = dict(self._counts)
+
+    def _publish(self, content: bytes) -> Any:
+        """Replace the file in one step: a reader sees the old one or the new one, whole."""
+        draft = self._path.with_name(f".{self._path.name}.{os.getpid()}")
+        draft.write_bytes(content)
+        draft.replace(self._path)
+        return self._path.open("ab", buffering=0)

@@ -1,0 +1,124 @@
+"""Flight Recorder dumps: NCCL's from real hangs on a GPU, Gloo's from hangs made here."""
+
+import json
+import os
+import pickle
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import hang_cases
+from hang_tools import diagnose, kill_when, run_until_it_dies, sides, verdicts
+
+NCCL = Path(__file__).parent / "data" / "nccl"
+VERDICTS = {
+    "loss_vector": [("size-mismatch", ["pp"])],
+    "empty_tracker": [("missing-rank", ["pp"])],
+    "opposite_order": [("order-cycle", ["dp", "ep"])],
+    "both_receive": [("order-cycle", ["pp"])],
+    "healthy": [],
+    "wrapped": [],
+}
+
+
+@pytest.mark.parametrize("name", VERDICTS)
+def test_nccl(name):
+    report = diagnose(NCCL / name)
+    assert (report["status"], verdicts(report)) == (len(VERDICTS[name]), VERDICTS[name])
+    for finding in report["findings"]:
+        assert not finding["hazard"]
+        assert all("hang_cases.py:" in side["site"][0] for side in finding["sides"])
+
+
+def rewritten(name, directory, change=lambda rank, dump: None, dumps=pickle.dumps):
+    for path in (NCCL / name).iterdir():
+        dump = pickle.loads(path.read_bytes())
+        change(int(path.name[-1]), dump)
+        (directory / path.name).write_bytes(dumps(dump))
+    return diagnose(directory)
+
+
+def test_dumps_as_json_give_the_same(tmp_path):
+    report = rewritten("loss_vector", tmp_path, dumps=lambda dump: json.dumps(dump).encode())
+    assert report == diagnose(NCCL / "loss_vector")
+    assert sides(report) == [
+        ([0], "all_reduce of 14 float32"),
+        ([1, 2, 3], "all_reduce of 15 float32"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["healthy", "opposite_order", "both_receive", "empty_tracker"])
+def test_dumps_that_wrapped_at_different_points_line_up(name, tmp_path):
+    def wrap(rank, dump):
+        keep = 2 + 13 * rank if name == "healthy" else 2 + rank
+        del dump["entries"][:-keep]
+
+    assert verdicts(rewritten(name, tmp_path, wrap)) == VERDICTS[name]
+
+
+def test_all_to_all_totals_that_do_not_balance(tmp_path):
+    def spoil(rank, dump):
+        entry = next(e for e in dump["entries"] if e["profiling_name"] == "nccl:all_to_all")
+        entry["input_sizes"] = [[4 + rank]]
+
+    assert verdicts(rewritten("healthy", tmp_path, spoil)) == [("split-mismatch", ["world"])]
+
+
+def test_the_rank_that_left_no_dump_is_named_at_the_call_that_waits_for_it(tmp_path):
+    shutil.copytree(NCCL / "loss_vector", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "nccl_trace_rank_0").unlink()
+    report = diagnose(tmp_path)
+    assert verdicts(report) == [("missing-rank", ["pp"])]
+    assert sides(report)[0] == ([0], "left no trace")
+
+
+def test_loading_a_dump_runs_no_code(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    def add(rank, dump):
+        dump["extra"] = Payload() if rank == 3 else None
+
+    report = rewritten("loss_vector", tmp_path, add)
+    assert not (tmp_path / "ran").exists()
+    assert "nccl_trace_rank_3 is a pickle that asks for posix.mkdir" in report["notes"][0]
+    assert verdicts(report) == VERDICTS["loss_vector"]
+
+
+@pytest.mark.parametrize("name", ["empty_tracker", "opposite_order", "healthy"])
+def test_gloo(name, tmp_path):
+    def dump_for_ever(path):
+        while True:
+            draft = path.with_name(f".{path.name}")
+            draft.write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+            draft.replace(path)
+            time.sleep(0.1)
+
+    def named():
+        if len(list(tmp_path.glob("dump_*"))) == 4:
+            (tmp_path / ".report").write_text(json.dumps(report := diagnose(tmp_path)))
+            return verdicts(report) == VERDICTS[name]
+
+    def rank():
+        path = tmp_path / f"dump_{dist.get_rank()}"
+        if name == "healthy":
+            hang_cases.healthy(dist.get_rank())
+            return path.write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+        threading.Thread(target=dump_for_ever, args=(path,), daemon=True).start()
+        if dist.get_rank() == 0:
+            kill_when(named)
+        hang_cases.CASES[name](dist.get_rank())
+
+    with pytest.MonkeyPatch.context() as environment:
+        environment.setenv("TORCH_FR_BUFFER_SIZE", "2000")
+        run_until_it_dies(rank)
+    stuck = name != "healthy"
+    report = json.loads((tmp_path / ".report").read_text()) if stuck else diagnose(tmp_path)
+    assert verdicts(report) == VERDICTS[name]
+    assert report["calls_analysed"] >= (8 if stuck else 100)

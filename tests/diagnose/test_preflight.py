@@ -1,0 +1,166 @@
+"""Made-up values, crashes, deadlines and the command line of `preflight`."""
+
+import os
+import textwrap
+
+import pytest
+
+from hang_tools import command, preflight, sides, verdicts
+
+PRELUDE = """\
+import os, sys, time, torch
+import torch.distributed as dist
+from torch.distributed import init_process_group
+init_process_group("nccl", device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+rank, size = dist.get_rank(), dist.get_world_size()
+def unknowable():  # Too large to be passed on, so it is always made up.
+    values = torch.full((1000,), float(rank))
+    dist.all_reduce(values)
+    return values[0]
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(body, *flags, arguments=(), world_size=3):
+        (script := tmp_path / "job.py").write_text(PRELUDE + textwrap.dedent(body))
+        return preflight(*flags, script, *arguments, world_size=world_size)
+
+    return run
+
+
+HEALTHY = {
+    "a length from the last rank": """
+        length = torch.tensor([7 if rank == size - 1 else 0])
+        dist.broadcast(length, size - 1)
+        dist.all_reduce(torch.ones(length.item()))
+    """,
+    "a sum compared with a constant": """
+        total = torch.tensor([rank + 1])
+        dist.all_reduce(total)
+        if rank == 0 or total.item() == 6:
+            dist.barrier()
+        if total.item() != 6:
+            raise ValueError(total)
+    """,
+    "objects": """
+        names, box = [None] * size, [{"steps": 2} if rank == 1 else None]
+        dist.all_gather_object(names, "x" * 40 * rank)
+        dist.broadcast_object_list(box, 1)
+        for _ in range(box[0]["steps"]):
+            dist.all_reduce(torch.ones(len("".join(names))))
+    """,
+    "exchanged splits": """
+        sends, receives = torch.arange(size) + rank, torch.empty(size, dtype=torch.long)
+        dist.all_to_all_single(receives, sends)
+        tokens = torch.empty(int(receives.sum()), 2), torch.ones(int(sends.sum()), 2)
+        dist.all_to_all_single(*tokens, receives.tolist(), sends.tolist())
+    """,
+    "a shape sent ahead": """
+        shape = torch.tensor([rank + 2])
+        if rank == 2:
+            dist.send(shape, 1), dist.send(torch.ones(4), 1)
+        if rank == 1:
+            dist.recv(shape, 2), dist.recv(torch.ones(shape.item()), 2)
+    """,
+    "torch's DDP": """
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model(torch.ones(2)).sum().backward()
+        dist.monitored_barrier(dist.new_group(backend="gloo"))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_values_that_arrive_by_communication_cause_no_finding(run, name):
+    report = run(HEALTHY[name])
+    assert (report["status"], report["findings"], report["crashes"]) == (0, [], [])
+
+
+@pytest.mark.parametrize(
+    ("body", "note"),
+    [
+        ("dist.all_reduce(torch.ones(int(unknowable()) + 1))", "sizes and splits"),
+        ("if unknowable() > 0.5:\n    dist.barrier()", "later calls"),
+        ("dist.all_reduce((torch.arange(20) < unknowable()).nonzero())", "sizes and splits"),
+    ],
+)
+def test_what_follows_a_value_that_stays_made_up_is_said_to_be_unjudged(run, body, note):
+    report = run(body)
+    assert (report["status"], report["findings"]) == (0, [])
+    assert note in " ".join(report["notes"])
+    assert "job.py:10" in report["notes"][-1]
+
+
+def test_a_real_fault_is_still_found_after_a_made_up_value_was_read(run):
+    report = run("print(unknowable().item())\ndist.all_reduce(torch.ones(1 + (rank == 2)))")
+    assert verdicts(report) == [("size-mismatch", ["world"])]
+
+
+def test_a_real_fault_that_depends_on_a_received_value_is_found(run):
+    report = run("""
+        length = torch.tensor([5 * (rank == 2)])
+        dist.broadcast(length, 2)
+        dist.all_reduce(torch.ones(length.item() + (rank == 1)))
+    """)
+    assert sides(report) == [
+        ([0, 2], "all_reduce (SUM) of 5 float32"),
+        ([1], "all_reduce (SUM) of 6 float32"),
+    ]
+
+
+def test_a_crash_comes_with_its_traceback_and_is_no_missing_rank(run):
+    report = run("if rank:\n    raise KeyError(rank)\ndist.barrier()")
+    (crash,) = report["crashes"]
+    assert (report["status"], report["findings"], crash["ranks"]) == (2, [], [1, 2])
+    assert crash["traceback"].splitlines()[1].endswith('job.py", line 11, in <module>')
+    assert crash["traceback"].endswith("KeyError: 1")
+
+
+def test_a_rank_that_dies_or_exits_is_reported(run):
+    report = run("[lambda: sys.exit(0), lambda: sys.exit(3), lambda: os._exit(4)][rank]()")
+    endings = [(crash["ranks"], crash["traceback"].splitlines()[-1]) for crash in report["crashes"]]
+    assert endings == [([1], "SystemExit: 3"), ([2], "Exited with status 4")]
+
+
+def test_a_rank_past_the_deadline_is_shown_where_it_stands_and_ended(run, tmp_path):
+    body = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\ntime.sleep(600)"
+    (crash,) = run(body, "--timeout", 2, world_size=1)["crashes"]
+    assert crash["traceback"].startswith("Still running after 2 s")
+    assert crash["traceback"].endswith("time.sleep(600)")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_the_script_gets_its_arguments_and_torchruns_environment(run, tmp_path):
+    (tmp_path / "beside.py").write_text("NODES = [0, 0, 1]")
+    body = """
+        from beside import NODES
+        assert __name__ == "__main__" and sys.argv[1:] == ["--world-size", "9", "-h"]
+        assert int(os.environ["GROUP_RANK"]) == NODES[rank] and size == 3
+        print("noise that must not spoil the JSON")
+        dist.barrier()
+    """
+    report = run(body, "--gpus-per-node", 2, arguments=["--world-size", 9, "-h"])
+    assert (report["status"], report["calls_analysed"]) == (0, 3)
+
+
+def test_a_script_that_never_joins_a_job_proves_nothing(tmp_path):
+    (tmp_path / "empty.py").touch()
+    report = preflight(tmp_path / "empty.py", world_size=1)
+    assert report["status"] == 2
+    assert "never called" in report["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--world-size", 2, "absent.py"], "no such script: absent.py"),
+        (["--world-size", 0, __file__], "--world-size must be above 0"),
+        (["--world-size", 2, "--timeout", "nan", __file__], "--timeout must be above 0"),
+    ],
+)
+def test_bad_arguments_are_refused(words, message):
+    status, _, error = command("preflight", *words)
+    assert status == 2
+    assert message in error

@@ -1,0 +1,201 @@
+"""The recorder on real Gloo ranks."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import all_reduce as imported_earlier
+
+from hang_tools import DEADLINE, command, diagnose, sides, verdicts
+from pgcollection.compat.c10d_calls import OPERATORS
+from pgcollection.diagnose import record
+from pgcollection.diagnose.trace_writer import TraceWriter
+from pgcollection.testing import run_on_ranks
+
+
+def lines(directory, kind, rank=0):
+    rows = map(json.loads, (directory / f"rank-{rank}.jsonl").read_text().splitlines())
+    return [fields for name, fields in rows if name == kind]
+
+
+def test_every_operator_of_this_torch_is_known():
+    names = {s.name[6:] for s in torch._C._jit_get_all_schemas() if s.name.startswith("c10d::")}
+    assert names - {"check_for_nan"} <= OPERATORS.keys()
+
+
+def test_calls_are_seen_however_they_are_made_and_no_result_changes(tmp_path):
+    class ReducedInBackward(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+        @staticmethod
+        def backward(ctx, gradient):
+            dist.all_reduce(gradient := gradient.clone())
+            return gradient
+
+    def work():
+        from torch.distributed import _functional_collectives as functional
+
+        torch.manual_seed(0)
+        values = [torch.full((n,), 7654321.0 + dist.get_rank()) for n in range(1, 6)]
+        imported_earlier(values[0])
+        dist.group.WORLD.allreduce([values[1]]).wait()
+        values[2] = functional.all_reduce(values[2], "sum", dist.group.WORLD) + 0
+        with ThreadPoolExecutor() as pool:
+            loss = ReducedInBackward.apply(values[3].requires_grad_()).sum()
+            pool.submit(loss.backward).result()
+        with torch.inference_mode():
+            dist.all_reduce(values[4])
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        model(values[1]).sum().backward()  # Its reducer calls from C++, with 6 gradients.
+        return [t.tolist() for t in (*values, values[3].grad, model.module.weight.grad)]
+
+    def rank():
+        plain = work()
+        with record(tmp_path):
+            recorded = work()
+        work()
+        return plain == recorded
+
+    assert run_on_ranks(rank, 2, timeout=DEADLINE) == [True, True]
+    reduced = [call["shapes"] for call in lines(tmp_path, "call") if call["op"] == "all_reduce"]
+    assert reduced == [[[n]] for n in range(1, 7)]
+    assert "765432" not in (tmp_path / "rank-0.jsonl").read_text()
+    assert diagnose(tmp_path)["status"] == 0
+
+
+def test_traces_stay_bounded_and_line_up_after_wrapping_at_different_points(tmp_path):
+    def rank():
+        me = dist.get_rank()
+        with record(tmp_path, max_bytes=4096 + 3000 * me):
+            pair = dist.new_group([0, 1])
+            for step in range(300):
+                dist.all_reduce(torch.ones(step + 1))
+                if me < 2 and step % 3:
+                    (dist.send, dist.recv)[me](torch.ones(step), 1 - me, group=pair)
+            operation = dist.ReduceOp.MAX if me == 2 else dist.ReduceOp.SUM
+            dist.all_reduce(torch.ones(1), operation)
+
+    run_on_ranks(rank, 3, timeout=DEADLINE)
+    assert len({lines(tmp_path, "dropped", rank)[0]["count"] for rank in range(3)}) == 3
+    assert (tmp_path / "rank-0.jsonl").stat().st_size < 4096 + 2000
+    assert sides(diagnose(tmp_path)) == [
+        ([0, 1], "all_reduce (SUM) of 1 float32"),
+        ([2], "all_reduce (MAX) of 1 float32"),
+    ]
+
+
+def test_a_job_that_is_still_running_has_no_missing_rank(tmp_path):
+    def rank():
+        reports, done = [], torch.zeros(1)
+        reader = threading.Thread(target=lambda: reports.append(diagnose(tmp_path)))
+        with record(tmp_path, max_bytes=20000):
+            dist.barrier()
+            if dist.get_rank() == 0:
+                reader.start()
+            while not done:
+                dist.broadcast(done.fill_(len(reports)), 0)
+        return reports
+
+    (report,), _ = run_on_ranks(rank, 2, timeout=DEADLINE)
+    assert report["findings"] == []
+    assert report["notes"] == ["Still making calls: ranks 0-1."]
+
+
+def test_the_rank_that_raised_is_named_with_its_error(tmp_path):
+    def rank():
+        with pytest.raises(MemoryError), record(tmp_path):
+            if dist.get_rank() == 0:
+                rank.work = dist.all_reduce(torch.ones(1), async_op=True)
+            raise MemoryError("no room")
+        if dist.get_rank() == 1:
+            dist.all_reduce(torch.ones(1))
+        dist.barrier()
+
+    run_on_ranks(rank, 2, timeout=DEADLINE)
+    assert sides(diagnose(tmp_path))[0] == ([1], "never joins; raises MemoryError: no room")
+
+
+def test_an_extra_group_on_some_ranks_is_the_cause_of_what_follows(tmp_path):
+    def rank():
+        with record(tmp_path):
+            if dist.get_rank() == 0:
+                dist.new_group([0])
+            dist.new_group([0])
+            dist.new_group([1])
+
+    run_on_ranks(rank, 2, timeout=DEADLINE)
+    assert verdicts(diagnose(tmp_path)) == [("group-creation", ["group 2"])]
+
+
+def test_a_full_disk_ends_the_recording_and_not_the_job(tmp_path):
+    def rank():
+        total = torch.ones(1)
+        with record(tmp_path):
+            dist.all_reduce(total)
+            with mock.patch.object(TraceWriter, "_write", side_effect=OSError("full")):
+                dist.all_reduce(total) if dist.get_rank() else None
+            dist.all_reduce(total) if not dist.get_rank() else None
+        return total.item()
+
+    assert run_on_ranks(rank, 2, timeout=DEADLINE) == [4, 4]
+    report = diagnose(tmp_path)
+    assert (report["status"], report["findings"]) == (2, [])
+    assert "rank-1.jsonl is truncated" in report["notes"][0]
+
+
+def test_it_keeps_no_work_alive_and_an_earlier_trace_is_kept(tmp_path):
+    def rank():
+        for size in (1, 2):
+            with record(tmp_path):
+                with pytest.warns(UserWarning, match="already recording"), record(tmp_path / "no"):
+                    work = dist.all_reduce(torch.ones(size), async_op=True)
+                work.wait()
+                work = weakref.ref(work)
+                assert work() is None
+
+    run_on_ranks(rank, 2, timeout=DEADLINE)
+    assert [call["shapes"] for call in lines(tmp_path / "previous", "call")] == [[[1]]]
+    assert [call["shapes"] for call in lines(tmp_path, "call")] == [[[2]]]
+
+
+def test_the_command_runs_a_script_under_torchrun(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import sys, torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "operation = getattr(dist.ReduceOp, sys.argv[2 + dist.get_rank()])\n"
+        "dist.all_reduce(torch.ones(1), operation)\n"
+        "dist.destroy_process_group()\n"
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    ours = [
+        "-m",
+        "pgcollection",
+        "record",
+        "--to",
+        tmp_path / "traces",
+        script,
+        "--to",
+        "SUM",
+        "MAX",
+    ]
+    subprocess.run([*torchrun, *ours], check=True, timeout=DEADLINE, cwd=tmp_path, env=os.environ)
+    (finding,) = diagnose(tmp_path / "traces")["findings"]
+    assert finding["kind"] == "op-mismatch"
+    assert finding["sides"][0]["site"] == [f"{script}:4 in <module>"]
+
+
+def test_bad_arguments_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="max_bytes"), record(tmp_path, max_bytes=10):
+        pass
+    assert "no such script" in command("record", "--to", tmp_path, "absent.py")[2]
+    assert "cannot make the directory" in command("record", "--to", __file__, __file__)[2]
