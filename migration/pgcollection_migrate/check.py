@@ -55,7 +55,7 @@ def _reads(workspace: Workspace, finder: Finder) -> list[Read]:
             if finder.may_read(module):
                 reads += finder.reported(module) if module.tree else []
             elif module.path in named or len(module.data) <= _ALWAYS_PARSED_BYTES:
-                module.parse()
+                module.check_syntax()
         except FileError as error:
             workspace.errors.append(error)
     return reads

@@ -34,7 +34,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        if collecting:
+        if argv is None:
+            gc.freeze()  # The process is about to end, and need not free them one by one.
+        elif collecting:
             gc.enable()
     return 2
 

@@ -140,8 +140,9 @@ def _compile(lines: Iterable[str], origin: str) -> GitIgnoreSpec:
 def _matches(patterns: _Patterns, path: Path, is_folder: bool) -> bool:
     """The deepest file that has a say decides, as in git."""
     for base, spec in reversed(patterns):
-        if len(spec) and path.is_relative_to(base):
-            verdict = spec.check_file(path.relative_to(base).as_posix() + "/" * is_folder).include
+        if len(spec) and path.parts[: len(base.parts)] == base.parts:
+            relative = "/".join(path.parts[len(base.parts) :])
+            verdict = spec.check_file(relative + "/" * is_folder).include
             if verdict is not None:
                 return verdict
     return False

@@ -53,36 +53,29 @@ class Outcome:
 def migrate(workspace: Workspace, settings: Settings) -> Outcome:
     """Work out the new content of every file. Nothing is written."""
     project, outcome = workspace.project, Outcome()
-    editable = _parsable(workspace)
-    line_length = settings.line_length
+    editable = {module.path for module in workspace.targets}
     for _ in range(_MAX_ROUNDS):
         modules = {project.modules[path] for path in editable}
         finder = Finder(project, ignore=settings.ignore)
+        for module in progress(workspace.targets, "Searching"):
+            finder.reads(project.modules[module.path])
         plan = Plan(Decider(finder, modules, unsafe=settings.unsafe_fixes))
-        rewriter = Rewriter(plan, line_length)
-        try:
-            results = [rewriter.rewrite(module) for module in progress(rewriter.modules, "Fixing")]
-        except FileError as error:  # Its callers must not pass what it will not take: plan anew.
-            workspace.errors.append(error)
-            editable.remove(error.path)
+        results, errors = Rewriter(plan, settings.line_length).rewrite_all()
+        if errors:  # Their callers must not pass what they will not take, so plan anew.
+            workspace.errors += errors
+            editable -= {error.path for error in errors}
             continue
         changed = {new.path: new for new in results if new.data != project.modules[new.path].data}
         _record(outcome, plan, changed)
         if not changed:
             break
         project = Project((project.modules | changed).values(), project.roots)
-    return outcome
-
-
-def _parsable(workspace: Workspace) -> set[Path]:
-    found = set()
     for module in progress(workspace.targets, "Parsing"):
         try:
-            module.tree
-            found.add(module.path)
+            module.check_syntax()
         except FileError as error:
             workspace.errors.append(error)
-    return found
+    return outcome
 
 
 def _record(outcome: Outcome, plan: Plan, changed: dict[Path, Module]) -> None:

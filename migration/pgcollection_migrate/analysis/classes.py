@@ -6,8 +6,9 @@ import ast
 import re
 
 from pgcollection_migrate.analysis.project import External, Project, attribute_bindings
-from pgcollection_migrate.syntax.scopes import Binding, Scope
+from pgcollection_migrate.syntax.scopes import Binding, Module, Scope
 
+_BASES = re.compile(rb"class \w+([(\[].{0,2000}?[)\]]):", re.DOTALL)
 #: Outside bases that take no arguments and define nothing that concerns a collection.
 _PLAIN_BASES = frozenset({"object", "ABC", "Generic", "Module"})
 
@@ -16,6 +17,7 @@ class Hierarchy:
     def __init__(self, project: Project) -> None:
         self.project = project
         self._lineages: dict[Scope, list[Scope | External]] = {}
+        self._words: dict[Module, set[bytes]] = {}
         self._children: dict[Scope, list[Scope]] = {}
 
     def lineage(self, cls: Scope) -> list[Scope | External]:
@@ -65,18 +67,21 @@ class Hierarchy:
                 return None
         return None
 
+    def _base_words(self, module: Module) -> set[bytes]:
+        """The words in a file's lists of bases, by a text search."""
+        if module not in self._words:
+            self._words[module] = set(re.findall(rb"\w+", b" ".join(_BASES.findall(module.data))))
+        return self._words[module]
+
     def _subclasses(self, cls: Scope) -> list[Scope]:
         if cls not in self._children:
-            name = cls.name.encode()
-            derives = re.compile(rb"class \w+[^(:]*\([^)]*\b%s\b|\b%s as " % (name, name))
-            self._children[cls] = []
-            if any(derives.search(module.data) for module in self.project.mentioning(name)):
-                for module, node in self.project.references(cls.name):
-                    statement = module.statement(node)
-                    if isinstance(statement, ast.ClassDef):
-                        child = module.scope(statement)
-                        if cls in self.project.bases(child):
-                            self._children[cls].append(child)
+            self._children[cls] = [
+                module.scope(node)
+                for module, words in self.project.spellings(cls.name).items()
+                if not words.isdisjoint(self._base_words(module)) and self.project.parses(module)
+                for node in module.walk(module.tree, module.lines_with(words))
+                if isinstance(node, ast.ClassDef) and cls in self.project.bases(module.scope(node))
+            ]
         return self._children[cls]
 
 

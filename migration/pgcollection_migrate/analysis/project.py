@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -19,6 +19,8 @@ COLLECTION = "megatron.core.process_groups_config.ProcessGroupCollection"
 SHIM = "use_mpu_process_groups"
 RESOLVE = "resolve_process_groups"
 PUBLIC_NAMES = frozenset({*ACCESSORS, *SETTERS, *INITIALIZATION_TESTS, *NOT_READS})
+_AFTER_RENAMED = re.compile(rb"\s+as\s+(\w+)|[ \t]*(?:#|\r|\n|\Z)")
+_ASSIGNED = re.compile(rb"\s*(\w+)\s*(?::[^=]*)?= ?(?:\w+\.)*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +50,10 @@ class Project:
     def __init__(self, modules: Iterable[Module], roots: Iterable[Path]) -> None:
         self.modules = {module.path: module for module in modules}
         self.roots = list(roots)
-        self._imported: dict[Path, Module | None] = {}
-        self._located: dict[tuple[Path, str], Value] = {}
+        self._loaded: dict[Path, Module | None] = {}
+        self._tops = {root for root in self.roots if set(root.parents).isdisjoint(self.roots)}
+        self._search_paths: dict[Module | Path, tuple[Path, ...]] = {}
+        self._located: dict[tuple[tuple[Path, ...], str], Value] = {}
         self._mentioning: dict[bytes, list[Module]] = {}
         self._broken: set[Module] = set()
         self._open: set[object] = set()
@@ -80,12 +84,24 @@ class Project:
             found |= fresh
         return found
 
-    def references(self, name: str) -> Iterator[tuple[Module, ast.expr]]:
+    def spellings(self, name: str) -> dict[Module, set[bytes]]:
+        """The files that may refer to a function or a class, with the words that they may use."""
+        word = name.encode()
+        found = {module: {word, *_renamings(module, word)} for module in self.mentioning(word)}
+        for module, words in list(found.items()):
+            home = (module.path.parent if module.path.stem == "__init__" else module.path).stem
+            for alias in words - {word}:
+                for other in self.mentioning(alias):
+                    if other.mentions(home):
+                        found.setdefault(other, set()).add(alias)
+        return found
+
+    def references(
+        self, name: str, among: Container[Module] | None = None
+    ) -> Iterator[tuple[Module, ast.expr]]:
         """Every name or attribute that is spelt as ``name`` or as one of its aliases."""
-        words = {name.encode()}
-        words.update(*(_renamings(module, name.encode()) for module in self.mentioning(*words)))
-        for module in dict.fromkeys(m for word in sorted(words) for m in self.mentioning(word)):
-            if self.parses(module):
+        for module, words in self.spellings(name).items():
+            if (among is None or module in among) and self.parses(module):
                 for node in module.walk(module.tree, module.lines_with(words)):
                     spelt = getattr(node, "id", None) or getattr(node, "attr", "")
                     if isinstance(node, ast.expr) and spelt.encode() in words:
@@ -98,7 +114,7 @@ class Project:
         if isinstance(node, ast.Attribute):
             return self._once(node, lambda: self._attribute(module, node))
         if isinstance(node, ast.Subscript) and dotted(node.value) == "sys.modules":
-            return self._import(module, string(node.slice) or "")
+            return self.imported(module, string(node.slice) or "")
         if isinstance(node, ast.Call):
             return self._once(node, lambda: self._result(module, node))
         if isinstance(node, ast.IfExp | ast.BoolOp):
@@ -161,9 +177,7 @@ class Project:
     def _binding(self, binding: Binding) -> Value:
         node, module = binding.node, binding.scope.module
         if isinstance(node, Function | ast.ClassDef):
-            if module.path.match("megatron/core/process_groups_config.py") and COLLECTION.endswith(
-                f".{node.name}"
-            ):
+            if ".".join([*module.path.parts[-3:-1], module.path.stem, node.name]) == COLLECTION:
                 return External(COLLECTION)
             return module.scope(node)
         if isinstance(node, ast.alias):
@@ -171,66 +185,76 @@ class Project:
         if isinstance(node, ast.arg):  # ``def f(state=mpu)``
             default = self.resolve(module, binding.scope.default(node.arg))
             return _indirect(default) if _is_state(default) else None
-        return self._once(node, lambda: self.resolve(module, binding.value))
+        value = self._once(node, lambda: self.resolve(module, binding.value))
+        member = value.member if isinstance(value, External) else ""
+        # Taking a global's value, or an accessor for local use, is the read. Later uses are not.
+        return None if member and (member[0] == "_" or binding.scope.is_function) else value
 
     def _alias(self, module: Module, alias: ast.alias) -> Value:
         statement = module.parent(alias)
         if isinstance(statement, ast.ImportFrom):
             return self.member(self.origin(module, statement), alias.name)
-        return self._import(module, alias.name if alias.asname else alias.name.partition(".")[0])
+        return self.imported(module, alias.name if alias.asname else alias.name.partition(".")[0])
 
     def origin(self, module: Module, statement: ast.ImportFrom) -> Value:
         """The module that a ``from`` import names."""
         if not statement.level:
-            return self._import(module, statement.module or "")
+            return self.imported(module, statement.module or "")
         if statement.level > len(module.path.parents):
             return None
         package = module.path.parents[statement.level - 1]
         return _at(package.joinpath(*(statement.module or "").split(".")))
 
-    def _import(self, module: Module, name: str) -> Value:
-        key = module.path.parent, name
+    def imported(self, module: Module, name: str) -> Value:
+        if module not in self._search_paths:
+            self._search_paths[module] = self._search_path(module.path.parent)
+        key = self._search_paths[module], name
         if name and key not in self._located:
-            self._located[key] = self._locate(module.path, name)
+            self._located[key] = self._locate(*key)
         return self._located.get(key)
 
-    def _locate(self, importer: Path, name: str) -> Value:
+    def _search_path(self, folder: Path) -> tuple[Path, ...]:
+        """Where the files of a folder may find their imports: around them, then at the roots."""
+        if folder not in self._search_paths:
+            own = () if (folder / "__init__.py").exists() else (folder,)
+            is_top = folder in self._tops or folder == folder.parent
+            above = self.roots if is_top else self._search_path(folder.parent)
+            self._search_paths[folder] = tuple(dict.fromkeys([*own, *above]))
+        return self._search_paths[folder]
+
+    def _locate(self, search_path: tuple[Path, ...], name: str) -> Value:
         if _canonical(name) != STATE:
-            around = [path for path in importer.parents if not (path / "__init__.py").exists()]
-            inside = [path for path in around if any(map(path.is_relative_to, self.roots))]
-            for root in dict.fromkeys([*around[:1], *inside, *self.roots]):
-                path = root.joinpath(*name.split("."))
-                # A mere folder does not hide an installed package of its name.
-                if self._load(path) or (path.is_dir() and root in self.roots and "." in name):
-                    return path
-            for root in self.roots:
-                if (root / name).is_dir() and name not in ("megatron", "torch"):
-                    return root / name
+            paths = [root.joinpath(*name.split(".")) for root in search_path]
+            # A mere folder does not hide an installed package of its name.
+            may_be_namespace = name not in ("megatron", "megatron.core", "torch")
+            folders = (path for path in paths if may_be_namespace and path.is_dir())
+            if found := next(filter(self.load, paths), None) or next(folders, None):
+                return found
         return External(_canonical(name))
 
-    def _load(self, path: Path) -> Module | None:
-        if path not in self._imported:
-            self._imported[path] = None
+    def load(self, path: Path) -> Module | None:
+        if path not in self._loaded:
+            self._loaded[path] = None
             for file in (path / "__init__.py", path.parent / f"{path.name}.py"):
                 try:
                     module = self.modules.get(file) or (file.is_file() and Module.read(file))
                 except FileError:
                     continue
                 if isinstance(module, Module):
-                    self._imported[path] = module
+                    self._loaded[path] = module
                     break
-        return self._imported[path]
+        return self._loaded[path]
 
     def _module_member(self, path: Path, name: str) -> Value:
-        if path.match("megatron/core") and name in ("mpu", "parallel_state"):
+        if path.parts[-2:] == ("megatron", "core") and name in ("mpu", "parallel_state"):
             return External(STATE)
-        module = self._load(path)
+        module = self.load(path)
         if module and (module.mentions(name) or b"import *" in module.data) and self.parses(module):
             value = self.named(module.top, name)
             bindings = module.top.bindings.get(name, [])
             if value or any(not isinstance(item.node, ast.alias) for item in bindings):
                 return value
-        if self._load(path / name) or (path / name).is_dir():
+        if self.load(path / name) or (path / name).is_dir():
             return _at(path / name)
         if module and module.mentions("__getattr__") and self.parses(module):
             return self._forwarded(module, name)
@@ -252,8 +276,13 @@ class Project:
         module = star.scope.module
         statement = module.parent(star.node)
         origin = self.origin(module, statement) if isinstance(statement, ast.ImportFrom) else None
+        if isinstance(origin, Path):  # A star import does not ask a module's ``__getattr__``.
+            source = self.load(origin)
+            if source is None or not self.parses(source):
+                return None
+            return self._once((source, name), lambda: self.named(source.top, name))
         if not isinstance(origin, External):
-            return self.member(origin, name)
+            return None
         if origin.name == STATE and name in PUBLIC_NAMES:
             return self.member(origin, name)
         if origin.name == "megatron.core" and name in ("mpu", "parallel_state"):
@@ -277,7 +306,7 @@ class Project:
 
     def _result(self, module: Module, call: ast.Call) -> Value:
         if called_name(call) == "import_module" and call.args:
-            return self._import(module, string(call.args[0]) or "")
+            return self.imported(module, string(call.args[0]) or "")
         if dotted(call.func) == "getattr" and len(call.args) > 1 and string(call.args[1]):
             return self.member(self.resolve(module, call.args[0]), string(call.args[1]) or "")
         callee = None if call.args or call.keywords else self.resolve(module, call.func)
@@ -303,13 +332,16 @@ def attribute_bindings(cls: Scope, name: str) -> list[Binding]:
 
 def _renamings(module: Module, word: bytes) -> Iterator[bytes]:
     data = module.data
-    for match in re.finditer(word + rb"(?:\s+as\s+(\w+)|[ \t]*(?:#.*)?\r?$)", data, re.MULTILINE):
-        if match[1]:
-            yield match[1]
-        else:
-            before = data[data.rfind(b"\n", 0, match.start()) + 1 : match.start()]
-            if assigned := re.fullmatch(rb"\s*(\w+)\s*(?::[^=]*)?= ?(?:\w+\.)*", before):
-                yield assigned[1]
+    for offset in module.find(word):
+        after = _AFTER_RENAMED.match(data, offset + len(word))
+        if after and after[1]:
+            yield after[1]
+        elif (
+            after
+            and word[:1] != b"_"
+            and (before := _ASSIGNED.fullmatch(data, data.rfind(b"\n", 0, offset) + 1, offset))
+        ):
+            yield before[1]
 
 
 def _canonical(name: str) -> str:
@@ -325,7 +357,7 @@ def _canonical(name: str) -> str:
 
 
 def _at(path: Path) -> Value:
-    return External(STATE) if path.match("megatron/core/parallel_state") else path
+    return External(STATE) if ".".join(path.parts[-3:]) == STATE else path
 
 
 def _is_state(value: Value) -> bool:

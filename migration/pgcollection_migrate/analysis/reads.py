@@ -73,7 +73,7 @@ class Finder:
         """A text search that spares parsing most files. It errs only towards True."""
         return not (
             module.words.isdisjoint(self._words)
-            or module.path.match("megatron/core/parallel_state.py")
+            or module.path.parts[-3:] == ("megatron", "core", "parallel_state.py")
         )
 
     def reads(self, module: Module) -> list[Read]:
@@ -108,6 +108,8 @@ class Finder:
             # Called on an instance, or on a class that a factory returned.
             value = None if dotted(node.value) == "self" else External(f"{COLLECTION}.{SHIM}", True)
         if not isinstance(value, External):
+            return None
+        if called_name(parent) == "signature":  # A probe of the release, not of the grid.
             return None
         if value.name == STATE:
             handed = _is_handed_over(module, node)
@@ -154,7 +156,7 @@ def _of_member(
     if name not in ACCESSORS and not unknown:
         return None
     accessor = ACCESSORS.get(name)
-    field = accessor and accessor.field_for(_literal_flags(name, call))
+    field = accessor.field_for(_literal_flags(name, call)) if accessor else None
     if field not in accessors.FIELDS:
         field = None
     if call is None:

@@ -42,8 +42,28 @@ class Callers:
             return self._of_apply(cls, callee)
         return self._of_function(callee)
 
+    def at(self, module: Module, call: ast.Call) -> Use | None:
+        """What one call reaches, where that is a function of the project."""
+        callee, name = self.project.resolve(module, call.func), called_name(call)
+        if isinstance(callee, Scope):
+            bound = int(callee.is_class or "classmethod" in callee.decorators)
+            callee = self.hierarchy.method(callee, "__init__") if callee.is_class else callee
+            return callee and self._use(callee, module, call.func, implicit=bound)
+        cls = module.scope_of(call).outermost.cls
+        if cls is None or not isinstance(call.func, ast.Attribute):
+            return None
+        after = cls if called_name(call.func.value) == "super" else None
+        method = self.hierarchy.method(cls, name, after=after)
+        return method and self._dispatched(method, module, call.func, name)
+
     def _of_function(self, callee: Scope) -> Iterator[Use]:
-        for module, node in self.project.references(callee.name):
+        among = None
+        if callee.cls:  # A method is reached from within its family, or by the name of a class.
+            classes = [callee.cls, *self.hierarchy.descendants(callee.cls)]
+            among = {cls.module for cls in classes}
+            if not callee.receiver:
+                among.update(*(self.project.spellings(cls.name) for cls in classes))
+        for module, node in self.project.references(callee.name, among):
             if not isinstance(getattr(node, "ctx", None), ast.Load):
                 continue
             if self.project.resolve(module, node) is callee:
@@ -56,9 +76,9 @@ class Callers:
     def _of_apply(self, cls: Scope, forward: Scope) -> Iterator[Use]:
         for module, node in self.project.references(cls.name):
             apply = module.parent(node)
-            if isinstance(apply, ast.Attribute) and apply.attr == "apply":
-                if self.project.resolve(module, node) is cls:
-                    yield self._use(forward, module, apply, implicit=1)
+            is_ours = self.project.resolve(module, node) is cls
+            if is_ours and isinstance(apply, ast.Attribute) and apply.attr == "apply":
+                yield self._use(forward, module, apply, implicit=1)
 
     def _of_constructor(self, cls: Scope, init: Scope) -> Iterator[Use]:
         for member in [cls, *self.hierarchy.descendants(cls)]:
@@ -119,7 +139,10 @@ class Callers:
         parent, scope = module.parent(node), module.scope_of(node)
         if isinstance(parent, ast.Call) and parent.func is node:
             return Use(callee, scope, node, parent, implicit=implicit)
-        if isinstance(parent, ast.Call) and parent.args[:1] == [node]:
-            if self.project.external_name(module, parent.func) == "functools.partial":
-                return Use(callee, scope, node, parent, implicit=implicit - 1)
+        if (
+            isinstance(parent, ast.Call)
+            and parent.args[:1] == [node]
+            and self.project.external_name(module, parent.func) == "functools.partial"
+        ):
+            return Use(callee, scope, node, parent, implicit=implicit - 1)
         return Use(callee, scope, node, None)

@@ -11,9 +11,11 @@ from pgcollection_migrate.analysis.classes import Hierarchy
 from pgcollection_migrate.analysis.project import RESOLVE, External
 from pgcollection_migrate.analysis.reads import Finder, Read
 from pgcollection_migrate.analysis.rules import Rule
+from pgcollection_migrate.planning import lifecycle
 from pgcollection_migrate.planning.fallbacks import ANY_FIELD, Fallback, Fallbacks
 from pgcollection_migrate.planning.groups import group_at_hand
 from pgcollection_migrate.planning.reasons import Reason
+from pgcollection_migrate.planning.signatures import PARAMETER
 from pgcollection_migrate.planning.supplies import Supplies, Supply
 from pgcollection_migrate.planning.translate import Translation, translate
 from pgcollection_migrate.planning.traps import Traps
@@ -90,15 +92,19 @@ class Decider:
         translation = translate(read)
         if isinstance(translation, Reason):
             return translation
-        if group := group_at_hand(self.finder, self.hierarchy, read):
-            if not self._first(self.traps.bypassed(read, translation)):
-                return UseGroup(read, translation, group)
+        if _is_compared_with_a_group(read):
+            return Reason.MEANS_THE_GLOBALS
+        group = group_at_hand(self.finder, self.hierarchy, read)
+        if group and not self._first(self.traps.bypassed(read, translation)):
+            return UseGroup(read, translation, group)
         supply = self.supply(read.scope, read.node)
         if isinstance(supply, Reason):
             return supply
         return self._from_collection(read, translation, supply)
 
     def supply(self, scope: Scope, node: ast.expr) -> Supply | Reason:
+        if lifecycle.is_under_binding(scope, node):
+            return Reason.MEANS_THE_GLOBALS
         supply = self.supplies.at(scope, node)
         if isinstance(supply, Reason):
             return supply
@@ -132,15 +138,20 @@ class Decider:
     def _from_collection(
         self, read: Read, translation: Translation, supply: Supply
     ) -> Fix | Reason:
+        statement = read.module.statement(read.node)
+        targets = [dotted(target) for target in getattr(statement, "targets", [])]
+        if any(f"{target}.".startswith(f"{supply.text}.") for target in targets):
+            return Reason.BUILDS_COLLECTION
         doubt = self.doubt(supply, translation.field, read.scope)
         keep = doubt or self._first(self.traps.of(read, translation))
         if read.guards and (keep or not _is_guarded_by_argument(read, supply)):
             return Reason.FALLBACK
-        if keep and not supply.is_raw:
-            # A collection is there even if nothing was passed, so only its fields can be tested.
-            if bypassed := self._first(self.traps.bypassed(read, translation)):
-                return bypassed
-        if keep and (doubt or not supply.is_raw) and translation.field in _NOT_TESTABLE:
+        # Where a collection is there even if nothing was passed, only its fields can be tested.
+        if not supply.is_raw and (bypassed := self._first(self.traps.bypassed(read, translation))):
+            return bypassed
+        is_local = supply.assumption is Reason.LOCAL_COLLECTION
+        untestable = translation.field in _NOT_TESTABLE and (doubt or not supply.is_raw)
+        if keep and (untestable or is_local):
             return keep
         return UseCollection(read, translation, supply, keep)
 
@@ -155,6 +166,11 @@ class Decider:
                 return Reason.FALLBACK
             doubts = (self.doubt(supply, name, read.scope) for name in needs(fallback))
             return ReplaceShim(read, fallback, supply, None if any(doubts) else fallback.idiom)
+        if (
+            isinstance(read.module.parent(fallback.call), ast.Return)
+            and PARAMETER in read.scope.name
+        ):
+            return Reason.BUILDS_COLLECTION  # Such as ``get_pg_collection(model)``.
         if fallback not in supply.fallbacks:
             doubts = (self.doubt(supply, name, read.scope) for name in needs(fallback))
             if doubt := next(filter(None, doubts), None):
@@ -177,6 +193,14 @@ def _is_guarded_by_argument(read: Read, supply: Supply) -> bool:
     if any(supply.text in read.module.text(test) for test, _ in facts):
         return False
     return all(read.scope.named.parameter(name) for name in names)
+
+
+def _is_compared_with_a_group(read: Read) -> bool:
+    """``assert pg_collection.tp is get_...()`` would become a tautology."""
+    parent = read.module.parent(read.call or read.node)
+    operands = [parent.left, *parent.comparators] if isinstance(parent, ast.Compare) else []
+    own = rf"{PARAMETER}\.{read.field}\b|\b{read.field}_group(\.(size|rank)\(\))?$"
+    return any(re.search(own, read.module.text(item)) for item in operands)
 
 
 def _is_in_fragile_string(read: Read, call: ast.Call) -> bool:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import itertools
+import re
 from collections import defaultdict
 
 from pgcollection_migrate.analysis.reads import Read
@@ -14,9 +16,11 @@ from pgcollection_migrate.planning.fallbacks import ANY_FIELD, Fallback
 from pgcollection_migrate.planning.reasons import Reason
 from pgcollection_migrate.planning.signatures import PARAMETER, collection_parameter
 from pgcollection_migrate.planning.supplies import Store, Supply
-from pgcollection_migrate.syntax.nodes import dotted, is_none, keyword, positional
+from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none, keyword, positional
 from pgcollection_migrate.syntax.scopes import Scope
 
+MAX_CALLERS = 200
+_DEFINITION = re.compile(rb"(?:def|class) (\w+)")
 #: Among the fields that a function needs: it keeps the collection, or treats None differently.
 _MINDS_NONE = "None"
 
@@ -42,6 +46,7 @@ class Plan:
         self.stores: list[Store] = []
         #: The fields that each existing fallback must now hold as well.
         self.widened: dict[Fallback, set[str]] = defaultdict(set)
+        self._callers = Callers(decider.hierarchy)
         self._needs: dict[Scope, set[str]] = {}
         #: For each function, the sets of its arguments that make a read needless when passed.
         self._guards: dict[Scope, list[set[str]]] = defaultdict(list)
@@ -50,6 +55,7 @@ class Plan:
             for read in decider.finder.reported(module):
                 self._add(read, decider.decide(read))
         self._thread()
+        self._reach_down()
         self._spread_needs()
         self._settle()
 
@@ -98,23 +104,56 @@ class Plan:
 
     def _thread(self) -> None:
         """Follow callers upwards. A call is tried again whenever more functions take part."""
-        callers = Callers(self.decider.hierarchy)
         searched: set[Scope] = set()
         waiting: list[Use] = []
         while True:
             for holder in [holder for holder in self._needs if holder not in searched]:
                 searched.add(holder)
-                waiting += callers.of(holder)
+                waiting += self._uses(holder)
             outcomes = {use: self._pass(use) for use in waiting}
             passes = [outcome for outcome in outcomes.values() if isinstance(outcome, Pass)]
             if not passes:
-                self.left_calls = {u: why for u, why in outcomes.items() if isinstance(why, Reason)}
+                self.left_calls |= {
+                    u: why for u, why in outcomes.items() if isinstance(why, Reason)
+                }
                 return
             waiting = [use for use, outcome in outcomes.items() if not isinstance(outcome, Pass)]
             self.passes += passes
             for item in passes:
                 if item.argument:
                     self._take(item.supply, set())
+
+    def _reach_down(self) -> None:
+        """A function that gains the collection also hands it to those that already take one."""
+        scopes = [item.use.scope for item in self.passes if item.supply.is_new]
+        scopes += [fix.read.scope for fix in self.fixes if not isinstance(fix, UseGroup)]
+        reached = {}
+        takers = {
+            match[1].decode()
+            for module in self.decider.project.mentioning(PARAMETER.encode())
+            for match in _DEFINITION.finditer(module.data)
+        }
+        for function in dict.fromkeys(scope.outermost for scope in scopes):
+            for call in function.calls:
+                use = called_name(call) in takers and self._callers.at(function.module, call)
+                if not use or use.callee in self._needs or not collection_parameter(use.callee):
+                    continue
+                self._guards[use.callee] = [set()]
+                outcome = self._pass(use)
+                if isinstance(outcome, Pass) and outcome.argument and outcome.supply.is_new:
+                    reached[use.callee] = {ANY_FIELD, _MINDS_NONE}
+                    self.passes.append(outcome)
+                    self._take(outcome.supply, set())
+        self._needs |= reached
+
+    def _uses(self, holder: Scope) -> list[Use]:
+        if holder.is_function and lifecycle.sets_up_grid(holder):
+            return []  # Its callers have no collection yet.
+        uses = list(itertools.islice(self._callers.of(holder), MAX_CALLERS + 1))
+        if len(uses) > MAX_CALLERS:
+            self.left_calls[uses[0]] = Reason.MANY_CALLERS
+            return []
+        return uses
 
     def _pass(self, use: Use) -> Pass | Reason | None:
         """None where the call needs no change and no remark."""
@@ -138,6 +177,10 @@ class Plan:
             return Reason.OVERRIDE_LACKS_IT
         if use.is_overridable and decider.stops(Reason.PUBLIC_METHOD):
             return Reason.PUBLIC_METHOD
+        named = decider.project.resolve(use.scope.module, use.node)
+        obscured = isinstance(named, Scope) and decider.supplies.signatures.is_obscured(named)
+        if obscured and decider.stops(Reason.DECORATOR):
+            return Reason.DECORATOR
         if _forwards_own_kwargs(use) and supply.holder is None:
             return None
         argument = self._new_argument(use, use.call, name, supply)

@@ -81,6 +81,18 @@ class Reason(enum.Enum):
         "the function is handed over, not called",
         "hand over `functools.partial(..., pg_collection=pg_collection)`",
     )
+    MEANS_THE_GLOBALS = (
+        "the code binds the global grid here, or compares it with a group",
+        "use the collection that is bound, or silence the read with a comment",
+    )
+    MANY_CALLERS = (
+        "it has so many callers that an argument on each would be a poor design",
+        "hand its objects the collection in one place",
+    )
+    BUILDS_COLLECTION = (
+        "the function builds its own collection from the globals",
+        "replace that code with one call of `resolve_process_groups`",
+    )
     FALLBACK_LACKS_IT = (
         "the fallback collection at hand may lack fields that are needed",
         "list those fields in the fallback, then use the collection",

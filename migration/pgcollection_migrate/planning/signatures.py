@@ -16,7 +16,7 @@ PARAMETER = "pg_collection"
 
 _TRANSPARENT = re.compile(
     r"(static|class|abstract)method|override|final|wraps|deprecated|(async)?contextmanager"
-    r"|(no|enable)_grad|inference_mode|autocast|custom_[fb]wd|record_function"
+    r"|dataclass|total_ordering|(no|enable)_grad|inference_mode|autocast|custom_[fb]wd|record_function"
 )
 # A collection is neither hashable nor a type that a compiler or a command line accepts.
 _FIXING = re.compile(
@@ -69,15 +69,19 @@ class Signatures:
             return Reason.FIXED_SIGNATURE
         if function.parent and len(function.parent.bindings[name]) > 1:
             return Reason.FIXED_SIGNATURE  # It has a twin, and a caller may get either.
-        if function.module.uses(PARAMETER, function.node) and PARAMETER not in function.bindings:
-            uses = function.module.uses(PARAMETER, function.node)
-            if any(_is_global(function.module, use) for use in uses):
-                return Reason.NAME_TAKEN
-        if not all(self._is_transparent(function, d) for d in function.function.decorator_list):
+        module = function.module
+        if any(_is_global(module, use) for use in module.uses(PARAMETER, function.node)):
+            return Reason.NAME_TAKEN
+        if self.is_obscured(function):
             return Reason.DECORATOR
         if any(self._is_unknown(callee) for callee in self._kwargs_receivers(function)):
             return Reason.FORWARDED_KWARGS
         return Reason.SETS_UP_GRID if lifecycle.sets_up_grid(function) else None
+
+    def is_obscured(self, definition: Scope) -> bool:
+        """Whether a decorator of this function or class may turn a keyword argument away."""
+        decorators = definition.definition.decorator_list
+        return not all(self._is_transparent(definition, item) for item in decorators)
 
     def takes_it_in_kwargs(self, function: Scope) -> bool:
         """Whether callers already have reason to send a collection through its ``**kwargs``."""
@@ -85,7 +89,7 @@ class Signatures:
         if kwargs and re.search(rf"""\b{kwargs.arg}(\.\w+\(|\[)["']{PARAMETER}""", function.text):
             return True
         return any(
-            callee.name.startswith("megatron.")
+            callee.name.startswith("megatron.core.")
             if isinstance(callee, External)
             else isinstance(callee, Scope) and bool(collection_parameter(callee))
             for callee in self._kwargs_receivers(function)

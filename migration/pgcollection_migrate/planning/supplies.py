@@ -84,16 +84,21 @@ class Supplies:
         return supply
 
     def _for(self, function: Scope) -> Supply | Reason:
-        if name := collection_parameter(function):
+        name = collection_parameter(function)
+        if any(key.startswith(f"{name or PARAMETER}.") for key in function.bindings) or re.search(
+            rf"\b{name or PARAMETER} = ProcessGroupCollection\(", function.text
+        ):
+            return Reason.BUILDS_COLLECTION
+        if name:
             return self._parameter(function, name)
-        if PARAMETER in function.bindings:
-            return self._local(function)
         if function.cls and autograd.is_autograd_method(self.hierarchy, function):
             return self._autograd(function.cls, function)
         if function.cls and function.receiver and function.name != "__init__":
             found = self._existing_attribute(function.cls, function.receiver)
             if found := found or self._new_attribute(function.cls, function.receiver):
                 return found
+        if PARAMETER in function.bindings:
+            return self._local(function)
         return self._new_parameter(function)
 
     def _parameter(self, function: Scope, name: str) -> Supply | Reason:
@@ -206,7 +211,7 @@ class Supplies:
             return None
         if any(base.endswith(("BaseModel", "Enum", "NamedTuple", "Config")) for base in outside):
             return None
-        attribute = _NEW_ATTRIBUTES[any(base.startswith("megatron") for base in outside)]
+        attribute = _NEW_ATTRIBUTES[any(base.startswith("megatron.core.") for base in outside)]
         init = self.hierarchy.method(cls, "__init__")
         if init and init.receiver:
             argument = self._for(init)
@@ -244,7 +249,10 @@ def _line(binding: Binding) -> int:
 
 
 def _has_own(closure: Scope) -> bool:
-    return PARAMETER in closure.bindings or bool(collection_parameter(closure))
+    """A function that is patched onto a class or a module serves every grid in the process."""
+    installed = rf"(?<!self)\.\w+ = (\w+\()?{closure.name}\b(?!\()|setattr\(.*\b{closure.name}\)"
+    is_patch = re.search(installed, closure.outermost.text)
+    return bool(PARAMETER in closure.bindings or collection_parameter(closure) or is_patch)
 
 
 def _is_set_before(function: Scope, node: ast.expr) -> bool:

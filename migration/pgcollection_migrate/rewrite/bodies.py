@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 
 from pgcollection_migrate.planning import lifecycle
 from pgcollection_migrate.planning.decide import UseCollection, UseGroup
 from pgcollection_migrate.planning.fallbacks import tests_only
 from pgcollection_migrate.planning.plan import Plan
+from pgcollection_migrate.planning.reasons import Reason
 from pgcollection_migrate.rewrite.editor import Editor
 from pgcollection_migrate.rewrite.expressions import Binds, fitted, helper_call, is_not
 from pgcollection_migrate.rewrite.imports import Imports
@@ -107,36 +109,47 @@ class Body:
         users = [item.use.scope for item in plan.passes]
         users += [store.holder for store in plan.stores]
         users += [fix.read.scope for fix in plan.fixes if fix not in self.fixes]
-        return self.supply.text.isidentifier() and all(u.outermost is not function for u in users)
+        return self.supply.text.isidentifier() and all(function not in u.outwards() for u in users)
 
     def _resolve_in_place(self, fix: UseCollection) -> None:
-        collection = self._helper(fix, [fix.translation.field])
-        if fix.translation.template.count("{group}") > 1:
-            self._kept.append(fix)
+        is_local = self.supply.assumption is Reason.LOCAL_COLLECTION
+        if fix.translation.template.count("{group}") > 1 and not (fix.read.guards or is_local):
+            self._kept.append(fix)  # Shorter than two calls of the helper.
         else:
-            self._use(fix, collection)
+            self._use(fix, self._helper(fix, [fix.translation.field]))
 
     def _keep(self) -> None:
         """Ask the collection if there is one, and otherwise the accessor, exactly as before."""
-        source, module = self.supply.text, self.module
-        checked = [fix for fix in self._kept if not fix.tests_field and not fix.read.guards]
-        name = self._free_name("pgs")
-        if checked:
-            fields = dict.fromkeys(fix.translation.field for fix in checked)
-            first = min(map(_call, checked), key=module.start)
-            *_, (statement, _) = module.ancestry(first, self.function.node)
-            call = self._helper(checked[0], list(fields), at_top=True)
-            self.editor.before(module.statement(statement), f"{name} = {source} and {call}")
+        source = self.supply.text
+        whole = [fix for fix in self._kept if not fix.tests_field]
+        if whole:
+            name = self._free_name("pgs")
+            fields = dict.fromkeys(fix.translation.field for fix in whole)
+            self._ahead_of(
+                whole, f"{name} = {source} and {self._helper(whole[0], [*fields], at_top=True)}"
+            )
+            for fix in whole:
+                self._choose(fix, name, f"{name}.{fix.translation.field}")
+        by_field = defaultdict(list)
         for fix in self._kept:
-            field, node = fix.translation.field, _call(fix)
-            if fix in checked:
-                asked, test = f"{name}.{field}", name
-            elif fix.tests_field:
-                asked, test = f"{source}.{field}", f'getattr({source}, "{field}", None) is not None'
-            else:
-                continue
-            text = f"{_translated(self.imports, fix, asked)} if {test} else {module.text(node)}"
-            self.editor.replace(node, fitted(module, node, text, Binds.TERNARY))
+            if fix.tests_field:
+                by_field[fix.translation.field].append(fix)
+        for field, fixes in by_field.items():
+            name = self._free_name(f"{field}_group")
+            self._ahead_of(fixes, f'{name} = getattr({source}, "{field}", None)')
+            for fix in fixes:
+                self._choose(fix, name, name)
+
+    def _ahead_of(self, fixes: list[UseCollection], line: str) -> None:
+        """Put a line that reads no global where it runs before all of these reads."""
+        first = min(map(_call, fixes), key=self.module.start)
+        *_, (outermost, _) = self.module.ancestry(first, self.function.node)
+        self.editor.before(self.module.statement(outermost), line)
+
+    def _choose(self, fix: UseCollection, test: str, group: str) -> None:
+        node = _call(fix)
+        text = f"{_translated(self.imports, fix, group)} if {test} else {self.module.text(node)}"
+        self.editor.replace(node, fitted(self.module, node, text, Binds.TERNARY))
 
     def _open_initialization_tests(self) -> None:
         """``if is_initialized():`` must also let a given collection through."""
@@ -225,10 +238,10 @@ class Body:
 
     def _helper(self, fix: UseCollection, fields: list[str], *, at_top: bool = False) -> str:
         helper = self.imports.helper(fix.read, at_top=at_top)
-        return helper_call(helper, self.supply.text, self.function, fields)
+        return helper_call(helper, self.supply, self.function, fields)
 
     def _free_name(self, name: str) -> str:
-        names = itertools.chain([name], (f"{prefix}_{name}" for prefix in ("process", "own")))
+        names = itertools.chain([name], (f"{prefix}_{name}" for prefix in ("own", "given")))
         numbered = (f"grid{number}_{name}" for number in itertools.count(2))
         outermost = self.function.outermost.node
         taken = {item for scope in self.function.outwards() for item in scope.bindings}

@@ -8,6 +8,7 @@ from collections import defaultdict
 from functools import cached_property
 
 from pgcollection_migrate.errors import FileError
+from pgcollection_migrate.rewrite.wrap import comments
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.nodes import Function, defaults, parameters
 from pgcollection_migrate.syntax.scopes import Module
@@ -33,6 +34,10 @@ class Editor:
         self.splice(offset, offset, text)
 
     def replace(self, node: Placed, text: str) -> None:
+        """Comments within the node move above its statement."""
+        for comment in comments(self.module.text(node)):
+            if comment not in text:
+                self.before(self.module.statement(node), comment)
         self.splice(self.module.start(node), self.module.end(node), text)
 
     def delete_lines(self, first: int, last: int) -> None:

@@ -7,6 +7,7 @@ import enum
 import re
 from collections.abc import Iterable
 
+from pgcollection_migrate.planning.supplies import Supply
 from pgcollection_migrate.syntax.scopes import Module, Scope
 from pgcollection_migrate.syntax.source import Placed
 
@@ -39,7 +40,7 @@ def _asked(parent: ast.AST, node: ast.AST) -> Binds:
         return Binds.ATOM if node is parent.func else Binds.TERNARY
     if isinstance(parent, ast.BoolOp) or (isinstance(parent, ast.UnaryOp) and is_not(parent)):
         return Binds.COMPARISON
-    if isinstance(parent, ast.IfExp | ast.comprehension | ast.FormattedValue):
+    if isinstance(parent, ast.IfExp | ast.If | ast.While | ast.comprehension | ast.FormattedValue):
         return Binds.BOOLEAN
     loose = ast.stmt | ast.keyword | ast.Tuple | ast.List | ast.Set | ast.Dict | ast.Lambda
     return Binds.TERNARY if isinstance(parent, loose) else Binds.ATOM
@@ -53,9 +54,12 @@ def listed(fields: Iterable[str]) -> str:
     return "[" + ", ".join(f'"{field}"' for field in fields) + "]"
 
 
-def helper_call(helper: str, source: str, scope: Scope, fields: Iterable[str]) -> str:
+def helper_call(helper: str, supply: Supply, scope: Scope, fields: Iterable[str]) -> str:
     """The owner is what a caller passes the collection to: a function, or a class."""
-    function = scope.outermost
-    by_class = function.cls and (function.name == "__init__" or "." in source or "(" in source)
-    owner = (function.cls if by_class and function.cls else function).qualname
-    return f'{helper}({source}, owner="{owner}", required={listed(fields)})'
+    is_argument = supply.text.isidentifier()
+    function = supply.holder if supply.holder and is_argument else scope.outermost
+    if function.cls and (function.name == "__init__" or not is_argument):
+        owner = function.cls.name
+    else:
+        owner = f"{function.cls.name}.{function.name}" if function.cls else function.name
+    return f'{helper}({supply.text}, owner="{owner}", required={listed(fields)})'

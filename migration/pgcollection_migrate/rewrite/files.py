@@ -32,14 +32,23 @@ class Rewriter:
                 self._passes[item.use.scope.module].append(item)
 
     @cached_property
-    def modules(self) -> list[Module]:
+    def _modules(self) -> list[Module]:
         plan = self.plan
         holders = [*plan.gaining, *(store.holder for store in plan.stores)]
         holders += [fallback.read.scope for fallback in plan.widened]
         touched = {*self._fixes, *self._passes, *(holder.module for holder in holders)}
         return sorted(touched & plan.decider.editable, key=lambda module: module.path)
 
-    def rewrite(self, module: Module) -> Module:
+    def rewrite_all(self) -> tuple[list[Module], list[FileError]]:
+        results, errors = [], []
+        for module in self._modules:
+            try:
+                results.append(self._rewrite(module))
+            except FileError as error:
+                errors.append(error)
+        return results, errors
+
+    def _rewrite(self, module: Module) -> Module:
         """The file as it will be, parsed again to be sure of it."""
         editor = Editor(module)
         self._edit(editor)
@@ -65,12 +74,12 @@ class Rewriter:
             if item.use.call and item.argument:
                 editor.append_argument(item.use.call, item.argument)
         shims = Shims(editor, imports, plan)
-        bodies: dict[Scope, list[UseCollection]] = defaultdict(list)
+        bodies: dict[tuple[Scope, str], list[UseCollection]] = defaultdict(list)
         for fix in self._fixes[module]:
             if isinstance(fix, UseGroup):
                 use_group(editor, imports, fix, fix.group)
             elif isinstance(fix, UseCollection):
-                bodies[fix.read.scope.named].append(fix)
+                bodies[fix.read.scope.named, fix.supply.text].append(fix)
         for fixes in bodies.values():
             Body(editor, imports, shims, plan, fixes).rewrite(self._barriers.within)
         shims.finish()
@@ -96,9 +105,15 @@ class Rewriter:
 
     @cached_property
     def _line_length(self) -> int:
-        """The configured limit, or else the usual one that nearly all of these lines keep to."""
+        """The configured limit, or else the usual one that the project seems to keep to."""
         if self._given_line_length:
             return self._given_line_length
-        lengths = sorted(len(line) for module in self.modules for line in module.data.splitlines())
-        usual = lengths[len(lengths) * 99 // 100]
-        return next((limit for limit in (88, 100) if usual <= limit), 120)
+        longest = sorted(_long_line(module) for module in self._modules)
+        typical = longest[len(longest) * 2 // 3]
+        return next((limit for limit in (88, 100) if typical <= limit), 120)
+
+
+def _long_line(module: Module) -> int:
+    """The length that all but the odd line keeps within."""
+    lengths = sorted(map(len, module.data.splitlines()))
+    return lengths[len(lengths) * 99 // 100]

@@ -8,12 +8,13 @@ import re
 import sys
 from collections import defaultdict
 
-from pgcollection_migrate.analysis.project import COLLECTION, RESOLVE, External, Project
+from pgcollection_migrate.analysis.import_order import is_first_import
+from pgcollection_migrate.analysis.project import COLLECTION, RESOLVE, External, Project, Value
 from pgcollection_migrate.analysis.reads import Read
 from pgcollection_migrate.rewrite.editor import Editor
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.nodes import docstring, dotted
-from pgcollection_migrate.syntax.scopes import Binding, Scope
+from pgcollection_migrate.syntax.scopes import Binding, Module, Scope
 from pgcollection_migrate.syntax.source import first_line, last_line
 
 _Import = ast.Import | ast.ImportFrom
@@ -31,14 +32,14 @@ class Imports:
         #: For each use of the helper, the function-level import that the old read came through.
         self._helper_beside: list[ast.stmt | None] = []
         self._dropped: list[ast.Name] = []
+        self._is_annotating = False
         self._leading = self._leading_imports()
         self._is_in_megatron_core = "/megatron/core/" in self.module.path.as_posix()
 
     def helper(self, read: Read, *, at_top: bool = False) -> str:
         """The helper's name, for a call at the read or, ``at_top``, outside its blocks."""
-        if not read.scope.lookup(RESOLVE, read.node):
-            root = _root(read.node)
-            bindings = read.scope.lookup(root.id, root) if root else []
+        if not self._is_bound(RESOLVE, read):
+            bindings = self._imports_behind(read.node)
             statement = self.module.statement(bindings[0].node) if len(bindings) == 1 else None
             local = isinstance(statement, _Import) and bindings[0].scope.is_function
             if local and statement and at_top:
@@ -50,7 +51,8 @@ class Imports:
     def distributed(self, read: Read) -> str:
         """How ``torch.distributed`` is spelt here."""
         for name, meaning in (("dist", "torch.distributed"), ("torch", "torch")):
-            if self.project.named(read.scope, name, read.node) == External(meaning):
+            meant = self.project.named(read.scope, name, read.node) == External(meaning)
+            if meant and self._is_bound(name, read):
                 return "dist" if name == "dist" else "torch.distributed"
         if not read.scope.lookup("torch"):
             self._wanted.add("import torch")
@@ -68,6 +70,7 @@ class Imports:
             self._wanted.add(f"from {_TYPE_MODULE} import {_TYPE}")
         else:
             return None
+        self._is_annotating = True
         return f"Optional[{_TYPE}]" if "Optional" in bindings else f"{_TYPE} | None"
 
     def drop(self, read: Read) -> None:
@@ -92,6 +95,23 @@ class Imports:
         anchors = [self._add(line) for line in sorted(self._wanted, key=_order)]
         gone = [item for item, bindings in unused.items() if self._remove(item, bindings)]
         self._delete(gone, anchors)
+
+    def _is_bound(self, name: str, read: Read) -> bool:
+        module = self.module
+        statements = (module.statement(item.node) for item in read.scope.lookup(name, read.node))
+        return any(
+            flow.precedes(module, statement, read.node)
+            or module.parent(statement) is module.tree
+            or isinstance(module.parent(statement), ast.Try)
+            for statement in statements
+        )
+
+    def _imports_behind(self, node: ast.expr) -> list[Binding]:
+        root = _root(node)
+        bindings = self.module.scope_of(root).lookup(root.id, root) if root else []
+        aliased = bindings[0].value if len(bindings) == 1 else None  # ``state = mpu``
+        earlier = aliased and self.module.end(aliased) < self.module.start(node)
+        return self._imports_behind(aliased) if aliased and earlier else bindings
 
     def _imports_megatron(self) -> bool:
         return any(_module_name(item).startswith("megatron.core") for item in self._leading)
@@ -123,6 +143,9 @@ class Imports:
         for statement in self._first_run():
             sections[self._section(statement)].append(statement)
         if peers := sections[_THIRD_PARTY]:
+            pairs = itertools.pairwise(peers)  # Later paragraphs are sections of the project's own.
+            breaks = (b for a, b in pairs if not module.line(last_line(a) + 1).strip())
+            peers = peers[: peers.index(end) if (end := next(breaks, None)) else None]
             earlier = [item for item in peers if _order(module.text(item)) < _order(line)]
             if earlier:
                 editor.insert(module.line_start(last_line(earlier[-1]) + 1), f"{line}\n")
@@ -165,10 +188,14 @@ class Imports:
                     continue
                 if isinstance(binding.node, ast.alias):
                     unused[statement].append(binding)
-                elif binding.scope.is_function and dotted(binding.value):
-                    if isinstance(statement, ast.Assign) and statement.targets == [binding.node]:
-                        unused[statement].append(binding)
-                        self._dropped += filter(None, [_root(statement.value)])
+                elif (
+                    binding.scope.is_function
+                    and isinstance(statement, ast.Assign)
+                    and statement.targets == [binding.node]
+                    and dotted(statement.value)
+                ):
+                    unused[statement].append(binding)
+                    self._dropped += filter(None, [_root(statement.value)])
         return unused
 
     def _is_used(self, name: str, binding: Binding) -> bool:
@@ -179,25 +206,31 @@ class Imports:
                 return True
         if binding.scope.parent:
             return False
+        if name == _TYPE and self._is_annotating:
+            return True
+        if re.search(r"noqa(:.*F401|\s*$)", module.line(module.statement(binding.node).lineno)):
+            return True
         exported = module.path.stem == "__init__" or re.search(
-            rf"""["']{name}["']|\b{name} as {name}\b""".encode(), module.data
+            rf"""["'](Optional\[)?{name}(]| \| None)?["']|\b{name} as {name}\b""".encode(),
+            module.data,
         )
         return bool(exported) or self._is_imported_elsewhere(name)
 
     def _is_imported_elsewhere(self, name: str) -> bool:
         own = self.module.path.with_suffix("")
         for other in self.project.mentioning(own.name.encode()):
-            if other is self.module or not self.project.parses(other):
-                continue
-            lines = other.lines_with([name.encode(), own.name.encode()])
-            for node in other.walk(other.tree, lines) if other.mentions(name) else ():
-                if isinstance(node, ast.ImportFrom) and self.project.origin(other, node) == own:
-                    if any(alias.name in (name, "*") for alias in node.names):
-                        return True
-                elif getattr(node, "attr", None) == name and isinstance(node, ast.Attribute):
-                    if self.project.resolve(other, node.value) == own:
-                        return True
+            if other is not self.module and other.mentions(name) and self.project.parses(other):
+                nodes = other.walk(other.tree, other.lines_with([name.encode(), own.name.encode()]))
+                if any(self._taken_from(other, node, name) == own for node in nodes):
+                    return True
         return False
+
+    def _taken_from(self, module: Module, node: ast.AST, name: str) -> Value:
+        if isinstance(node, ast.ImportFrom) and {name, "*"} & {item.name for item in node.names}:
+            return self.project.origin(module, node)
+        if isinstance(node, ast.Attribute) and node.attr == name:
+            return self.project.resolve(module, node.value)
+        return None
 
     def _remove(self, statement: ast.stmt, bindings: list[Binding]) -> bool:
         """Take names out of a statement. Tell whether all of its lines should go instead."""
@@ -206,9 +239,11 @@ class Imports:
         gone = {binding.node for binding in bindings}
         kept = [alias for alias in aliases if alias not in gone]
         last = last_line(statement)
-        if kept:
+        scope = bindings[0].scope
+        sets_order = not scope.parent and is_first_import(self.project, module, statement)
+        if kept and not sets_order:
             self._remove_aliases(aliases, kept)
-        elif _may_be_probe(bindings[0].scope, statement):
+        elif sets_order or _may_be_probe(scope, statement):
             if "noqa" not in module.line(statement.lineno):
                 editor.insert(editor.line_end(statement.lineno), "  # noqa: F401")
         elif not module.begins_line(statement) or ";" in module.line(last).partition("#")[0]:

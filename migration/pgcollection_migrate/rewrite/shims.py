@@ -78,20 +78,20 @@ class Shims:
                     fallback.call, fitted(self.module, fallback.call, text, Binds.BOOLEAN)
                 )
             elif fix:
-                self._to_helper(fallback, fix.supply.text, held + added, fix.idiom or fallback.call)
+                self._to_helper(fallback, fix.supply, held + added, fix.idiom or fallback.call)
             elif added and fallback.listing and fallback.fields is not None:
                 if fallback.read.rule is Rule.FALLBACK:
                     self.editor.replace(fallback.listing, listed(held + added))
                 elif fallback.can_be_helper:  # The shim does not know every field on every release.
-                    self._to_helper(fallback, "None", held + added, fallback.call)
+                    self._to_helper(fallback, Supply("None"), held + added, fallback.call)
 
-    def _to_helper(self, fallback: Fallback, source: str, fields: list[str], node: ast.AST) -> None:
+    def _to_helper(
+        self, fallback: Fallback, supply: Supply, fields: list[str], node: ast.AST
+    ) -> None:
         read, module = fallback.read, self.module
-        text = helper_call(self.imports.helper(read), source, read.scope, fields)
+        text = helper_call(self.imports.helper(read), supply, read.scope, fields)
         self.imports.drop(read)
         if isinstance(node, ast.If):
-            comments = re.findall(r"#[^\r\n]*", module.text(node))
-            lines = [*comments, f"{fallback.variable} = {text}"]
-            self.editor.replace(node, f"\n{module.indent(node.lineno)}".join(lines))
+            self.editor.replace(node, f"{fallback.variable} = {text}")
         elif isinstance(node, ast.expr):
             self.editor.replace(node, fitted(module, node, text, Binds.ATOM))

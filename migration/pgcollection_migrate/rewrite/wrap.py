@@ -12,6 +12,7 @@ _STRING = (
     r"|'(?:[^'\\\n]|\\.)*+'"
 )
 _OPAQUE = re.compile(rf"{_STRING}|#[^\r\n]*", re.DOTALL)
+_CLOSES = re.compile(r"\s*\)")
 _LINES = re.compile(r"([^\r\n]*)(\r\n|\r|\n|\Z)")
 #: Where a line may break inside brackets, loosest first. The break replaces the matched space.
 _DELIMITERS = [
@@ -28,31 +29,40 @@ _STATEMENT = re.compile(r"((?:return|if|elif|while) |[\w.\[\]\"', ]+ [-+*/]*= )(
 
 
 def wrap(text: str, original: str, limit: int, step: str) -> str:
-    old = {line for line, _ in _LINES.findall(original)}
+    old = set(original.splitlines())
     masked = _OPAQUE.sub(_mask, text)
     pieces, depth, counted = [], 0, 0
     newline = next((end for _, end in _LINES.findall(text[:4096]) if end), "\n")
     for match in _LINES.finditer(text):
         line, (start, end) = match[1], match.span(1)
-        shape = masked[start:end]
-        joined = "\0" in masked[max(start - 1, 0) : end + 1] or "\\" in masked[start - 3 : end]
-        if len(line) > limit and line not in old and not joined:
+        if len(line) > limit and line not in old and not _is_joined(masked, start, end):
+            shape = masked[start:end]
             depth += _balance(masked[counted:start])
             counted = start
             width = len(shape.partition("#")[0].rstrip())
             indent = line[: len(line) - len(line.lstrip())]
             code = _Code(line[len(indent) : width], shape[len(indent) : width])
-            line = (
-                newline.join(_Splitter(limit, step).lines(code, indent, depth > 0)) + line[width:]
-            )
+            if depth and len(indent + code.text) > limit and _CLOSES.match(masked, end):
+                code = code.with_trailing_comma()
+            lines = _Splitter(limit, step).lines(code, indent, depth > 0)
+            line = newline.join(lines) + line[width:]
         pieces += [line, match[2]]
     return "".join(pieces)
+
+
+def comments(code: str) -> list[str]:
+    return [text for text in _OPAQUE.findall(code) if text[0] == "#"]
 
 
 def _mask(match: re.Match[str]) -> str:
     """Blank a string or a comment. NULs mark a string of several lines, which must not break."""
     text = match[0]
     return "#" * len(text) if text[0] == "#" else ("\0" if "\n" in text else "_") * len(text)
+
+
+def _is_joined(masked: str, start: int, end: int) -> bool:
+    """Whether a line is part of a string of several lines, or tied to another by a backslash."""
+    return "\0" in masked[start : end + 1] or "\\" in masked[max(start - 3, 0) : end]
 
 
 def _balance(shape: str) -> int:
@@ -68,8 +78,11 @@ class _Code:
     def __getitem__(self, part: slice) -> _Code:
         return _Code(self.text[part], self.shape[part])
 
-    def __add__(self, text: str) -> _Code:
-        return _Code(self.text + text, self.shape + text)
+    def with_trailing_comma(self) -> _Code:
+        """For a list of items that is about to be broken into one a line."""
+        parts = self.parts()
+        comma = "," * (parts[0].text.endswith(",") and not self.text.endswith(","))
+        return _Code(self.text + comma, self.shape + comma)
 
     def pairs(self) -> Iterator[tuple[int, int]]:
         """The outermost brackets that open and close within it."""
@@ -114,10 +127,11 @@ class _Splitter:
                 return self._parenthesised(code, named, indent)
             if len(parts) > 1:
                 return [line for part in parts for line in self.lines(part, indent, True)]
-        elif (statement := _STATEMENT.fullmatch(code.shape)) and not re.search(
-            r"[][(){};]|: ", code[statement.start(2) : statement.end(2)].outline()
-        ):
-            if len(code[statement.start(2) : statement.end(2)].parts()) > 1:
+        elif statement := _STATEMENT.fullmatch(code.shape):
+            value = code[statement.start(2) : statement.end(2)]
+            ends_in_call = len(value.parts()) == 2 and value.text.endswith("])")
+            whole = not re.search(r"[][(){};]|: ", value.outline())
+            if whole and len(value.parts()) > 1 and not ends_in_call:
                 return self._parenthesised(code, statement, indent)
         return self._opened(code, indent)
 
@@ -132,8 +146,7 @@ class _Splitter:
         is_signature = code.text.startswith(("def ", "async def "))
         start, end = pairs[0] if is_signature else max(pairs, key=lambda pair: pair[1] - pair[0])
         body, inner = code[start + 1 : end], indent + self.step
-        parts = body.parts()
-        if len(inner + body.text) > self.limit and parts[0].text.endswith(","):
-            body += "" if body.text.endswith(",") else ","
+        if len(inner + body.text) > self.limit:
+            body = body.with_trailing_comma()
         head, tail = code[: start + 1], code[end:]
         return [indent + head.text, *self.lines(body, inner, True), indent + tail.text]

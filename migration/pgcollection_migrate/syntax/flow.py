@@ -11,6 +11,7 @@ from pgcollection_migrate.syntax.source import Placed, Source
 #: A test, and the truth value that it is known to have had.
 Condition = tuple[ast.expr, bool]
 
+_BLOCKS = ("body", "orelse", "finalbody")
 _JUMPS = ast.Return | ast.Raise | ast.Continue | ast.Break
 _CONSUMERS = frozenset(
     {"all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple"}
@@ -29,8 +30,8 @@ def blocks(node: ast.AST) -> list[list[ast.stmt]]:
 
 def block_of(source: Source, statement: ast.stmt) -> list[ast.stmt]:
     parent = source.parent(statement)
-    candidates = (getattr(parent, name, ()) for name in ("body", "orelse", "finalbody"))
-    return next(block for block in candidates if block and _holds(block, statement))
+    candidates: list[list[ast.stmt]] = [getattr(parent, name, []) for name in _BLOCKS]
+    return next(block for block in candidates if _holds(block, statement))
 
 
 def _holds(block: list[ast.stmt], statement: ast.AST) -> bool:

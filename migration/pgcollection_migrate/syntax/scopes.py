@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
@@ -18,7 +19,7 @@ from pgcollection_migrate.syntax.nodes import (
     parameters,
     positional,
 )
-from pgcollection_migrate.syntax.source import Source, last_line
+from pgcollection_migrate.syntax.source import Source
 
 _OPENS_SCOPE = Function | ast.ClassDef | ast.Lambda | Comprehension
 
@@ -57,6 +58,21 @@ class Module(Source):
                 return self.scope(parent)
             below = child
         return self.top
+
+    @cached_property
+    def assignment_expressions(self) -> list[ast.NamedExpr]:
+        lines = [self.line_of(match.start()) for match in re.finditer(rb":=", self.data)]
+        return [node for node in self.walk(self.tree, lines) if isinstance(node, ast.NamedExpr)]
+
+    @cached_property
+    def bound_as_global(self) -> dict[str, list[Binding]]:
+        """What functions bind to the names that they declare ``global``."""
+        found = defaultdict(list)
+        lines = [self.line_of(match.end()) for match in re.finditer(rb"\n[ \t]+global ", self.data)]
+        for node in self.walk(self.tree, lines):
+            for name in node.names if isinstance(node, ast.Global) else ():
+                found[name] += self.scope_of(node).bindings[name][1:]
+        return dict(found)
 
     def uses(self, name: str, root: ast.AST | None = None) -> list[ast.Name]:
         """Every occurrence of a bare name, whatever it is bound to."""
@@ -177,20 +193,11 @@ class Scope:
             for generator in node.generators:
                 yield from _assigned(generator.target, None)
         for statement in self.statements:
-            yield from _bound_by(statement)
-        for named in self.module.walk(node, self._walrus_lines) if self._walrus_lines else ():
-            if isinstance(named, ast.NamedExpr) and self.module.scope_of(named).named is self:
+            if not isinstance(statement, ast.Expr | ast.If | ast.Return):
+                yield from _bound_by(statement)
+        for named in self.module.assignment_expressions:
+            if self.module.scope_of(named).named is self:
                 yield named.target.id, named.target, named.value
-
-    @cached_property
-    def _walrus_lines(self) -> list[int]:
-        module = self.module
-        if b":=" not in module.data:
-            return []
-        lines = module.data.splitlines()
-        last = last_line(self.definition) if self.name else len(lines)
-        span = range(getattr(self.node, "lineno", 1), last + 1)
-        return [line for line in span if b":=" in lines[line - 1]]
 
     def parameter(self, name: str) -> ast.arg | None:
         first = self.bindings.get(name, [None])[0]
@@ -207,6 +214,8 @@ class Scope:
             if scope.is_class and scope is not self:
                 continue
             bindings = scope.bindings.get(name, [])
+            if scope.parent is None:
+                shared = self.module.bound_as_global.get(name, [])
             if any(isinstance(item.node, ast.Global | ast.Nonlocal) for item in bindings):
                 shared += bindings[1:]
             elif bindings:

@@ -7,6 +7,7 @@ import bisect
 import io
 import itertools
 import re
+import sys
 import tokenize
 import warnings
 from collections.abc import Iterable, Iterator
@@ -31,6 +32,8 @@ class Source:
         self.data = data
         self.encoding = encoding
         self._parents: dict[ast.AST, ast.AST] = {}
+        self._children: dict[ast.AST, list[tuple[int, int, ast.AST]]] = {}
+        self._offsets: dict[bytes, list[int]] = {}
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -55,9 +58,14 @@ class Source:
 
     @cached_property
     def tree(self) -> ast.Module:
-        return self.parse()
+        return self._parse()
 
-    def parse(self) -> ast.Module:
+    def check_syntax(self) -> None:
+        """Raise unless it parses. The tree is not kept: all of a project's would take gigabytes."""
+        if "tree" not in vars(self):
+            self._parse()
+
+    def _parse(self) -> ast.Module:
         try:
             with warnings.catch_warnings(action="ignore"):  # the user's invalid escapes
                 return ast.parse(self.data.decode())
@@ -77,41 +85,57 @@ class Source:
     def mentions(self, word: str) -> bool:
         return word.encode() in self.words
 
+    def find(self, word: bytes) -> list[int]:
+        """The offsets at which a whole word stands."""
+        if word not in self._offsets:
+            data, found = self.data, []
+            start = data.find(word) if word in self.words else -1
+            while start >= 0:
+                end = start + len(word)
+                if (
+                    not (data[start - 1 : start] + data[end : end + 1])
+                    .translate(_WORDS_ONLY)
+                    .strip()
+                ):
+                    found.append(start)
+                start = data.find(word, end)
+            self._offsets[word] = found
+        return self._offsets[word]
+
     def lines_with(self, words: Iterable[bytes]) -> list[int]:
-        found = set()
-        for word in self.words.intersection(words):
-            for match in re.finditer(word + rb"\b", self.data):
-                if not self.data[match.start() - 1 : match.start()].translate(_WORDS_ONLY).strip():
-                    found.add(self.line_of(match.start()))
-        return sorted(found)
+        present = self.words.intersection(words)
+        return sorted({self.line_of(offset) for word in present for offset in self.find(word)})
 
     def walk(self, root: ast.AST, lines: list[int] | None = None) -> Iterator[ast.AST]:
         """The nodes under ``root``; with ``lines``, only those that touch one of them."""
-        stack = [root]
+        stack = [root] if lines is None or lines else []
         while stack:
             node = stack.pop()
             yield node
-            for child in reversed(self.children(node)):
-                if lines is None or _touches(child, lines):
+            children = self._children.get(node)
+            for first, last, child in self._link(node) if children is None else children:
+                if lines is None or (
+                    (index := bisect.bisect_right(lines, last)) and lines[index - 1] >= first
+                ):
                     stack.append(child)
 
-    def children(self, node: ast.AST) -> list[ast.AST]:
-        found: list[ast.AST] = []
-        for field in node._fields:
+    def _link(self, node: ast.AST) -> list[tuple[int, int, ast.AST]]:
+        """Note a node's children, last first, with the lines that each spans."""
+        found: list[tuple[int, int, ast.AST]] = []
+        for field in () if isinstance(node, ast.Name | ast.Constant) else node._fields:
             value = getattr(node, field, None)
-            if isinstance(value, list):
-                found += [item for item in value if isinstance(item, ast.AST)]
-            elif isinstance(value, ast.AST) and field != "ctx":
-                found.append(value)
-        for child in found:
-            self._parents[child] = node
-        return found
+            for child in value if isinstance(value, list) else (value,):
+                if isinstance(child, ast.AST) and field != "ctx":
+                    self._parents[child] = node
+                    last = getattr(child, "end_lineno", 0)
+                    found.append((last and first_line(child), last or sys.maxsize, child))  # type: ignore[arg-type]
+        self._children[node] = found[::-1]
+        return self._children[node]
 
     def parent(self, node: ast.AST) -> ast.AST:
         if node not in self._parents:  # Links are made on demand: most of a file is never visited.
             line = getattr(node, "lineno", None)
-            for _ in self.walk(self.tree, [line] if line else None):
-                pass
+            any(found is node for found in self.walk(self.tree, [line] if line else None))
         return self._parents[node]
 
     def ancestry(self, node: ast.AST, top: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
@@ -177,11 +201,3 @@ def first_line(node: ast.stmt) -> int:
 
 def last_line(node: Placed) -> int:
     return node.end_lineno or node.lineno
-
-
-def _touches(node: ast.AST, lines: list[int]) -> bool:
-    last = getattr(node, "end_lineno", None)
-    if last is None:
-        return True
-    index = bisect.bisect_right(lines, last)
-    return index > 0 and lines[index - 1] >= first_line(node)  # type: ignore[arg-type]

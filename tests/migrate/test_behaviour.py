@@ -1,0 +1,425 @@
+"""Rewritten code does what it did when nothing is passed, and follows a collection that is."""
+
+import textwrap
+import traceback
+
+import pytest
+
+from migrate_oracle import Oracle
+from pgcollection.accessors import ACCESSORS
+from pgcollection.testing import run_on_ranks
+
+HEAD = """\
+import contextlib, copy, dataclasses, functools, pickle
+import torch
+from megatron.core import mpu
+from megatron.core.process_groups_config import ProcessGroupCollection
+"""
+TP = "mpu.get_tensor_model_parallel_world_size()"
+PP = "mpu.get_pipeline_model_parallel_world_size()"
+CP = "mpu.get_context_parallel_world_size()"
+CASES = {}
+
+
+def case(name, source, call="f(**given)", *, follows=True, **others):
+    files = {"m": source, **others}
+    for key, text in files.items():
+        text = textwrap.dedent(text).replace("TP()", TP).replace("PP()", PP).replace("CP()", CP)
+        files[key] = HEAD + text
+    CASES[name] = {f"{key}.py": text for key, text in files.items()}, call, follows
+
+
+_NOT_ON_EVERY_RELEASE = ("gtp", "dynamic", "hybrid", "modulo", "all_gather", "virtual", "all_ranks")
+_NOT_IN_THESE_GRIDS = ("gloo", "hierarchical", "get_inter_", "get_embedding", "get_position")
+for _name in ACCESSORS:
+    if not any(word in _name for word in _NOT_ON_EVERY_RELEASE + _NOT_IN_THESE_GRIDS):
+        _flag = "with_context_parallel=True" * ("amax" in _name or "tensor_and_data" in _name)
+        case(_name, f"def f():\n    return mpu.{_name}({_flag})")
+for _call in (
+    "get_data_parallel_group(True)",
+    "get_data_parallel_rank(with_context_parallel=True)",
+    "get_data_parallel_src_rank(with_context_parallel=True)",
+    "get_embedding_group(check_initialized=False)",
+    "get_tensor_model_parallel_group(check_initialized=False)",
+    "is_pipeline_last_stage(ignore_virtual=True)",
+):
+    case(_call, f"def f():\n    return mpu.{_call}")
+
+case("operator precedence", """
+    def f():
+        return (
+            not mpu.is_pipeline_last_stage(), mpu.is_pipeline_first_stage() + 1, -CP() ** 2,
+            mpu.is_pipeline_last_stage() is True, 1 if mpu.is_pipeline_first_stage() else 2,
+            f"{TP():>3} {mpu.is_pipeline_last_stage()!r} {CP()}",
+        )
+""")  # fmt: skip
+case("branches not taken", """
+    def f(x):
+        if x:
+            return TP()
+        elif x is None and PP():
+            return 1
+        while x:
+            PP()
+        for _ in range(x):
+            PP()
+        assert not x, TP()
+        return (x and TP(), TP() if x else 0, [PP() for _ in range(x)], 1 < x < TP(),
+                x and mpu.is_pipeline_last_stage(), f"{x and TP()}")
+""", "f(0, **given)")  # fmt: skip
+case("one-line suites", """
+    def g(): return TP()
+    def f(x=1):
+        if x: y = PP(); z = g()
+        a = 1; b = TP()
+        return y, z, a, b
+""")  # fmt: skip
+case("initialisation tests", """
+    def g():
+        if not mpu.model_parallel_is_initialized():
+            return -1
+        return PP()
+    def f():
+        size = TP() if mpu.is_initialized() else 1
+        if mpu.is_initialized() and CP() > 2:
+            size += 10
+        return size, g()
+""")  # fmt: skip
+case("errors as tests", """
+    def f():
+        try:
+            a = TP()
+        except AssertionError:
+            a = -1
+        try:
+            b = PP()
+        except Exception:
+            b = -2
+        with contextlib.suppress(AssertionError):
+            b += TP()
+        return a, b, CP() or 1
+""")  # fmt: skip
+case("error caught by a caller", """
+    def h(): return TP()
+    def g(): return h()
+    def f():
+        try:
+            return g()
+        except AssertionError:
+            return -1
+""")  # fmt: skip
+case("overrides", """
+    def g(): return TP(), mpu.is_pipeline_last_stage()
+    def f(overriding):
+        if overriding:
+            mpu.set_tensor_model_parallel_world_size(7)
+            mpu.set_pipeline_model_parallel_rank(0)
+        return g()
+""", "f(True, **given)", follows=False)  # fmt: skip
+case("late reads", """
+    def generate():
+        yield TP()
+        yield TP()
+    def make():
+        def closure():
+            return TP()
+        return closure, lambda: PP(), (TP() for _ in range(1)), generate()
+    def f(oracle, made):
+        closure, function, lazy, generator = made
+        first = next(generator)
+        with oracle.state("other"):
+            return first, closure(), function(), next(lazy), next(generator)
+""", "f(oracle, make(**given))")  # fmt: skip
+case("nothing is read until called", """
+    def make():
+        return lambda: PP()
+    class A:
+        def __init__(self): pass
+        def size(self): return TP()
+""", "[callable(make(**given)), bool(A(**given))]")  # fmt: skip
+case("grid replaced in between", """
+    def swap():
+        mpu._TENSOR_MODEL_PARALLEL_GROUP = mpu._CONTEXT_PARALLEL_GROUP
+    def indirect():
+        swap()
+    def f():
+        sizes = [TP()]
+        for _ in range(2):
+            sizes.append(mpu.get_tensor_model_parallel_group().size())
+            indirect()
+        return sizes, TP()
+""", follows=False)  # fmt: skip
+case("signatures", """
+    def a(x, /): return TP() + x
+    def b(*args): return PP() + sum(args)
+    def c(x, *, y=(1)): return a(x) + y
+    def d(x=2, **options): return b(x, *options.values()) + c(x, **{"y": 5})
+    def e(items): return sum(items) + TP()
+    async def unused(): return TP()
+    def f(): return d(3, z=4), e(i for i in range(3)), functools.partial(a, 1)(), d()
+""")  # fmt: skip
+case("across modules", """
+    import helpers as h
+    from helpers import inner as renamed
+    def f(): return h.outer(1), renamed(), TP()
+""", helpers="""
+    def inner(): return PP()
+    def outer(x): return inner() + CP() + x
+""")  # fmt: skip
+case("recursion", "def f(n=2): return TP() + (f(n - 1) if n else 0)")
+case("names already taken", """
+    groups = 5
+    def g(): return PP()
+    def f(pgs=3):
+        dist = torch = 1
+        return groups, pgs, g(), TP(), mpu.get_pipeline_model_parallel_first_rank(), dist, torch
+""")  # fmt: skip
+case("classes", """
+    from base import Base
+    class Middle(Base):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+        def setup(self): return CP() + TP()
+    class Bare(Middle):
+        @property
+        def depth(self): return PP()
+    class Old(Base):
+        def __init__(self):
+            Base.__init__(self, 1)
+    def f():
+        bare = Bare(3)
+        return bare.early, bare.depth, bare.size(), Old().size(), Base.static(), Bare.build()
+""", base="""
+    class Base(torch.nn.Module):
+        def __init__(self, x):
+            super().__init__()
+            self.x, self.early = x, self.setup()
+        def setup(self): return 0
+        def size(self): return self.x * TP()
+        @staticmethod
+        def static(): return PP()
+        @classmethod
+        def build(cls): return TP()
+""")  # fmt: skip
+case("class without __init__", """
+    class A:
+        def a(self): return TP()
+        def b(self): return self.a() + PP()
+    class B(A):
+        def __init__(self, x):
+            super().__init__()
+            self.x = x
+    class C(A):
+        def c(self): return PP()
+    def f(): return A().b(), B(1).b(), C().c()
+""")  # fmt: skip
+case("subclass that skips __init__", """
+    class A:
+        def __init__(self): self.x = 1
+        def size(self): return TP()
+    def f(): return type("B", (A,), {"__init__": lambda self: None})().size()
+""", follows=False)  # fmt: skip
+case("pickled and copied", """
+    class A:
+        def __init__(self): self.size = TP()
+        def depth(self): return PP()
+    def f():
+        a = A()
+        return TP(), pickle.loads(pickle.dumps(a)).depth(), copy.deepcopy(a).size
+""", follows=False)  # fmt: skip
+case("fallback is not stored in a copied object", """
+    class A:
+        def __init__(self): pass
+        def depth(self): return PP()
+    def f(pg_collection=None):
+        if pg_collection is None:
+            pg_collection = ProcessGroupCollection.use_mpu_process_groups(["dp"])
+        return pickle.loads(pickle.dumps(A())).depth(), pg_collection.dp.size()
+""", "f()", follows=False)  # fmt: skip
+case("dataclass, slots and mixin", """
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        x: int = 1
+        def _size(self): return TP()
+        def size(self): return self._size()
+    class Slotted:
+        __slots__ = ("x",)
+        def __init__(self): self.x = 1
+        def size(self): return PP()
+    class SizeMixin:
+        def size(self): return PP()
+    class Mixed(SizeMixin, dict):
+        pass
+    OBJECTS = Config(), Slotted(), Mixed(a=1)
+""", "[o.size(**given) for o in OBJECTS], dataclasses.astuple(Config())")  # fmt: skip
+case("overrides of a method", """
+    @dataclasses.dataclass
+    class A:
+        def _size(self): return TP()
+        def size(self): return self._size()
+    class B(A):
+        def _size(self): return 0
+    def f(): return A().size(), B().size()
+""", follows=False)  # fmt: skip
+case("decorators", """
+    def fixed(function):
+        return lambda x: function(x)
+    def passing(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            return function(*args, **kwargs)
+        return wrapper
+    @fixed
+    def a(x): return TP()
+    @functools.cache
+    def b(): return PP()
+    @passing
+    @torch.no_grad()
+    def c(): return TP()
+    def f(): return a(1), b(), c()
+""", follows=False)  # fmt: skip
+case("autograd", """
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, extra=2):
+            return x * TP() * extra
+        @staticmethod
+        def backward(ctx, grad):
+            return (grad * PP(), None)
+    class Shift(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + 1
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * TP()
+    def f():
+        x = torch.ones(1, requires_grad=True)
+        y = Shift.apply(Scale.apply(x)) + Scale.apply(x, 3)
+        y.backward()
+        return y.item(), x.grad.item()
+""")  # fmt: skip
+case("partial fallback grows", """
+    def inner(): return CP(), mpu.get_data_parallel_group()
+    def f(pg_collection=None):
+        if pg_collection is None:
+            pg_collection = ProcessGroupCollection.use_mpu_process_groups(required_pgs=["dp"])
+        return pg_collection.dp.size(), PP(), deeper()
+    def deeper(): return TP(), mpu.get_data_parallel_group()
+""")  # fmt: skip
+case("partial fallback is handed on", """
+    def inner(pg_collection): return pg_collection.dp.size(), PP()
+    def f(pg_collection=None):
+        pg_collection = pg_collection or ProcessGroupCollection.use_mpu_process_groups(["dp"])
+        return inner(pg_collection)
+""")  # fmt: skip
+case("fallback on an attribute", """
+    class A:
+        def __init__(self, pg_collection=None):
+            if pg_collection is None:
+                pg_collection = ProcessGroupCollection.use_mpu_process_groups(["dp"])
+            self.pg_collection = pg_collection
+        def sizes(self): return TP(), PP(), self.pg_collection.dp.size()
+""", "A(**given).sizes()")  # fmt: skip
+case("attribute set before the fallback", """
+    class A:
+        def __init__(self, pg_collection=None):
+            self.pg_collection = pg_collection
+            pg_collection = pg_collection or ProcessGroupCollection.use_mpu_process_groups(["dp"])
+        def size(self): return TP()
+""", "A(**given).size()")  # fmt: skip
+case("hand-built fallback", """
+    def f(pg_collection=None):
+        if pg_collection is None:
+            pg_collection = ProcessGroupCollection()
+            pg_collection.tp = mpu.get_tensor_model_parallel_group()
+        return pg_collection.tp
+""")  # fmt: skip
+case("fallback idioms", """
+    def a(pg_collection=None):
+        if pg_collection is not None:
+            size = pg_collection.tp.size()
+            depth = pg_collection.pp.size()
+        else:
+            size = TP()
+            depth = PP()
+        return size, depth
+    def b(pg_collection=None):
+        return pg_collection.tp if pg_collection else mpu.get_tensor_model_parallel_group()
+    def c(cp_group=None):
+        if cp_group is None:
+            cp_group = mpu.get_context_parallel_group()
+        return cp_group, mpu.get_context_parallel_rank()
+    def f(): return a(), b(), c()
+""")  # fmt: skip
+case("callee that was migrated by hand", """
+    def done(x, pg_collection=None):
+        return (pg_collection or ProcessGroupCollection.use_mpu_process_groups()).pp.size()
+    def older(pg_collection=None):
+        return pg_collection.cp.size() if pg_collection else CP()
+    def f(): return TP(), done(1), older()
+""")  # fmt: skip
+case("unguarded shim", """
+    def use(pg_collection): return pg_collection.pp.size()
+    def g():
+        pg_collection = ProcessGroupCollection.use_mpu_process_groups()
+        return use(pg_collection), TP()
+    def f(): return g(), ProcessGroupCollection.use_mpu_process_groups(["dp"]).dp
+""")  # fmt: skip
+case("collection sent through **kwargs", """
+    def inner(pg_collection=None): return pg_collection.pp.size() if pg_collection else PP()
+    def f(**kwargs): return TP(), inner(**kwargs)
+""")  # fmt: skip
+case("expert group under the dense name", """
+    class Layer:
+        def __init__(self, tp_group): self.tp_group = tp_group
+        def size(self): return TP()
+    def f(): return Layer(mpu.get_expert_model_parallel_group()).size()
+""")  # fmt: skip
+case("wrapper module", """
+    import state
+    def f():
+        return (state.get_data_parallel_world_size(), state.get_tensor_model_parallel_rank(),
+                state.is_pipeline_last_stage())
+""", state="""
+    def get_data_parallel_world_size(): return 100 * mpu.get_data_parallel_world_size()
+    def __getattr__(name):
+        if name == "forbidden":
+            raise AttributeError(name)
+        return getattr(mpu, name)
+""")  # fmt: skip
+
+
+def _run_all():
+    oracle, failures = Oracle(), {}
+    for name, (files, call, follows) in CASES.items():
+        for flags in ((), ("--unsafe-fixes",)):
+            try:
+                oracle.compare(files, call, *flags, follows=follows)
+            except Exception:
+                failures[name, bool(flags)] = traceback.format_exc()
+    return failures
+
+
+@pytest.fixture(scope="module")
+def failures():
+    return run_on_ranks(_run_all, 1, timeout=600)[0]
+
+
+#: These break, on purpose, an assumption that --unsafe-fixes states.
+BREAK_ASSUMPTIONS = {"overrides", "decorators", "fallback is not stored in a copied object"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_default_fixes(failures, name):
+    assert (name, False) not in failures, failures[name, False]
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in BREAK_ASSUMPTIONS])
+def test_unsafe_fixes(failures, name):
+    assert (name, True) not in failures, failures[name, True]
+
+
+@pytest.mark.parametrize("name", sorted(BREAK_ASSUMPTIONS))
+def test_the_assumptions_matter(failures, name):
+    assert (name, True) in failures
