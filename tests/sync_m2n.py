@@ -4,6 +4,7 @@
 signatures, its checks and its C structs, and replaces only the calls into the libraries.
 """
 
+import dataclasses
 import sys
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
@@ -13,6 +14,7 @@ from unittest.mock import Mock, create_autospec, patch
 import numpy as np
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 
 _CAPABLE = {"device_api_support": True, "n_lsa_teams": 2, "gin_type": 3, "railed_gin_type": 0}
 
@@ -117,6 +119,9 @@ def real_binding():
     communicator = create_autospec(core.Communicator, instance=True, spec_set=True)
     communicator.configure_mock(ptr=0xC0, **_CAPABLE)
     checked_reshard = m2n.Handle.reshard
+    # A CPU build of torch brings no libnccl to report on.
+    loaded = core.LibraryInfo(Version("2.30.7"), None, None)
+    versions = dataclasses.replace(core.get_version(), libnccl=loaded)
 
     def operand(tensor):
         mesh = tensor.mesh
@@ -136,6 +141,7 @@ def real_binding():
             _as_if_on_a_gpu(),
             patch.multiple(native, **stubs),
             patch.object(m2n.Handle, "reshard", reshard),
+            patch.object(core, "get_version", autospec=True, return_value=versions),
             patch.object(core, "get_unique_id", autospec=True, return_value=core.UniqueId()),
             patch.object(core.Communicator, "init", autospec=True, return_value=communicator),
         ):
