@@ -8,7 +8,7 @@ nothing. Waits and the creation of groups are no operators, so those are wrapped
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 from unittest.mock import patch
@@ -122,14 +122,23 @@ def observe(observer: Observer, stand_in: StandIn | None = None) -> Iterator[Non
         for name in OPERATORS:
             if hasattr(torch.ops.c10d, name):
                 kernel = _kernel(name, observer, stand_in, batches)
-                library.impl(name, kernel, "BackendSelect", with_keyset=True)
+                library.impl(name, _uncompiled(kernel), "BackendSelect", with_keyset=True)
         for owner, name, wrapper in (
             *_waits(observer),
             *_batches(observer, batches),
             *_creations(observer),
         ):
-            stack.enter_context(patch.object(owner, name, wrapper))
+            stack.enter_context(patch.object(owner, name, _uncompiled(wrapper)))
         yield
+
+
+def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile out of it. `torch.compiler.disable` would add a frame to every call."""
+    frames: Any = torch._C._dynamo.eval_frame
+    with suppress(AttributeError):  # Older torch tries to compile it, and gives up.
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def _kernel(

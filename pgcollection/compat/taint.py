@@ -47,9 +47,9 @@ def tracking(on_read: Reader) -> Iterator[None]:
         yield
 
 
-def values_of(tensor: torch.Tensor) -> list[Any]:
-    """Read a tensor without that counting as a read."""
-    return torch._C.TensorBase.tolist(tensor.reshape(-1))
+def peek(tensor: torch.Tensor) -> Any:
+    """A tensor's values as a flat array, without that counting as a read."""
+    return torch._C.TensorBase.numpy(tensor.detach().reshape(-1))
 
 
 class _Tracker(TorchDispatchMode):

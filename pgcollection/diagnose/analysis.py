@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from pgcollection.diagnose.faults import Fault, Part, describe
-from pgcollection.diagnose.model import NEW_GROUP, Call, Channel, Ending, Group, Trace
+from pgcollection.diagnose.model import NEW_GROUP, Call, Channel, Ending, Group, Trace, is_nccl
 from pgcollection.diagnose.replay import Replay
 from pgcollection.diagnose.stalls import (
     CREATION_REMEDY,
@@ -121,7 +121,7 @@ def _crossed_sends(traces: Sequence[Trace]) -> Iterator[Fault]:
 def _nccl_transfers(trace: Trace) -> dict[tuple[Group, int], list[Call]]:
     transfers: defaultdict[tuple[Group, int], list[Call]] = defaultdict(list)
     for call in trace.calls():
-        if call.peer is not None and "nccl" in call.group.backend:
+        if call.peer is not None and is_nccl(call.group.backend):
             transfers[call.group, call.peer].append(call)
     return transfers
 

@@ -16,7 +16,7 @@ from pgcollection.diagnose.findings import gather_findings, label
 from pgcollection.diagnose.model import Call, Ending, GroupTable, Trace, UnreadableError
 from pgcollection.diagnose.report import Report
 from pgcollection.diagnose.trace_reader import read_trace
-from pgcollection.diagnose.trace_writer import MAGIC
+from pgcollection.diagnose.trace_writer import MAGIC, trace_path
 from pgcollection.grid.ranges import name_ranks
 
 _TRACE_START = f'["{MAGIC}"'.encode()
@@ -139,8 +139,12 @@ def _one_job(contents: _Contents, world_size: int | None) -> tuple[list[Trace], 
     if contents.traces:
         if contents.dumps:
             contents.notes.append("The Flight Recorder dumps were passed over: traces tell more.")
-        newest = max(contents.traces, key=lambda path: _version(path)[1])
-        world_size = world_size or contents.traces[newest].world_size or 0
+        # A later job replaces the files of its own ranks, and every job has the lowest.
+        _, _, lowest = min(
+            (path != trace_path(path.parent, trace.rank), trace.rank, path)
+            for path, trace in contents.traces.items()
+        )
+        world_size = world_size or contents.traces[lowest].world_size or 0
         for path, trace in list(contents.traces.items()):
             if trace.world_size != world_size:
                 del contents.traces[path]
@@ -180,7 +184,7 @@ def _last_seen(traces: Sequence[Trace]) -> list[str]:
         return []
     lines = [f"  {name_ranks(ranks)}: {place}" for place, ranks in list(places.items())[:8]]
     headline = (
-        "The job did not finish, and no call is proven to be the cause. If it is stuck, look also "
-        "at the ranks' stacks, the GPUs and the network."
+        "No call is proven to cause a hang. If the job is stuck, look also at the ranks' stacks, "
+        "the GPUs and the network."
     )
     return ["\n".join([headline, *lines])]

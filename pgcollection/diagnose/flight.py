@@ -29,6 +29,7 @@ from pgcollection.diagnose.model import (
 )
 from pgcollection.diagnose.sites import site_of
 from pgcollection.diagnose.trace_reader import MALFORMED, checked, integers
+from pgcollection.grid.table import field_of_description
 
 _OPS = (  # The first that an entry's name contains, underscores apart.
     ("barrier", "barrier"),
@@ -47,6 +48,7 @@ _DTYPES = {
     "Char": "int8",
     "Byte": "uint8",
 }
+_AXES = ("tp", "cp", "dp", "dp_cp", "pp", "mp")
 _P2P = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
 
@@ -230,23 +232,27 @@ def world_size_of(dumps: Sequence[Dump]) -> int:
 
 
 def _add_absent_members(dumps: Sequence[Dump], users: dict[str, list[int]]) -> None:
-    """A rank that skips the first call on a Gloo group leaves no sign of being in it, but for one:
-    the dump lists the members of the newest group. Use that where it can be no other group's."""
-    by_rank = {dump.rank: dump for dump in dumps}
-    for name, ranks in users.items():
-        newest = by_rank[ranks[0]].members.get("", ())
-        description = by_rank[ranks[0]].descriptions[name]
-        if not name.isdecimal() or not set(ranks) < set(newest):
-            continue
-        peers = [by_rank[rank] for rank in newest if rank in by_rank]
-        stuck = all(by_rank[rank].entries[-1].group == name for rank in ranks)
-        others = {(n, d.descriptions[n]) for d in peers for n in d.backends if n != name}
-        rival = any(
-            (n.isdecimal() and int(n) > int(name)) or text == description != "undefined"
-            for n, text in others
-        )
-        if stuck and not rival and all(dump.members.get("") == newest for dump in peers):
-            users[name] = list(newest)
+    """A rank that skips the first call on a Gloo group leaves no sign of being in it.
+
+    If all known members end in that first call, the absent ones are those that have used no group
+    of that description, provided that it is clear which of them belongs to which group.
+    """
+    last = {dump.rank: dump.entries[-1] for dump in dumps if dump.entries}
+    stuck: defaultdict[str, list[str]] = defaultdict(list)
+    for dump in dumps:
+        entry = last.get(dump.rank)
+        if entry and dump.backends[entry.group] == "gloo" and users[entry.group][0] == dump.rank:
+            description = dump.descriptions[entry.group]
+            # Without a pending call, only an axis that every rank lies on is evidence enough.
+            expected = entry.pending or field_of_description(description) in _AXES
+            together = all(last[rank].group == entry.group for rank in users[entry.group])
+            if entry.number == 1 and expected and together:
+                stuck[description].append(entry.group)
+    for description, names in stuck.items():
+        absent = sorted(d.rank for d in dumps if description not in d.descriptions.values())
+        if len(names) in (1, len(absent)):
+            for index, name in enumerate(sorted(names, key=users.__getitem__)):
+                users[name] = sorted(users[name] + absent[index :: len(names)])
 
 
 def _trace(

@@ -42,6 +42,11 @@ class Group:
     backend: str
 
 
+def is_nccl(backend: str) -> bool:
+    """False for "cpu:gloo,cuda:nccl", where any one call may be Gloo's."""
+    return "nccl" in backend and "gloo" not in backend
+
+
 class GroupTable:
     """Ranks mean the same group when they agree on both its name and its members."""
 

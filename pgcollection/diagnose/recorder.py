@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from pgcollection.compat import c10d_calls
 from pgcollection.compat.c10d_calls import GroupFacts, LiveCall, StandIn
-from pgcollection.diagnose.model import POINT_TO_POINT, compact
+from pgcollection.diagnose.model import POINT_TO_POINT, compact, is_nccl
 from pgcollection.diagnose.sites import current_site, stack_key
 from pgcollection.diagnose.trace_writer import (
     DEFAULT_MAX_BYTES,
@@ -227,7 +227,7 @@ class _Recorder:
         self.writer.define(encode("group", fields))
         if self._rank in ranks:
             # NCCL ignores the tags of sends and receives.
-            tagged = "nccl" not in backend
+            tagged = not is_nccl(backend)
             self._groups[group.name] = _KnownGroup(self._group_count, ranks, tagged)
         self._group_count += 1
 

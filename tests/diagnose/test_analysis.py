@@ -72,6 +72,11 @@ def test_the_rank_that_raised_is_blamed_and_not_those_killed_after_it():
     assert (absent.ranks, absent.action) == ([3], "never joins; raises MemoryError")
 
 
+def test_a_rank_that_ends_inside_an_asynchronous_call_is_not_the_one_missing():
+    a, b = call(LOW, "recv", peer=0, blocking=False), call(WORLD, "recv", peer=1)
+    assert only_finding(job([], [a], [b])).sides[0].ranks == [0]
+
+
 def test_a_skipped_call_among_lookalikes_is_traced_to_where_the_lines_part():
     first, second = call(LOW, line=1), call(LOW, line=2)
     finding = only_finding(job([first, second], [second], ending=Ending.FINISHED))

@@ -70,7 +70,6 @@ def test_a_foreign_file_is_named_and_the_rest_analysed(traces, content, problem)
 def test_a_trace_of_an_earlier_larger_job_is_passed_over(traces):
     stale = traces / "rank-5.jsonl"
     stale.write_text('["pgcollection-trace",{"version":1,"rank":5,"world_size":8}]\n')
-    os.utime(stale, (0, 0))
     report = diagnose(traces)
     assert verdicts(report) == FAULT
     assert report["notes"][0].startswith("rank-5.jsonl is from a job of 8 ranks")

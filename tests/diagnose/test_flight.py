@@ -6,6 +6,7 @@ import pickle
 import shutil
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 import hang_cases
-from hang_tools import diagnose, kill_when, run_until_it_dies, sides, verdicts
+from hang_tools import DEADLINE, diagnose, kill_when, run_until_it_dies, sides, verdicts
+from pgcollection.testing import run_on_ranks
 
 NCCL = Path(__file__).parent / "data" / "nccl"
 VERDICTS = {
@@ -89,6 +91,24 @@ def test_loading_a_dump_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
     assert "nccl_trace_rank_3 is a pickle that asks for posix.mkdir" in report["notes"][0]
     assert verdicts(report) == VERDICTS["loss_vector"]
+
+
+def test_gloo_after_a_timeout_in_the_first_call_on_a_group(tmp_path, monkeypatch):
+    def rank():
+        me, description = dist.get_rank(), hang_cases.DESCRIPTIONS["pp"]
+        stages = [dist.new_group(ranks, group_desc=description) for ranks in ([0, 2], [1, 3])]
+        if me >= 2:
+            stages[me % 2].set_timeout(timedelta(seconds=0.5))
+            with pytest.raises(RuntimeError, match="Timed out"):
+                dist.all_reduce(torch.ones(15), group=stages[me % 2])
+        (tmp_path / f"dump_{me}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())
+        dist.barrier()
+
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "2000")
+    run_on_ranks(rank, 4, timeout=DEADLINE)
+    report = diagnose(tmp_path)
+    assert verdicts(report) == [("missing-rank", ["pp"])]
+    assert [ranks for ranks, _ in sides(report)] == [[0, 1], [2, 3]]
 
 
 @pytest.mark.parametrize("name", ["empty_tracker", "opposite_order", "healthy"])

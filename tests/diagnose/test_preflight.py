@@ -14,7 +14,7 @@ from torch.distributed import init_process_group
 init_process_group("nccl", device_id=torch.device("cuda", int(os.environ["LOCAL_RANK"])))
 rank, size = dist.get_rank(), dist.get_world_size()
 def unknowable():  # Too large to be passed on, so it is always made up.
-    values = torch.full((1000,), float(rank))
+    values = torch.full((300_000,), float(rank))
     dist.all_reduce(values)
     return values[0]
 """

@@ -18,10 +18,10 @@ from pgcollection.compat.c10d_calls import LiveCall, name_of
 from pgcollection.diagnose.model import Site
 from pgcollection.diagnose.sites import current_site
 
-# Decisions are made of integers and of a few floats, not of activations.
-_MAX_FLOATS = 256
+# Scripts decide by integers and a few floats. Activations must not use up the room for those.
+_FEW_FLOATS = 256
 _MAX_POST_BYTES = 1 << 20
-_MAX_BYTES_A_RANK = 8 << 20
+_ROOM = {"decisions": 8 << 20, "activations": 1 << 20}
 
 _COMBINE: dict[str | None, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "PRODUCT": torch.mul,
@@ -54,6 +54,7 @@ class Exchange:
 
     posts: Posts = field(default_factory=dict)
     real_receipts: int = 0
+    """Of small tensors. While these grow from round to round, another round can tell more."""
     made_up_receipts: int = 0
     reads: Counter[Site] = field(default_factory=Counter)
     """Where made-up values reached Python, and so could steer the script."""
@@ -65,14 +66,15 @@ class MadeUpValues:
         self.exchange = Exchange()
         self._others, self._varied = posts_by_rank, varied
         self._counts: Counter[tuple[object, ...]] = Counter()
-        self._posted_bytes = 0
+        self._room = dict(_ROOM)
+        self._latest: dict[object, torch.Tensor] = {}
         self._integers_read: set[int] = set()
         self._noise = torch.Generator().manual_seed(0)
 
     def on_read(self, tensor: torch.Tensor) -> None:
         self.exchange.reads[current_site()] += 1
         if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= 1 << 16:
-            self._integers_read.update(taint.values_of(tensor))
+            self._integers_read.update(taint.peek(tensor).tolist())
 
     def inspect(self, call: LiveCall) -> None:
         """Spot the splits of an MoE layer now, which spares every MoE job a second run."""
@@ -96,11 +98,23 @@ class MadeUpValues:
         if sent and count > 1:
             self._post(key, sent, real)
         own = sent[me if len(sent) > 1 else 0] if sent else []
+        if call.op in ("send", "recv"):
+            own = self._remember_shapes(call, own or outputs)
         for targets, senders in _deliveries(call, inputs, outputs):
             received = [
                 (own, real) if s == me else self._fetch(call, key, s, targets) for s in senders
             ]
             self._deliver(targets, received, own, call.reduction, own_only=senders == [me])
+
+    def _remember_shapes(self, call: LiveCall, parcel: Parcel) -> Parcel:
+        """Stages send shapes ahead of tensors. The last one sent on is a good guess at the next."""
+        tensor = parcel[0]
+        if tensor.is_floating_point() or tensor.numel() > _FEW_FLOATS:
+            return []
+        kind = name_of(call.group), tensor.dtype, tensor.shape
+        if call.op == "send":
+            self._latest[kind] = tensor.clone()
+        return [self._latest[kind]] if kind in self._latest else []
 
     def _key(self, call: LiveCall) -> tuple[object, ...]:
         channel: tuple[object, ...] = (name_of(call.group),)
@@ -114,11 +128,10 @@ class MadeUpValues:
         tensors = [tensor for parcel in parcels for tensor in parcel]
         size = sum(tensor.nbytes for tensor in tensors)
         floats = sum(tensor.numel() for tensor in parcels[0] if tensor.is_floating_point())
-        if floats > _MAX_FLOATS or size > min(
-            _MAX_POST_BYTES, _MAX_BYTES_A_RANK - self._posted_bytes
-        ):
+        purpose = "decisions" if floats <= _FEW_FLOATS else "activations"
+        if size > min(_MAX_POST_BYTES, self._room[purpose]) or (floats > _FEW_FLOATS and not real):
             return
-        self._posted_bytes += size
+        self._room[purpose] -= size
         content = [[_to_bytes(tensor) for tensor in parcel] for parcel in parcels]
         self.exchange.posts[key] = Post(content, str(tensors[0].dtype), real)
 
@@ -146,7 +159,7 @@ class MadeUpValues:
         own_only: bool,
     ) -> None:
         real = all(is_real for _, is_real in received)
-        self.exchange.real_receipts += real
+        self.exchange.real_receipts += real and targets[0].numel() <= _FEW_FLOATS
         self.exchange.made_up_receipts += not real
         for index, target in enumerate(targets):
             # A missing member is taken to have sent what this one did.
@@ -231,7 +244,8 @@ def _vary(value: torch.Tensor) -> torch.Tensor:
 
 
 def _to_bytes(tensor: torch.Tensor) -> bytes:
-    return bytes(taint.values_of(tensor.reshape(-1).contiguous().view(torch.uint8)))
+    content: bytes = taint.peek(tensor.reshape(-1).contiguous().view(torch.uint8)).tobytes()
+    return content
 
 
 def _from_bytes(content: bytes, like: torch.Tensor) -> torch.Tensor:
