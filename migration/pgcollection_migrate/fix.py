@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import difflib
+import re
 import sys
 from collections import Counter
 from pathlib import Path
@@ -21,10 +23,12 @@ from pgcollection_migrate.report import count
 from pgcollection_migrate.rewrite.files import Rewriter
 from pgcollection_migrate.settings import Settings
 from pgcollection_migrate.storage import write_atomically
+from pgcollection_migrate.syntax.nodes import last_name
 from pgcollection_migrate.syntax.scopes import Module
 
 #: One rewrite can make another possible, as a longer fallback does. Two rounds are usual.
 _MAX_ROUNDS = 8
+_OWNER = re.compile(rb"""owner=["'](\w+\.)?\Z""")
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -50,7 +54,7 @@ class Outcome:
     left_calls: list[Remark] = dataclasses.field(default_factory=list)
 
 
-def migrate(workspace: Workspace, settings: Settings) -> Outcome:
+def migrate(workspace: Workspace, settings: Settings, *, diff: bool) -> Outcome:
     """Work out the new content of every file. Nothing is written."""
     project, outcome = workspace.project, Outcome()
     editable = {module.path for module in workspace.targets}
@@ -66,6 +70,8 @@ def migrate(workspace: Workspace, settings: Settings) -> Outcome:
             editable -= {error.path for error in errors}
             continue
         changed = {new.path: new for new in results if new.data != project.modules[new.path].data}
+        if not (diff and outcome.files):  # With --diff, only the first round's places are real.
+            _remark(outcome, plan, {} if diff else changed)
         _record(outcome, plan, changed)
         if not changed:
             break
@@ -80,46 +86,42 @@ def migrate(workspace: Workspace, settings: Settings) -> Outcome:
 
 def _record(outcome: Outcome, plan: Plan, changed: dict[Path, Module]) -> None:
     for path, new in changed.items():
-        old = (
-            outcome.files[path][0] if path in outcome.files else plan.decider.project.modules[path]
-        )
+        old, _ = outcome.files.get(path, (plan.decider.project.modules[path], None))
         outcome.files[path] = old, new
     for fix in plan.fixes if changed else ():
         outcome.fixed += not fix.read.guarded
         outcome.fallbacks += fix.read.guarded
         if isinstance(fix, UseCollection) and fix.keep:
             outcome.kept[fix.keep] += 1
+
+
+def _remark(outcome: Outcome, plan: Plan, written: dict[Path, Module]) -> None:
+    """List what the plan leaves, at its place in the files as they will be on disk."""
     outcome.left = [
-        Remark(
-            read.module.path, *read.place, f"{read.rule.value} `{read.accessor}` is left", reason
-        )
-        for read, reason in plan.left.items()
+        Remark(read.module.path, *read.place, f"{read.rule.value} `{read.accessor}` is left", why)
+        for read, why in plan.left.items()
         if not read.guarded
     ]
-    for use, reason in plan.left_calls.items():
-        module, name = use.scope.module, use.callee.qualname.removesuffix(".__init__")
-        place = module.place(module.start(use.node))
-        outcome.left_calls.append(
-            Remark(module.path, *place, f"`{name}` gets no collection", reason)
-        )
-    outcome.left_calls = [_moved(remark, plan, changed) for remark in outcome.left_calls]
+    for use, why in plan.left_calls.items():
+        old, name = use.scope.module, use.callee.qualname.removesuffix(".__init__")
+        place = _follow(last_name(use.node), old.end(use.node), old, written.get(old.path, old))
+        outcome.left_calls.append(Remark(old.path, *place, f"`{name}` gets no collection", why))
 
 
-def _moved(remark: Remark, plan: Plan, changed: dict[Path, Module]) -> Remark:
-    """The remark at its line in the rewritten file."""
-    if remark.path not in changed:
-        return remark
-    old, new = plan.decider.project.modules[remark.path], changed[remark.path]
-    before, after = old.data.splitlines(), new.data.splitlines()
-    text = before[remark.line - 1]
-    lines = [number for number, line in enumerate(after, 1) if line == text]
-    earlier = before[: remark.line - 1].count(text)
-    return dataclasses.replace(remark, line=lines[earlier]) if earlier < len(lines) else remark
+def _follow(name: str, end: int, old: Module, new: Module) -> tuple[int, int]:
+    """A rewrite neither adds nor drops a mention of a callee, except as a quoted ``owner``."""
+    word = name.encode()
+    before, after = (
+        [at for at in module.find(word) if not _OWNER.search(module.data, max(at - 200, 0), at)]
+        for module in (old, new)
+    )
+    index = bisect.bisect_left(before, end) - 1
+    return new.place(after[index]) if 0 <= index < len(after) else old.place(end - len(word))
 
 
 def fix(workspace: Workspace, settings: Settings, *, diff: bool) -> bool:
     """Write the files, or print the diff. Tell whether nothing is left to do."""
-    outcome = migrate(workspace, settings)
+    outcome = migrate(workspace, settings, diff=diff)
     if diff:
         for old, new in outcome.files.values():
             sys.stdout.buffer.write(_diff(old, new))

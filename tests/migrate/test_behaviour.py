@@ -83,7 +83,11 @@ case("initialisation tests", """
         size = TP() if mpu.is_initialized() else 1
         if mpu.is_initialized() and CP() > 2:
             size += 10
-        return size, g()
+        if mpu.is_initialized():
+            def closure(): return h()
+            size += closure()
+        return size, g(), mpu.is_initialized() and h()
+    def h(): return TP()
 """)  # fmt: skip
 case("errors as tests", """
     def f():
@@ -252,6 +256,14 @@ case("dataclass, slots and mixin", """
         pass
     OBJECTS = Config(), Slotted(), Mixed(a=1)
 """, "[o.size(**given) for o in OBJECTS], dataclasses.astuple(Config())")  # fmt: skip
+case("method called on a known class", """
+    @dataclasses.dataclass
+    class A:
+        def size(self): return TP()
+    def f():
+        a = A()
+        return a.size(), A().size(), A.size(a)
+""")  # fmt: skip
 case("overrides of a method", """
     @dataclasses.dataclass
     class A:
@@ -370,6 +382,12 @@ case("collection sent through **kwargs", """
     def inner(pg_collection=None): return pg_collection.pp.size() if pg_collection else PP()
     def f(**kwargs): return TP(), inner(**kwargs)
 """)  # fmt: skip
+case("partial collection that used to be swallowed", """
+    def layer(**unused): return PP()
+    def f():
+        groups = ProcessGroupCollection.use_mpu_process_groups(["dp"])
+        return [build(pg_collection=groups) for build in [layer]]
+""", follows=False)  # fmt: skip
 case("expert group under the dense name", """
     class Layer:
         def __init__(self, tp_group): self.tp_group = tp_group
@@ -407,7 +425,12 @@ def failures():
 
 
 #: These break, on purpose, an assumption that --unsafe-fixes states.
-BREAK_ASSUMPTIONS = {"overrides", "decorators", "fallback is not stored in a copied object"}
+BREAK_ASSUMPTIONS = {
+    "partial collection that used to be swallowed",
+    "overrides",
+    "decorators",
+    "fallback is not stored in a copied object",
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from migrate_tools import MPU, contents, findings, fix, write
+from migrate_tools import MPU, contents, findings, fix, run, write
 from pgcollection_migrate.planning.plan import MAX_CALLERS
 from pgcollection_migrate.rewrite.wrap import wrap
 
@@ -298,6 +298,7 @@ def test_an_import_that_another_module_takes_stays(tmp_path):
 
 def test_calls_that_get_no_collection_are_listed_at_their_new_lines(tmp_path):
     write(tmp_path, f"{MPU}def f():\n    return {READ}\nregister(f)\nf()\n")
+    assert run(tmp_path, "fix", "--diff").err.startswith("m.py:4:10: ")
     lines = fix(tmp_path).out.splitlines()
     assert lines[0].startswith("m.py:5:10: `f` gets no collection: the function is handed over")
     assert lines[2].startswith("m.py:6:1: `f` gets no collection: it is outside any function")

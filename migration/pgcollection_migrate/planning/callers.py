@@ -48,21 +48,19 @@ class Callers:
         if isinstance(callee, Scope):
             bound = int(callee.is_class or "classmethod" in callee.decorators)
             callee = self.hierarchy.method(callee, "__init__") if callee.is_class else callee
-            return callee and self._use(callee, module, call.func, implicit=bound)
+            return self._use(callee, module, call.func, implicit=bound) if callee else None
         cls = module.scope_of(call).outermost.cls
         if cls is None or not isinstance(call.func, ast.Attribute):
             return None
         after = cls if called_name(call.func.value) == "super" else None
         method = self.hierarchy.method(cls, name, after=after)
-        return method and self._dispatched(method, module, call.func, name)
+        return self._dispatched(method, module, call.func, name) if method else None
 
     def _of_function(self, callee: Scope) -> Iterator[Use]:
         among = None
-        if callee.cls:  # A method is reached from within its family, or by the name of a class.
+        if callee.cls:  # An object of unknown class cannot be followed anyway.
             classes = [callee.cls, *self.hierarchy.descendants(callee.cls)]
-            among = {cls.module for cls in classes}
-            if not callee.receiver:
-                among.update(*(self.project.spellings(cls.name) for cls in classes))
+            among = {module for cls in classes for module in self.project.spellings(cls.name)}
         for module, node in self.project.references(callee.name, among):
             if not isinstance(getattr(node, "ctx", None), ast.Load):
                 continue
@@ -70,8 +68,22 @@ class Callers:
                 bound = int("classmethod" in callee.decorators)
                 if not isinstance(module.parent(node), ast.Attribute):
                     yield self._use(callee, module, node, implicit=bound)
-            elif callee.cls and (use := self._dispatched(callee, module, node, callee.name)):
-                yield use
+            elif callee.cls:
+                use = self._dispatched(callee, module, node, callee.name)
+                if use := use or self._on_instance(callee, module, node):
+                    yield use
+
+    def _on_instance(self, callee: Scope, module: Module, node: ast.expr) -> Use | None:
+        """The use, if the receiver is ``Class()`` or a variable that holds just that."""
+        made = getattr(node, "value", None)
+        if isinstance(made, ast.Name):
+            bindings = module.scope_of(made).lookup(made.id, made)
+            made = bindings[0].value if len(bindings) == 1 else None
+        cls = self.project.resolve(module, made.func) if isinstance(made, ast.Call) else None
+        if isinstance(cls, Scope) and self.hierarchy.method(cls, callee.name) is callee:
+            implicit = int("staticmethod" not in callee.decorators)
+            return self._use(callee, module, node, implicit=implicit) if cls.is_class else None
+        return None
 
     def _of_apply(self, cls: Scope, forward: Scope) -> Iterator[Use]:
         for module, node in self.project.references(cls.name):

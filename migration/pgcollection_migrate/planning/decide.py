@@ -121,7 +121,7 @@ class Decider:
             return Reason.FALLBACK_LACKS_IT
         user = scope.outermost
         relied_on = re.search(rf"\b{re.escape(supply.text)}\.{re.escape(field)}\b", user.text)
-        if supply.is_new and not supply.is_foreign:
+        if supply.is_new and not supply.is_foreign and not _swallows_kwargs(supply.holder):
             return None
         if supply.is_foreign or self.fallbacks.may_lack(field, supply.fallbacks):
             return None if relied_on and supply.is_raw else self.stops(Reason.PARTIAL_COLLECTION)
@@ -193,6 +193,12 @@ def _is_guarded_by_argument(read: Read, supply: Supply) -> bool:
     if any(supply.text in read.module.text(test) for test, _ in facts):
         return False
     return all(read.scope.named.parameter(name) for name in names)
+
+
+def _swallows_kwargs(holder: Scope | None) -> bool:
+    """Callers may have been passing such a function a collection all along, to no effect."""
+    kwargs = holder.function.args.kwarg if holder and holder.is_function else None
+    return bool(holder and kwargs and not holder.module.uses(kwargs.arg, holder.node))
 
 
 def _is_compared_with_a_group(read: Read) -> bool:

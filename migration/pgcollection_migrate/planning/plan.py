@@ -9,14 +9,15 @@ import re
 from collections import defaultdict
 
 from pgcollection_migrate.analysis.reads import Read
-from pgcollection_migrate.planning import autograd, lifecycle
+from pgcollection_migrate.planning import arguments, autograd, lifecycle
 from pgcollection_migrate.planning.callers import Callers, Use
 from pgcollection_migrate.planning.decide import Decider, Fix, ReplaceShim, UseGroup, needs
 from pgcollection_migrate.planning.fallbacks import ANY_FIELD, Fallback
+from pgcollection_migrate.planning.gates import Gate, find_gates
 from pgcollection_migrate.planning.reasons import Reason
 from pgcollection_migrate.planning.signatures import PARAMETER, collection_parameter
 from pgcollection_migrate.planning.supplies import Store, Supply
-from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none, keyword, positional
+from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none
 from pgcollection_migrate.syntax.scopes import Scope
 
 MAX_CALLERS = 200
@@ -58,6 +59,7 @@ class Plan:
         self._reach_down()
         self._spread_needs()
         self._settle()
+        self.gates = self._find_gates()
 
     def _add(self, read: Read, fix: Fix | Reason) -> None:
         if isinstance(fix, Reason):
@@ -127,7 +129,6 @@ class Plan:
         """A function that gains the collection also hands it to those that already take one."""
         scopes = [item.use.scope for item in self.passes if item.supply.is_new]
         scopes += [fix.read.scope for fix in self.fixes if not isinstance(fix, UseGroup)]
-        reached = {}
         takers = {
             match[1].decode()
             for module in self.decider.project.mentioning(PARAMETER.encode())
@@ -141,10 +142,8 @@ class Plan:
                 self._guards[use.callee] = [set()]
                 outcome = self._pass(use)
                 if isinstance(outcome, Pass) and outcome.argument and outcome.supply.is_new:
-                    reached[use.callee] = {ANY_FIELD, _MINDS_NONE}
                     self.passes.append(outcome)
                     self._take(outcome.supply, set())
-        self._needs |= reached
 
     def _uses(self, holder: Scope) -> list[Use]:
         if holder.is_function and lifecycle.sets_up_grid(holder):
@@ -162,29 +161,33 @@ class Plan:
         if use.call is None:
             return None if lifecycle.holds_tests(use.scope.module) else Reason.CALLBACK
         name = (callee.is_function and collection_parameter(callee)) or PARAMETER
-        if given := _argument(use, name):
+        if given := arguments.passed_for(use, name):
             own = isinstance(supply, Supply) and dotted(given) == supply.text
             return Pass(use, supply, None) if own and isinstance(supply, Supply) else None
         if lifecycle.holds_tests(use.scope.module) or self._passes_groups(use):
             return None
         if use.scope.module not in decider.editable:
             return Reason.NOT_IN_PATHS
+        if Reason.SETS_UP_GRID in (supply, getattr(supply, "assumption", None)):
+            return Reason.ENTRY_POINT
         if isinstance(supply, Reason):
             return supply
-        if supply.assumption is Reason.SETS_UP_GRID:
-            return Reason.SETS_UP_GRID
-        if not all(rival and self._accepts(rival) for rival in use.rivals):
-            return Reason.OVERRIDE_LACKS_IT
-        if use.is_overridable and decider.stops(Reason.PUBLIC_METHOD):
-            return Reason.PUBLIC_METHOD
-        named = decider.project.resolve(use.scope.module, use.node)
-        obscured = isinstance(named, Scope) and decider.supplies.signatures.is_obscured(named)
-        if obscured and decider.stops(Reason.DECORATOR):
-            return Reason.DECORATOR
-        if _forwards_own_kwargs(use) and supply.holder is None:
+        if refusal := self._refusal(use):
+            return refusal
+        if arguments.forwards_own_kwargs(use) and supply.holder is None:
             return None
         argument = self._new_argument(use, use.call, name, supply)
         return Pass(use, supply, argument) if argument else Reason.CALL_FORM
+
+    def _refusal(self, use: Use) -> Reason | None:
+        """Why what really answers the call may turn the argument away."""
+        decider = self.decider
+        if not all(rival and self._accepts(rival) for rival in use.rivals):
+            return Reason.OVERRIDE_LACKS_IT
+        named = decider.project.resolve(use.scope.module, use.node)
+        if isinstance(named, Scope) and decider.supplies.signatures.is_obscured(named):
+            return decider.stops(Reason.DECORATOR)
+        return decider.stops(Reason.PUBLIC_METHOD) if use.is_overridable else None
 
     def _accepts(self, function: Scope) -> bool:
         return function in self.gaining or bool(function.parameter(PARAMETER))
@@ -192,51 +195,40 @@ class Plan:
     def _passes_groups(self, use: Use) -> bool:
         """Whether the call already passes every group that the callee would fall back for."""
         return all(
-            names and all((item := _argument(use, n)) and not is_none(item) for n in names)
+            names
+            and all((item := arguments.passed_for(use, n)) and not is_none(item) for n in names)
             for names in self._guards[use.callee]
         )
 
     def _new_argument(self, use: Use, call: ast.Call, name: str, supply: Supply) -> str | None:
-        callee, module = use.callee, use.scope.module
-        starred = any(isinstance(argument, ast.Starred) for argument in call.args)
-        if any(isinstance(up, ast.JoinedStr) for _, up in module.ancestry(call, module.tree)) and (
-            '"' in supply.text or not module.text(call).startswith(dotted(call.func) or "\0")
-        ):
-            return None
-        if callee.is_function and autograd.is_autograd_method(self.decider.hierarchy, callee):
-            names = [*autograd.inputs(callee), name]
-            skipped = [callee.default(item) for item in names[len(call.args) : names.index(name)]]
-            literals = [callee.module.text(d) for d in skipped if isinstance(d, ast.Constant)]
-            plain = call.func is use.node and not starred and not call.keywords
-            return (
-                ", ".join([*literals, supply.text])
-                if plain and len(literals) == len(skipped)
-                else None
-            )
-        # The name may already be among arguments that are unpacked.
-        is_new = callee in self.gaining
-        takes_any = callee.is_function and callee.function.args.kwarg
-        if keyword(call, None) and not _forwards_own_kwargs(use) and (takes_any or not is_new):
-            return None
-        if (
-            keyword(call, None)
-            and _forwards_own_kwargs(use)
-            and supply.holder is not use.scope.named
-        ):
-            return f"{name}={supply.text}" if is_new and not takes_any else None
-        by_position = callee.is_function and name in (p.arg for p in positional(callee.function))
-        if by_position and (starred or call.func is not use.node):
-            return None
-        return f"{name}={supply.text}"
+        if autograd.is_autograd_method(self.decider.hierarchy, use.callee):
+            return arguments.by_position(use, call, name, supply)
+        return arguments.by_keyword(use, call, name, supply, is_new=use.callee in self.gaining)
+
+    def _find_gates(self) -> list[Gate]:
+        supplied = [fix for fix in self.fixes if not isinstance(fix, UseGroup)]
+        reads = [
+            fix.read for fix in supplied if isinstance(fix, ReplaceShim) or not fix.tests_field
+        ]
+        changed = [(read.scope, read.node) for read in reads if not read.guards]
+        changed += [(item.use.scope, item.use.node) for item in self.passes if item.argument]
+        left = [(read.scope, read.node) for read in self.left if not read.guarded]
+        left += [(use.scope, use.node) for use in self.left_calls]
+        return find_gates(self.decider, changed, left)
+
+    def _needed_by(self, use: Use) -> set[str]:
+        """Whatever the callee needs, or any override that may answer in its place."""
+        callees = filter(None, [use.callee, *use.rivals])
+        return set().union(*(self._needs.get(item, {ANY_FIELD, _MINDS_NONE}) for item in callees))
 
     def _spread_needs(self) -> None:
-        while any([self._need(item.supply, self._needs[item.use.callee]) for item in self.passes]):  # noqa: C419
+        while sum(self._need(item.supply, self._needed_by(item.use)) for item in self.passes):
             pass
 
     def _settle(self) -> None:
         """A collection that exists today is handed on only if it suits the callee."""
         for item in list(self.passes):
-            needed = self._needs[item.use.callee]
+            needed = self._needed_by(item.use)
             fields = sorted(needed - {_MINDS_NONE})
             doubts = [self.decider.doubt(item.supply, name, item.use.scope) for name in fields]
             if _MINDS_NONE in needed and not item.supply.is_raw:
@@ -247,22 +239,6 @@ class Plan:
                 self.left_calls[item.use] = doubt
             elif not doubt or self.decider.unsafe:
                 self._widen(item.supply, needed)
-
-
-def _argument(use: Use, name: str) -> ast.expr | None:
-    """What the call passes for a parameter of the callee."""
-    if use.call is None or not use.callee.is_function:
-        return None
-    names = [parameter.arg for parameter in positional(use.callee.function)]
-    index = names.index(name) - use.implicit if name in names else len(use.call.args)
-    return keyword(use.call, name) or next(iter(use.call.args[index : index + 1]), None)
-
-
-def _forwards_own_kwargs(use: Use) -> bool:
-    function = use.scope.named
-    kwargs = function.function.args.kwarg if function.is_function else None
-    unpacked = [item.value for item in use.call.keywords if not item.arg] if use.call else []
-    return kwargs is not None and [*map(dotted, unpacked)] == [kwargs.arg]
 
 
 def _hands_on(function: Scope) -> bool:

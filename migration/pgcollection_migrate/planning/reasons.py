@@ -85,6 +85,10 @@ class Reason(enum.Enum):
         "the code binds the global grid here, or compares it with a group",
         "use the collection that is bound, or silence the read with a comment",
     )
+    ENTRY_POINT = (
+        "the caller sets up the global grid",
+        "pass the collection that `pgcollection.initialize_model_parallel` returns",
+    )
     MANY_CALLERS = (
         "it has so many callers that an argument on each would be a poor design",
         "hand its objects the collection in one place",

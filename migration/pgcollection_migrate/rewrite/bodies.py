@@ -7,20 +7,19 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable
 
-from pgcollection_migrate.planning import lifecycle
 from pgcollection_migrate.planning.decide import UseCollection, UseGroup
-from pgcollection_migrate.planning.fallbacks import tests_only
+from pgcollection_migrate.planning.gates import Gate
 from pgcollection_migrate.planning.plan import Plan
 from pgcollection_migrate.planning.reasons import Reason
 from pgcollection_migrate.rewrite.editor import Editor
 from pgcollection_migrate.rewrite.expressions import Binds, fitted, helper_call, is_not
+from pgcollection_migrate.rewrite.idioms import Choice, Idioms
 from pgcollection_migrate.rewrite.imports import Imports
 from pgcollection_migrate.rewrite.placement import Placement, Resolution
 from pgcollection_migrate.rewrite.shims import Shims
 from pgcollection_migrate.syntax import flow
-from pgcollection_migrate.syntax.nodes import dotted
 from pgcollection_migrate.syntax.scopes import Scope
-from pgcollection_migrate.syntax.source import Placed, last_line
+from pgcollection_migrate.syntax.source import Placed
 
 
 def use_group(editor: Editor, imports: Imports, fix: UseGroup | UseCollection, group: str) -> None:
@@ -32,6 +31,15 @@ def use_group(editor: Editor, imports: Imports, fix: UseGroup | UseCollection, g
     _replace(
         editor, imports, fix, parent if negated and isinstance(parent, ast.expr) else node, text
     )
+
+
+def open_gate(editor: Editor, gate: Gate) -> None:
+    module = editor.module
+    parent = module.parent(gate.test)
+    node = parent if is_not(parent) and isinstance(parent, ast.expr) else gate.test
+    joint = "is not None or" if gate.opens_on == (node is gate.test) else "is None and"
+    text = f"{gate.supply.text} {joint} {module.text(node)}"
+    editor.replace(node, fitted(module, node, text, Binds.BOOLEAN))
 
 
 def _translated(
@@ -65,10 +73,9 @@ class Body:
         self.function = fixes[0].read.scope.named
         self.supply = fixes[0].supply
         self._kept = [fix for fix in fixes if fix.keep]
-        self._needs_none = bool(self._kept)
+        self._idioms = Idioms([fix for fix in fixes if not fix.keep])
 
     def rewrite(self, barriers: Callable[[Scope], list[int]]) -> None:
-        self._open_initialization_tests()
         exact = [fix for fix in self.fixes if not fix.keep]
         if self.shims.has_checked(self.supply, self.function):
             for fix in exact:
@@ -80,7 +87,7 @@ class Body:
     def _resolve(self, fixes: list[UseCollection], barriers: list[int]) -> None:
         existing = self.shims.resolutions(self.function, self.supply)
         placement = Placement(self.function, barriers, existing)
-        idioms = {fix: self._idiom(fix) for fix in fixes}
+        idioms = {fix: self._idioms.around(fix) for fix in fixes}
         served: dict[UseCollection, Resolution] = {}
         for fix in sorted(fixes, key=lambda fix: placement.order(idioms[fix] or _call(fix))):
             if resolution := placement.serve(idioms[fix] or _call(fix), fix.translation.field):
@@ -104,9 +111,10 @@ class Body:
     def _may_rebind(self) -> bool:
         """Whether nothing else needs to know that the caller passed None."""
         plan, function = self.plan, self.function
-        if self._needs_none or not self.supply.is_new or self.supply.holder is not function:
+        if self._kept or not self.supply.is_new or self.supply.holder is not function:
             return False
         users = [item.use.scope for item in plan.passes]
+        users += [gate.scope for gate in plan.gates]
         users += [store.holder for store in plan.stores]
         users += [fix.read.scope for fix in plan.fixes if fix not in self.fixes]
         return self.supply.text.isidentifier() and all(function not in u.outwards() for u in users)
@@ -151,86 +159,17 @@ class Body:
         text = f"{_translated(self.imports, fix, group)} if {test} else {self.module.text(node)}"
         self.editor.replace(node, fitted(self.module, node, text, Binds.TERNARY))
 
-    def _open_initialization_tests(self) -> None:
-        """``if is_initialized():`` must also let a given collection through."""
-        module, source = self.module, self.supply.text
-        if not self.supply.is_raw or lifecycle.sets_up_grid(self.function.outermost):
-            return
-        left = [read for read in self.plan.left if read.scope.named is self.function]
-        blocked = {test for read in left for test in self._grid_tests(read.node)}
-        fixed = [fix for fix in self.fixes if not fix.read.guards and not fix.tests_field]
-        for test in dict.fromkeys(
-            test for fix in fixed for test in self._grid_tests(fix.read.node)
-        ):
-            if test in blocked:
-                continue
-            parent = module.parent(test)
-            node = parent if is_not(parent) and isinstance(parent, ast.expr) else test
-            exists = lifecycle.asks_for_grid(self.plan.decider.project, module, test)
-            opening = "is not None or" if exists == (node is test) else "is None and"
-            text = f"{source} {opening} {module.text(node)}"
-            self.editor.replace(node, fitted(module, node, text, Binds.BOOLEAN))
-            self._needs_none = True
-
-    def _grid_tests(self, node: ast.expr) -> list[ast.expr]:
-        return [
-            test
-            for test, truth in flow.conditions(self.module, node, self.function.node)
-            if lifecycle.asks_for_grid(self.plan.decider.project, self.module, test) == truth
-        ]
-
-    def _idiom(self, fix: UseCollection) -> ast.IfExp | ast.If | None:
-        """The ``if`` whose other branch asks a given collection just what this one reads."""
-        module, parent = self.module, self.module.parent(_call(fix))
-        if [dotted(guard) for guard in fix.read.guards] != [self.supply.text]:
-            return None
-        choice = parent if isinstance(parent, ast.IfExp) else module.parent(parent)
-        if not isinstance(choice, ast.IfExp | ast.If) or not tests_only(
-            choice.test, self.supply.text
-        ):
-            return None
-        if isinstance(choice, ast.IfExp):
-            arms = [[choice.body], [choice.orelse]]
-        elif flow.is_elif(module, choice) or "#" in self._lines_of(choice):
-            return None
-        else:
-            arms = [choice.body, choice.orelse]  # type: ignore[list-item]
-        if not any(map(self._is_simple, arms)) or len(arms[0]) != len(arms[1]):
-            return None
-        first, second = ([self._unparsed(item, self.supply.text) for item in arm] for arm in arms)
-        return choice if first == second else None
-
-    def _lines_of(self, node: ast.stmt) -> str:
-        return self.module.text(node) + self.module.line(last_line(node))
-
-    def _is_simple(self, arm: list[ast.expr]) -> bool:
-        return all(self._fix_at(item) for item in arm)
-
-    def _fix_at(self, item: ast.AST) -> UseCollection | None:
-        value = item.value if isinstance(item, ast.Assign | ast.Return) else item
-        return next((fix for fix in self.fixes if not fix.keep and _call(fix) is value), None)
-
-    def _unparsed(self, item: ast.AST, collection: str) -> str:
-        """A branch's statement or expression, with its read translated."""
-        text, fix = ast.unparse(item), self._fix_at(item)
-        if fix is None:
-            return text
-        group = f"{collection}.{fix.translation.field}"
-        return text.replace(ast.unparse(_call(fix)), fix.translation.on(group))
-
-    def _use_instead_of(
-        self, fix: UseCollection, idiom: ast.IfExp | ast.If | None, collection: str
-    ) -> None:
+    def _use_instead_of(self, fix: UseCollection, idiom: Choice | None, collection: str) -> None:
         group = f"{collection}.{fix.translation.field}"
         if idiom is None:
             self._use(fix, collection)
         elif isinstance(idiom, ast.IfExp):
             _replace(self.editor, self.imports, fix, idiom, _translated(self.imports, fix, group))
         else:
-            arm = flow.block_of(self.module, self.module.statement(_call(fix)))
             self.imports.drop(fix.read)
-            if self._fix_at(arm[0]) is fix:
-                lines = [self._unparsed(statement, collection) for statement in arm]
+            statement = self.module.statement(_call(fix))
+            if statement is flow.block_of(self.module, statement)[0]:
+                lines = self._idioms.merged(idiom, collection)
                 self.editor.replace(idiom, f"\n{self.module.indent(idiom.lineno)}".join(lines))
 
     def _use(self, fix: UseCollection, collection: str) -> None:

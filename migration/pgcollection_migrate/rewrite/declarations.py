@@ -47,7 +47,9 @@ class Declarations:
             if opening := self._opening_super_call(holder.cls, holder, body):
                 self.editor.after(opening, text)
                 return
-        if body:
+        if body and isinstance(body[0], ast.Pass):
+            self.editor.replace(body[0], text)
+        elif body:
             self.editor.before(body[0], text)
         else:
             self.editor.after(holder.function.body[0], text)

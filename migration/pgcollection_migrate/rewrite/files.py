@@ -10,7 +10,7 @@ from pgcollection_migrate.planning.decide import Fix, UseCollection, UseGroup
 from pgcollection_migrate.planning.lifecycle import Barriers
 from pgcollection_migrate.planning.plan import Pass, Plan
 from pgcollection_migrate.planning.supplies import Store
-from pgcollection_migrate.rewrite.bodies import Body, use_group
+from pgcollection_migrate.rewrite.bodies import Body, open_gate, use_group
 from pgcollection_migrate.rewrite.declarations import Declarations
 from pgcollection_migrate.rewrite.editor import Editor
 from pgcollection_migrate.rewrite.imports import Imports
@@ -73,6 +73,9 @@ class Rewriter:
         for item in self._passes[module]:
             if item.use.call and item.argument:
                 editor.append_argument(item.use.call, item.argument)
+        for gate in plan.gates:
+            if gate.scope.module is module:
+                open_gate(editor, gate)
         shims = Shims(editor, imports, plan)
         bodies: dict[tuple[Scope, str], list[UseCollection]] = defaultdict(list)
         for fix in self._fixes[module]:

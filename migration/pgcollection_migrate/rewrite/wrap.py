@@ -136,7 +136,9 @@ class _Splitter:
         return self._opened(code, indent)
 
     def _parenthesised(self, code: _Code, match: re.Match[str], indent: str) -> list[str]:
-        body = self.lines(code[match.start(2) : match.end(2)], indent + self.step, True)
+        value, inner = code[match.start(2) : match.end(2)], indent + self.step
+        fits = len(inner + value.text) <= self.limit
+        body = self.lines(value if fits else value.with_trailing_comma(), inner, True)
         return [f"{indent}{code.text[: match.end(1)]}(", *body, f"{indent}){match[3]}"]
 
     def _opened(self, code: _Code, indent: str) -> list[str]:

@@ -67,7 +67,7 @@ class Module(Source):
     @cached_property
     def bound_as_global(self) -> dict[str, list[Binding]]:
         """What functions bind to the names that they declare ``global``."""
-        found = defaultdict(list)
+        found: dict[str, list[Binding]] = defaultdict(list)
         lines = [self.line_of(match.end()) for match in re.finditer(rb"\n[ \t]+global ", self.data)]
         for node in self.walk(self.tree, lines):
             for name in node.names if isinstance(node, ast.Global) else ():

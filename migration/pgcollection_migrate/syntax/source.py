@@ -22,6 +22,7 @@ MAX_BYTES = 2 * 1024 * 1024
 Placed: TypeAlias = ast.expr | ast.stmt | ast.arg | ast.keyword | ast.alias | ast.excepthandler
 
 _WORDS_ONLY = bytes(c if c > 127 or chr(c).isalnum() or c == ord("_") else 32 for c in range(256))
+_BOUNDARIES = frozenset({b"", *(bytes([c]) for c in range(256) if _WORDS_ONLY[c] == 32)})
 
 
 class Source:
@@ -92,11 +93,7 @@ class Source:
             start = data.find(word) if word in self.words else -1
             while start >= 0:
                 end = start + len(word)
-                if (
-                    not (data[start - 1 : start] + data[end : end + 1])
-                    .translate(_WORDS_ONLY)
-                    .strip()
-                ):
+                if data[start - 1 : start] in _BOUNDARIES and data[end : end + 1] in _BOUNDARIES:
                     found.append(start)
                 start = data.find(word, end)
             self._offsets[word] = found
