@@ -1,6 +1,9 @@
 """The ranks' agreement check against a real TCPStore, with simulated ranks.
 
-    python benchmarks/agreement.py [RANKS...]
+    unshare -rn sh -c 'ip link set lo up; python benchmarks/agreement.py [RANKS...]'
+
+torch looks up the name of every connection. A network namespace keeps thousands of those queries
+from your resolver, and other programs' traffic out of the byte count.
 
 A rank is a thread with a connection of its own; the store is another process. The peer is the
 store barrier that torch itself runs after each group under TORCH_DIST_INIT_BARRIER=1. The store's

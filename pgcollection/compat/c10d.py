@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import os
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -132,6 +133,12 @@ def bind_like_world(group: Any) -> None:
     """Tell a group that was made unbound its device, which ``barrier`` would otherwise guess."""
     if is_nccl(group):
         group.bound_device_id = _default_group().bound_device_id
+
+
+def set_gloo_timeout(group: Any, timeout: timedelta) -> None:
+    """Split off a job on "cpu:gloo,cuda:nccl", a group's Gloo half gets torch's default timeout."""
+    if "cpu:gloo" in dist.get_backend_config(group):
+        group._get_backend(torch.device("cpu"))._set_default_timeout(timeout)
 
 
 def nccl_options(settings: Settings) -> Any:

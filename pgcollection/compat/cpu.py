@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -159,5 +160,8 @@ def _megatron() -> Iterator[_Replacement]:
     rope = import_module("megatron.core.models.common.embeddings.rotary_pos_embedding")
     # _set_cuda_rng_state, which other modules import by name, queues its work through this.
     yield random, "_lazy_call", lambda work: work()
+    # One generator serves as both here, which the RNG tracker would remark on at every use.
+    log = logging.getLogger(random.__name__)
+    yield log, "filters", [*log.filters, lambda record: "CPU RNG state" not in record.getMessage()]
     yield dispatcher, "maybe_move_tensor_to_cpu", to_host
     yield rope, "torch", _TorchWithCpuDevice()

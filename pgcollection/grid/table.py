@@ -15,6 +15,8 @@ Rule = Callable[[Shape], Groups | str | Mapping[int, Groups | str] | None]
 
 #: The lane of groups whose collectives Megatron awaits before it issues another.
 IN_TURN = "in turn"
+# The other lanes: "gradients" joins dp to dp_cp, as Megatron's DDP does when it has no dp_cp, and
+# "dispatch" holds the groups on which tokens travel to their experts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +99,7 @@ def _expt_dp_ag(s: Shape) -> Groups | None:
 # fmt: off
 ROWS = (
     Row("gtp_remat", "GTP_WEIGHT_REMAT_GROUP", "gtp_remat", _dense("seq gtp_remat"), since=19),
-    Row("dp_cp", "DATA_PARALLEL_GROUP_WITH_CP", "dp_cp", _dense("cp dp"), gloo=True),
+    Row("dp_cp", "DATA_PARALLEL_GROUP_WITH_CP", "dp_cp", _dense("cp dp"), "gradients", gloo=True),
     Row("intra_dp_cp", "INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP", "intra_dp_cp",
         _intra_dp_cp, gloo=True, loop="dp_cp"),
     Row("dynamic_cp", "HYBRID_DP_CP_GROUP_{}", "dp_cp",
@@ -105,7 +107,7 @@ ROWS = (
     Row("dynamic_cp", "DYNAMIC_DP_CP_GROUP_{}", "dp_cp",
         lambda s: _runtime_cp(s, s.dynamic_cp_sizes)),
     Row("dynamic_tp_cp", "DYNAMIC_TENSOR_DATA_CONTEXT_GROUP_{}", "tp_cp", _dynamic_tp_cp, since=21),
-    Row("dp", "DATA_PARALLEL_GROUP", "dp", _dense("dp"), IN_TURN, gloo=True),
+    Row("dp", "DATA_PARALLEL_GROUP", "dp", _dense("dp"), "gradients", gloo=True),
     Row("dp_gtp_remat", "DATA_PARALLEL_GROUP_WITH_GTP_REMAT", "gtp_remat_dp",
         _spanning_gtp("gtp_remat dp", otherwise="dp"), IN_TURN),
     Row("dp_cp_gtp_remat", "DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT", "gtp_remat_dp_cp",
@@ -126,7 +128,7 @@ ROWS = (
     Row("expt_gtp_remat", "EXPERT_GTP_WEIGHT_REMAT_GROUP", "expt_gtp_remat",
         _expert("gtp_remat"), since=19),
     Row("ep", "EXPERT_MODEL_PARALLEL_GROUP", "ep", _expert("ep"), "dispatch"),
-    Row("expt_tp", "EXPERT_TENSOR_PARALLEL_GROUP", "ep_tp", _expert("tp")),
+    Row("expt_tp", "EXPERT_TENSOR_PARALLEL_GROUP", "ep_tp", _expert("tp"), IN_TURN),
     Row("tp_ep", "EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP", "tp_ep_mp",
         _expert("tp ep"), "dispatch"),
     Row("tp_ep_pp", "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP", "tp_ep_pp",

@@ -67,10 +67,16 @@ class Meeting:
         with _store_errors():
             return self._ballot(self._after, "", lambda camps: None)
 
-    def abort(self, reason: str) -> None:
-        """Tell the ranks that wait in `confirm`, and wait for none: some may be stuck on us."""
+    def abort(self, reason: str) -> str | None:
+        """Tell the ranks that wait in `confirm`, and wait for none: some may be stuck on us.
+
+        Returns an earlier failure elsewhere, if there was one. It is then the likely cause.
+        """
+        ours = f"Rank {self._rank} failed: {reason}"
         with contextlib.suppress(RuntimeError):
-            self._after.compare_set("verdict", "", f"Rank {self._rank} failed: {reason}")
+            first = self._after.compare_set("verdict", "", ours).decode()
+            return None if first == ours else first
+        return None
 
     def _ballot(self, store: dist.Store, token: str, tally: Tally) -> str | None:
         store.append("votes", f"{self._rank}:{token} ")
@@ -82,7 +88,8 @@ class Meeting:
             if store.add("impatient", 1) == 1:
                 self._judge(store, tally)
             store.wait(["verdict"], _GRACE)
-        verdict = store.get("verdict").decode()
+        # This swaps nothing, and reads in one message where `get` takes two.
+        verdict = store.compare_set("verdict", "?", "?").decode()
         return None if verdict == _AGREED else verdict
 
     def _judge(self, store: dist.Store, tally: Tally) -> None:

@@ -17,6 +17,8 @@ from pgcollection.grid.errors import GridError
 from pgcollection.grid.schedule import Schedule, Step
 from pgcollection.groups.agreement import ERROR, GROUP_COUNT, Meeting, Statement
 
+_FAILED = "Creating the groups failed, and they were destroyed."
+
 
 def require_distributed() -> None:
     if not dist.is_initialized():
@@ -57,11 +59,12 @@ def create(
         try:
             _make_all(schedule, timeout, made)
         except BaseException as error:
-            if meeting:
-                meeting.abort(repr(error))
+            cause = meeting and meeting.abort(repr(error))
+            if cause and isinstance(error, Exception):
+                raise GridError(f"{_FAILED} {cause}") from error
             raise
         if verdict := meeting and meeting.confirm():
-            raise GridError(f"Creating the groups failed, and they were destroyed. {verdict}")
+            raise GridError(f"{_FAILED} {verdict}")
     except BaseException:
         destroy(made.values())
         raise
@@ -135,13 +138,16 @@ def _splits(step: Step) -> bool:
 
 def _split(step: Step, timeout: timedelta | None) -> Any:
     with c10d.counted_split_name() if c10d.names_follow_counter() else contextlib.nullcontext():
-        return dist.split_group(
+        group = dist.split_group(
             split_ranks=list(step.groups),
             timeout=timeout,
             # Given none, a split would inherit the options of the job's own group.
             pg_options=c10d.nccl_options(step.settings or ()),
             group_desc=step.description,
         )
+    if timeout is not None and isinstance(group, dist.ProcessGroup):
+        c10d.set_gloo_timeout(group, timeout)
+    return group
 
 
 def _new(step: Step, index: int, timeout: timedelta | None) -> Any:

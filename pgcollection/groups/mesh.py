@@ -96,7 +96,7 @@ def from_device_mesh(mesh: DeviceMesh) -> ProcessGroupCollection:
         if name not in known:
             raise GridError(f"The mesh dim {name!r} is not a field. {suggest(name, known)}")
         fields[name] = mesh.get_group(dim)
-        row = mesh.mesh[(*place[:dim], slice(None), *place[dim + 1 :])].tolist()
+        row = mesh.mesh.movedim(dim, -1)[(*place[:dim], *place[dim + 1 :])].tolist()
         if (ranks := dist.get_process_group_ranks(fields[name])) != row:
             raise GridError(
                 f"The groups do not form the mesh: its {name} group has {name_ranks(ranks)}, but "

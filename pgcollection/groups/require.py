@@ -2,12 +2,13 @@
 
 Libraries import this at the top of their modules, Megatron's own included, so it imports neither
 torch nor Megatron until it must. They call it in forward passes, so each function opens with the
-shortest loop that passes a sound collection, and explains a fault elsewhere.
+shortest code that passes a sound collection, and explains a fault elsewhere.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from pgcollection.accessors import BACKPORTED_FIELDS, FIELDS, SPANS_GTP
@@ -33,17 +34,19 @@ def require_process_groups(
             non-member sentinel. The message names ``owner`` and every such field.
         TypeError: ``names`` is a bare string, or ``pg_collection`` is not one grid's collection.
     """
-    groups: tuple[Any, ...] = ()
     try:
         fields = pg_collection.__dict__  # From 0.19 `getattr` reads an unset field as None.
-        for name in names:
-            group = fields[name]
-            if type(group) is int:
-                break
-            groups += (group,)
-        else:
-            if groups:
-                return groups
+        match names:  # A loop would cost more than the lookups.
+            case (one,):
+                if type(one := fields[one]) is not int:
+                    return (one,)
+            case (one, two):
+                if type(one := fields[one]) is not int and type(two := fields[two]) is not int:
+                    return one, two
+            case (_, _, *_):
+                groups: tuple[Any, ...] = itemgetter(*names)(fields)
+                if _NON_MEMBER not in groups:
+                    return groups
     except (AttributeError, KeyError, TypeError):
         pass
     _supply_or_explain(pg_collection, names, owner)

@@ -1,0 +1,60 @@
+# Every target sets up what it needs, in a virtual environment under .venv/.
+# To choose another Python or Megatron:  make test PYTHON=python3.12 MEGATRON=0.19.2
+
+PYTHON ?= python3
+PYTHON_VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+ifeq ($(PYTHON_VERSION),3.11)  # megatron-core 0.17 and later need Python 3.12.
+MEGATRON ?= 0.16.1
+TORCH ?= 2.13.0
+else
+MEGATRON ?= 0.21.0
+TORCH ?= 2.14.1
+endif
+RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
+
+VENV := .venv/py$(PYTHON_VERSION)-torch$(TORCH)-megatron$(MEGATRON)
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint test-releases benchmark-env
+
+demo: $(VENV)/.base
+	$(BIN)/python examples/two_grids.py
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q $(PYTEST_ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The parity tests, and the rest of the builder's and bridge's, on every minor release.
+test-releases: $(VENV)/.test
+	@test $(PYTHON_VERSION) != 3.11 || { echo "This needs Python 3.12: add PYTHON=python3.12"; exit 2; }
+	set -e; for release in $(RELEASES); do \
+		echo "megatron-core $$release"; \
+		target=$(abspath $(VENV))/releases/$$release; \
+		test -d $$target || $(INSTALL) --no-deps --target $$target megatron-core==$$release; \
+		PYTHONPATH=$$target $(BIN)/python -m pytest -q tests/groups tests/bridge; \
+	done
+
+benchmark-env: $(VENV)/.benchmark
+	@echo "Run the benchmarks with $(BIN)/python"
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) torch==$(TORCH) megatron-core==$(MEGATRON) --editable .
+	touch $@
+
+# NVIDIA's M2N binding, whose signatures one test reads, comes without its CUDA libraries.
+$(VENV)/.test: $(VENV)/.base
+	$(INSTALL) torch==$(TORCH) megatron-core==$(MEGATRON) --editable '.[test]'
+ifeq ($(shell uname -s),Linux)
+	$(INSTALL) --no-deps nccl-extensions==0.1.0 nccl4py==0.7.0 cuda-core cuda-bindings cuda-pathfinder
+endif
+	touch $@
+
+$(VENV)/.lint $(VENV)/.benchmark: $(VENV)/.%: $(VENV)/.base
+	$(INSTALL) torch==$(TORCH) megatron-core==$(MEGATRON) --editable '.[$*]'
+	touch $@

@@ -1,0 +1,49 @@
+"""Runs every Python block of the manual.
+
+A comment on the line above a block says how: `<!-- ranks: 4 -->` on that many Gloo ranks,
+`<!-- pytest -->` as a test file. Any other block runs in a process of its own.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch.distributed as dist
+
+from pgcollection.testing import megatron_on_cpu, run_on_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^(?:<!-- (ranks: \d+|pytest) -->\n)?```python\n(.*?)^```", re.M | re.S)
+BLOCKS = [
+    pytest.param(*match.groups(), id=f"{page.name}-{number}")
+    for page in PAGES
+    for number, match in enumerate(BLOCK.finditer(page.read_text(encoding="utf-8")), 1)
+]
+
+
+@pytest.mark.parametrize(("how", "code"), BLOCKS)
+def test_example_runs(how, code, tmp_path):
+    ranks = int(how.split()[1]) if how and how.startswith("ranks") else None
+
+    def run():
+        os.chdir(tmp_path)
+        if ranks is None:
+            dist.destroy_process_group()
+            for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+                del os.environ[name]
+        if how == "pytest":
+            Path("test_example.py").write_text(code, encoding="utf-8")
+            return pytest.main(["-q", "-p", "no:cacheprovider", "test_example.py"])
+        exec(compile(code, "example", "exec"), {"__name__": "__main__"})
+        return 0
+
+    with megatron_on_cpu():
+        assert set(run_on_ranks(run, ranks or 1, timeout=180)) == {0}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "migration/README.md"], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
+        assert (page.parent / target).exists(), target
