@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import defaultdict
 
-from pgcollection_migrate.analysis.project import External, Project, attribute_bindings
+from pgcollection_migrate.analysis.project import External, Project, Value, attribute_bindings
 from pgcollection_migrate.syntax.scopes import Binding, Module, Scope
 
 _BASES = re.compile(rb"class \w+([(\[].{0,2000}?[)\]]):", re.DOTALL)
@@ -18,7 +19,8 @@ class Hierarchy:
         self.project = project
         self._lineages: dict[Scope, list[Scope | External]] = {}
         self._words: dict[Module, set[bytes]] = {}
-        self._children: dict[Scope, list[Scope]] = {}
+        #: For each name searched, the classes that derive from something so spelt.
+        self._children: dict[str, dict[Value, list[Scope]]] = {}
 
     def lineage(self, cls: Scope) -> list[Scope | External]:
         """The class and its bases, in the order in which attributes are looked up."""
@@ -74,15 +76,15 @@ class Hierarchy:
         return self._words[module]
 
     def _subclasses(self, cls: Scope) -> list[Scope]:
-        if cls not in self._children:
-            self._children[cls] = [
-                module.scope(node)
-                for module, words in self.project.spellings(cls.name).items()
-                if not words.isdisjoint(self._base_words(module)) and self.project.parses(module)
-                for node in module.walk(module.tree, module.lines_with(words))
-                if isinstance(node, ast.ClassDef) and cls in self.project.bases(module.scope(node))
-            ]
-        return self._children[cls]
+        if cls.name not in self._children:
+            found = self._children[cls.name] = defaultdict(list)
+            for module, words in self.project.spellings(cls.name).items():
+                if not words.isdisjoint(self._base_words(module)) and self.project.parses(module):
+                    for node in module.walk(module.tree, module.lines_with(words)):
+                        if isinstance(node, ast.ClassDef):
+                            for base in self.project.bases(module.scope(node)):
+                                found[base].append(module.scope(node))
+        return self._children[cls.name].get(cls, [])
 
 
 def own_method(cls: Scope, name: str) -> Scope | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import os
 import re
 from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
@@ -54,6 +55,8 @@ class Project:
         self._tops = {root for root in self.roots if set(root.parents).isdisjoint(self.roots)}
         self._search_paths: dict[Module | Path, tuple[Path, ...]] = {}
         self._located: dict[tuple[tuple[Path, ...], str], Value] = {}
+        self._spellings: dict[str, dict[Module, set[bytes]]] = {}
+        self._resolved: dict[ast.AST | None, Value] = {}
         self._mentioning: dict[bytes, list[Module]] = {}
         self._broken: set[Module] = set()
         self._open: set[object] = set()
@@ -86,15 +89,16 @@ class Project:
 
     def spellings(self, name: str) -> dict[Module, set[bytes]]:
         """The files that may refer to a function or a class, with the words that they may use."""
-        word = name.encode()
-        found = {module: {word, *_renamings(module, word)} for module in self.mentioning(word)}
-        for module, words in list(found.items()):
-            home = (module.path.parent if module.path.stem == "__init__" else module.path).stem
-            for alias in words - {word}:
+        if name not in self._spellings:
+            word = name.encode()
+            found = {module: {word, *_renamings(module, word)} for module in self.mentioning(word)}
+            exported = {(_home(m), alias) for m, words in found.items() for alias in words - {word}}
+            for home, alias in sorted(exported):
                 for other in self.mentioning(alias):
-                    if other.mentions(home):
+                    if home in other.words:
                         found.setdefault(other, set()).add(alias)
-        return found
+            self._spellings[name] = found
+        return self._spellings[name]
 
     def references(
         self, name: str, among: Container[Module] | None = None
@@ -102,13 +106,18 @@ class Project:
         """Every name or attribute that is spelt as ``name`` or as one of its aliases."""
         for module, words in self.spellings(name).items():
             if (among is None or module in among) and self.parses(module):
-                for node in module.walk(module.tree, module.lines_with(words)):
-                    spelt = getattr(node, "id", None) or getattr(node, "attr", "")
-                    if isinstance(node, ast.expr) and spelt.encode() in words:
-                        yield module, node
+                for word in sorted(words):
+                    yield from ((module, node) for node in module.spelt(word.decode()))
 
     def resolve(self, module: Module, node: ast.AST | None) -> Value:
         """What an expression stands for, where that is known without running anything."""
+        if self._open:  # An answer found while a cycle is cut may be incomplete.
+            return self._resolve(module, node)
+        if node not in self._resolved:
+            self._resolved[node] = self._resolve(module, node)
+        return self._resolved[node]
+
+    def _resolve(self, module: Module, node: ast.AST | None) -> Value:
         if isinstance(node, ast.Name):
             return self.named(module.scope_of(node), node.id, node)
         if isinstance(node, ast.Attribute):
@@ -328,6 +337,10 @@ def attribute_bindings(cls: Scope, name: str) -> list[Binding]:
         if f".{name}" in method.text:
             found += method.bindings.get(f"{method.receiver}.{name}", [])
     return found
+
+
+def _home(module: Module) -> bytes:
+    return os.fsencode((module.path.parent if module.path.stem == "__init__" else module.path).stem)
 
 
 def _renamings(module: Module, word: bytes) -> Iterator[bytes]:

@@ -60,7 +60,10 @@ class Callers:
         among = None
         if callee.cls:  # An object of unknown class cannot be followed anyway.
             classes = [callee.cls, *self.hierarchy.descendants(callee.cls)]
-            among = {module for cls in classes for module in self.project.spellings(cls.name)}
+            among = {cls.module for cls in classes}
+            for cls in classes:
+                places = self.project.references(cls.name, self.project.spellings(callee.name))
+                among.update(m for m, node in places if self.project.resolve(m, node) is cls)
         for module, node in self.project.references(callee.name, among):
             if not isinstance(getattr(node, "ctx", None), ast.Load):
                 continue
@@ -109,11 +112,13 @@ class Callers:
 
     def _of_class(self, cls: Scope, init: Scope) -> Iterator[Use]:
         for module, node in self.project.references(cls.name):
+            if self.project.resolve(module, node) is not cls:
+                continue
             parent = module.parent(node)
             explicit = isinstance(parent, ast.Attribute) and parent.attr == "__init__"
             named = parent if explicit and isinstance(parent, ast.expr) else node
             use = self._use(init, module, named, implicit=int(not explicit))
-            if use.call and self.project.resolve(module, node) is cls:
+            if use.call:
                 yield use
 
     def _dispatched(self, callee: Scope, module: Module, node: ast.expr, name: str) -> Use | None:

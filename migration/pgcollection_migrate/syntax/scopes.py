@@ -38,6 +38,7 @@ class Module(Source):
 
     def __init__(self, path: Path, data: bytes, encoding: str = "utf-8") -> None:
         super().__init__(path, data, encoding)
+        self._spelt: dict[str, list[ast.Name | ast.Attribute]] = {}
         self._scopes: dict[ast.AST, Scope] = {}
 
     @property
@@ -74,8 +75,16 @@ class Module(Source):
                 found[name] += self.scope_of(node).bindings[name][1:]
         return dict(found)
 
+    def spelt(self, word: str) -> list[ast.Name | ast.Attribute]:
+        """Every name and attribute of this spelling, whatever it stands for."""
+        if word not in self._spelt:
+            nodes = self.walk(self.tree, self.lines_with([word.encode()]))
+            named = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
+            self._spelt[word] = [node for node in named if last_name(node) == word]
+        return self._spelt[word]
+
     def uses(self, name: str, root: ast.AST | None = None) -> list[ast.Name]:
-        """Every occurrence of a bare name, whatever it is bound to."""
+        """Every occurrence of a bare name under ``root``."""
         nodes = self.walk(root or self.tree, self.lines_with([name.encode()]))
         return [node for node in nodes if isinstance(node, ast.Name) and node.id == name]
 
