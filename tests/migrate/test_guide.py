@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from megatron.core.models import gpt  # noqa: F401  (imported once, not in every rank)
 
 from migrate_tools import contents, run
+from pgcollection.compat import release
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 
 REPOSITORY = Path(__file__).parents[2]
@@ -52,8 +53,10 @@ def test_the_guide(project):
     fixed = b"".join(contents(project).values()).decode().splitlines()
     assert {line[1:] for line in blocks("diff")[0].splitlines() if line[:1] == "+"} <= set(fixed)
 
-    test = {}
-    exec(blocks("python")[0], test)
+    test, code = {}, blocks("python")[0]
+    if release.minor() == 19:  # as the guide says
+        code = code.replace("process_groups():", "process_groups(forbid_shim=False):")
+    exec(code, test)
     test["test_the_losses_are_the_same"]()
     with megatron_on_cpu():
         assert run_on_ranks(test["on_its_own_grid"], 4) == before
