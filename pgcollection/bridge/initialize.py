@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from pgcollection.compat import c10d
 from pgcollection.compat import globals as megatron_globals
 from pgcollection.grid.arguments import Arguments
 from pgcollection.grid.errors import GridError
@@ -26,6 +27,7 @@ def initialize_model_parallel(
     """
     collection, extras = build(args, kwargs, share_communicators, _require_no_global_grid)
     megatron_globals.register(fields_in(extras), extras.plan, created_in(extras))
+    c10d.forget_meshes()
     return collection
 
 

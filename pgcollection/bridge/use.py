@@ -18,7 +18,13 @@ from pgcollection.compat import globals as megatron_globals
 from pgcollection.compat.ambient import Ambient
 from pgcollection.compat.intercept import intercept
 from pgcollection.grid.errors import GridError
-from pgcollection.groups.extras import StandardGridExtras, created_in, each_group, fields_in
+from pgcollection.groups.extras import (
+    StandardGridExtras,
+    check_same_grid,
+    created_in,
+    each_group,
+    fields_in,
+)
 from pgcollection.groups.require import check_is_collection
 
 if TYPE_CHECKING:
@@ -33,25 +39,40 @@ _SILENT_ACCESSORS = (
 )
 
 
+# Two collections are one grid if they hold the very same groups here.
+_IDENTITY = ("tp", "pp", "dp", "cp", "ep")
+
+
 @dataclasses.dataclass
 class _Grid:
-    """What a grid keeps while another is bound."""
+    """What a grid keeps from one block to the next."""
 
-    globals: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    identity: tuple[int, ...] = ()
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     ambient: Ambient | None = None
+
+
+@dataclasses.dataclass
+class _Block:
+    """One binding, which an inner block suspends."""
+
+    grid: _Grid
+    globals: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     unset: frozenset[str] = frozenset()
 
-    def leave(self) -> Ambient:
-        self.globals, self.ambient = megatron_globals.snapshot(), Ambient.capture()
-        return self.ambient
+    def suspend(self) -> Ambient:
+        self.globals = megatron_globals.snapshot()
+        self.grid.settings = megatron_globals.settings_in(self.globals)
+        self.grid.ambient = Ambient.capture()
+        return self.grid.ambient
 
     def resume(self, inherited: Ambient) -> None:
         megatron_globals.assign(self.globals)
-        (self.ambient or inherited.with_new_trackers()).install()
+        (self.grid.ambient or inherited.with_new_trackers()).install()
 
 
-_grids: dict[int, _Grid] = {}  # By the collection's id: it is not hashable.
-_bound: list[_Grid] = [_Grid()]  # The first is whatever the process has outside any block.
+_grids: dict[int, _Grid] = {}  # By the id of each collection seen: they are not hashable.
+_blocks = [_Block(_Grid())]  # The first is whatever the process has outside any block.
 
 
 @contextlib.contextmanager
@@ -60,64 +81,65 @@ def use_process_groups(
 ) -> Iterator[ProcessGroupCollection]:
     """Run stock Megatron on this grid, on every thread, until the block ends. Blocks nest.
 
-    Each collection keeps its own RNG tracker, default random state and loss trackers from one
+    Each grid keeps its own RNG tracker, default random state and loss trackers from one
     block to the next, so seed inside the block. Without ``extras`` only the collection's own
     groups are bound, and an accessor for another raises.
     """
-    fields = _fields(pg_collection, extras)
-    values = megatron_globals.group_values(fields)
-    inherited = _bound[-1].leave()
-    grid = _grid_of(pg_collection)
-    if grid is not _bound[0]:
-        # The setters' overrides and the virtual stage carry over from the grid's last block.
-        if extras is not None and megatron_globals.blank(grid.globals):
-            values |= megatron_globals.plan_values(extras.plan, created_in(extras))
-        grid.globals = {**grid.globals, **values}
-        grid.unset = frozenset({"expt_tp", "embd", "pos_embd"} - fields.keys())
+    _check(pg_collection, extras)
+    inherited = _blocks[-1].suspend()
+    block = _block_for(pg_collection, extras)
     megatron_globals.memory_buffer()
-    _bound.append(grid)
+    _blocks.append(block)
     try:
-        grid.resume(inherited)
-        with _unset_fields_raise(grid):
+        block.resume(inherited)
+        with _unset_fields_raise(block):
             yield pg_collection
     finally:
-        left = _bound.pop().leave()
-        _bound[-1].resume(left)
-        if len(_bound) == 1:
-            _bound[0] = _Grid()  # Hold no group that the program may go on to destroy.
+        left = _blocks.pop().suspend()
+        _blocks[-1].resume(left)
+        if len(_blocks) == 1:
+            _blocks[0] = _Block(_Grid())  # Hold no group that the program may go on to destroy.
 
 
-def _fields(pg_collection: Any, extras: StandardGridExtras | None) -> dict[str, Any]:
+def _check(pg_collection: Any, extras: StandardGridExtras | None) -> None:
     check_is_collection(pg_collection, "use_process_groups")
-    own = {name: group for name, group in each_group(vars(pg_collection)) if type(group) is not int}
-    if dead := [name for name, group in own.items() if not c10d.is_alive(group)]:
+    check_same_grid(vars(pg_collection), extras, "use_process_groups")
+    groups = (item for item in each_group(vars(pg_collection)) if type(item[1]) is not int)
+    if dead := [name for name, group in groups if not c10d.is_alive(group)]:
         raise GridError(
             f"use_process_groups got a collection with no live group in {', '.join(dead)}. "
             "If the grid was destroyed, build it again."
         )
-    if extras is not None and own and set(own.values()).isdisjoint(created_in(extras)):
-        raise GridError(
-            f"use_process_groups got the extras of another grid, {extras.plan}. Pass the two "
-            "values that one call of build_process_group_collection returned."
-        )
-    return {**fields_in(extras), **vars(pg_collection)}
+
+
+def _block_for(pg_collection: Any, extras: StandardGridExtras | None) -> _Block:
+    outside = _blocks[0]
+    if megatron_globals.holds(outside.globals, vars(pg_collection)):
+        # The registered grid, whose random state is the process's own.
+        return _Block(outside.grid, outside.globals)
+    grid, fields = _grid_of(pg_collection), {**fields_in(extras), **vars(pg_collection)}
+    values = dict.fromkeys(outside.globals) | megatron_globals.group_values(fields)
+    if extras is not None:
+        values |= megatron_globals.plan_values(extras.plan, created_in(extras))
+    unset = {"embd", "pos_embd"} - fields.keys() | (set() if fields.get("expt_tp") else {"expt_tp"})
+    return _Block(grid, values | dict(grid.settings), frozenset(unset))
 
 
 def _grid_of(pg_collection: Any) -> _Grid:
     key = id(pg_collection)
     if key not in _grids:
-        if megatron_globals.holds(_bound[0].globals, vars(pg_collection)):
-            return _bound[0]  # The registered grid, whose random state is the process's own.
-        _grids[key] = _Grid(dict.fromkeys(_bound[0].globals))
+        identity = tuple(id(vars(pg_collection).get(field)) for field in _IDENTITY)
+        known = (grid for grid in list(_grids.values()) if grid.identity == identity)
+        _grids[key] = next(known, None) or _Grid(identity)
         weakref.finalize(pg_collection, _grids.pop, key)
     return _grids[key]
 
 
 @contextlib.contextmanager
-def _unset_fields_raise(grid: _Grid) -> Iterator[None]:
+def _unset_fields_raise(block: _Block) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in _SILENT_ACCESSORS:
-            if (field := ACCESSORS[name].field) in grid.unset:
+            if (field := ACCESSORS[name].field) in block.unset:
                 accessor = getattr(release.module("parallel_state"), name)
                 stack.enter_context(intercept(accessor, _refusal(name, field)))
         yield
@@ -125,10 +147,10 @@ def _unset_fields_raise(grid: _Grid) -> Iterator[None]:
 
 def _refusal(name: str, field: str | None) -> Callable[..., Any]:
     def refuse_if_unset(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if field in _bound[-1].unset:
+        if field in _blocks[-1].unset:
             raise GridError(
-                f"{name}() needs {field}, which is not set in the collection given to "
-                f"use_process_groups. Set pg_collection.{field}."
+                f"{name}() needs {field}, which the collection given to use_process_groups "
+                f"lacks. Set pg_collection.{field}, if this rank is in the grid."
             )
         return proceed(*args, **kwargs)
 

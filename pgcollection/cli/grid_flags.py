@@ -103,6 +103,10 @@ def _complaint(word: str, known: list[str]) -> str | None:
     pieces = [_hyphenated(piece).partition("=")[0] for piece in word.split()]
     if hidden := [piece for piece in pieces if piece in known]:
         return f"{hidden[0]} stands inside the single word {word[:60]!r}. Remove the quotes."
+    key, equals, value = word.partition("=")
+    setting = "--" + key.lstrip("+").rpartition(".")[2].replace("_", "-")
+    if equals and not key.startswith("-") and "-parallel-" in setting and setting in known:
+        return f"{word[:80]} is a Hydra override, which is not read. Write {setting} {value}."
     # Any dashes count: a page or a chat may have turned two into one long one.
     dashed = re.fullmatch(r"[-\u2010-\u2015]+(.{2,80})", word.partition("=")[0])
     flag = f"--{dashed[1].lower().replace('_', '-')}" if dashed else ""

@@ -23,13 +23,20 @@ def _places() -> list[tuple[object, str, Callable[[], Any]]]:
         moe = (release.module("transformer.moe.moe_utils"), "_MOE_LAYER_WISE_LOGGING_TRACKER", dict)
     else:
         moe = (release.module("transformer.moe.moe_logging"), "_MOE_METRICS_TRACKER", lambda: None)
-    return [
+    buffers = release.module("distributed.param_and_grad_buffer")
+    places: list[tuple[object, str, Callable[[], Any]]] = [
+        # One DDP with reduce_scatter_with_fp32_accumulation replaces this function for all.
+        (buffers, "dist_reduce_scatter_func", lambda: torch.distributed.reduce_scatter_tensor),
         (random, "_CUDA_RNG_STATE_TRACKER", lambda: None),
         (random, "_CUDA_RNG_STATE_TRACKER_INITIALIZED", bool),
         (mtp.MTPLossLoggingHelper, "tracker", dict),
         (dsa.DSAIndexerLossLoggingHelper, "tracker", dict),
         moe,
     ]
+    if release.minor() >= 17:  # Kept by name, such as "tp", whichever group made them.
+        manager = release.module("inference.symmetric_memory").SymmetricMemoryManager
+        places.append((manager, "_buffers", dict))
+    return places
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
@@ -139,6 +140,14 @@ def set_gloo_timeout(group: Any, timeout: timedelta) -> None:
     """Split off a job on "cpu:gloo,cuda:nccl", a group's Gloo half gets torch's default timeout."""
     if "cpu:gloo" in dist.get_backend_config(group):
         group._get_backend(torch.device("cpu"))._set_default_timeout(timeout)
+
+
+def forget_meshes() -> None:
+    """DTensor caches by mesh, and would give a rebuilt mesh's tensors the old one's groups."""
+    if tensor := sys.modules.get("torch.distributed.tensor"):
+        cache = tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding
+        (cache if hasattr(cache, "cache_clear") else cache.cache).cache_clear()
+        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()  # From torch 2.10.
 
 
 def nccl_options(settings: Settings) -> Any:

@@ -61,9 +61,10 @@ def _has_any_group() -> bool:
     return any(namespace[homes[field]] is not None for field in ("tp", "pp", "dp"))
 
 
-def blank(values: Mapping[str, Any]) -> bool:
-    """Whether `plan_values` has yet to be applied to this `snapshot`."""
-    return values.get("_global_process_group_list") is None
+def settings_in(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a `snapshot`, what a program has set on its grid: overrides and the virtual stage."""
+    kept = ("_MPU_", "_VIRTUAL_", "_GLOBAL_SYMMETRIC_")
+    return {name: v for name, v in values.items() if name.startswith(kept) and v is not None}
 
 
 def is_initialized() -> bool:
@@ -130,8 +131,6 @@ def register(fields: Mapping[str, Any], plan: GridPlan, created: Iterable[Any]) 
     earlier = (namespace["_global_process_group_list"] or [None])[1:]
     assign(group_values(fields) | plan_values(plan, [*earlier, *created]))
     memory_buffer()
-    # From 0.21: DTensor caches by mesh, and meshes over different groups can compare equal.
-    namespace.get("_clear_dtensor_sharding_cache", bool)()
 
 
 def memory_buffer() -> Any:

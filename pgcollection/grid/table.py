@@ -15,8 +15,9 @@ Rule = Callable[[Shape], Groups | str | Mapping[int, Groups | str] | None]
 
 #: The lane of groups whose collectives Megatron awaits before it issues another.
 IN_TURN = "in turn"
-# The other lanes: "gradients" joins dp to dp_cp, as Megatron's DDP does when it has no dp_cp, and
-# "dispatch" holds the groups on which tokens travel to their experts.
+# The other lanes: "gradients" joins dp to dp_cp, as Megatron's DDP does when it has no dp_cp;
+# "dispatch" holds the groups on which tokens travel to their experts; and "norms" is apart from mp
+# because the optimizer sums the gradient norm in another order when the two are one object.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,9 +133,9 @@ ROWS = (
     Row("tp_ep", "EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP", "tp_ep_mp",
         _expert("tp ep"), "dispatch"),
     Row("tp_ep_pp", "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP", "tp_ep_pp",
-        _expert("tp ep pp"), IN_TURN),
+        _expert("tp ep pp"), "norms"),
     Row("tp_ep_pp_with_egtp_remat", "EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP_WITH_EGTP",
-        "tp_ep_gtp_remat_pp", _expert("tp ep gtp_remat pp"), IN_TURN, since=19),
+        "tp_ep_gtp_remat_pp", _expert("tp ep gtp_remat pp"), "norms", since=19),
     Row("expt_dp", "EXPERT_DATA_PARALLEL_GROUP", "ep_dp", _expert("dp"), gloo=True),
     Row("intra_expt_dp", "HIERARCHICAL_EXPERT_DATA_PARALLEL_GROUP_L0", "intra_ep_dp",
         _intra_expt_dp, gloo=True, loop="expt_dp"),
@@ -145,7 +146,7 @@ ROWS = (
     Row("inter_dist_opt", "INTER_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP", "inter_ep_dp",
         _inter_dist_opt),
     Row("intra_dist_opt", "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP", "intra_dist_opt_instance",
-        lambda s: s.expert.cut("dp", s.expert_shards, keep="tp ep gtp_remat pp"), IN_TURN),
+        lambda s: s.expert.cut("dp", s.expert_shards, keep="tp ep gtp_remat pp"), "norms"),
     Row("dp_cp_ag", "DATA_PARALLEL_GROUP_WITH_CP_AG", "dp_cp", _dp_cp_ag),
     Row("expt_dp_ag", "EXPERT_DATA_PARALLEL_GROUP_AG", "ep_dp", _expt_dp_ag),
 )

@@ -28,6 +28,7 @@ Tally = Callable[[Mapping[str, list[int]]], str | None]
 ERROR = "error"
 GROUP_COUNT = "groups made so far"
 
+_CLOSED = "pgcollection/meetings"
 _AGREED = "agreed"
 _MOST_CAMPS_SHOWN = 8
 _GRACE = timedelta(seconds=10)
@@ -41,8 +42,9 @@ class Meeting:
     """One collective operation's use of the store. Every rank of the job holds the same ones."""
 
     def __init__(self, store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> None:
-        # The count is kept in the store so that it lives and dies with the keys that it names.
-        number = store.add(f"pgcollection/meetings/{rank}", 1)
+        # Whoever closes a meeting advances the count, so a rank that missed one catches up.
+        self._store, self._number = store, store.add(_CLOSED, 0)
+        number = self._number
         self.notes = dist.PrefixStore(f"pgcollection/{number}/before", store)
         self._after = dist.PrefixStore(f"pgcollection/{number}/after", store)
         self._rank, self._world_size, self._timeout = rank, world_size, timeout
@@ -103,6 +105,7 @@ class Meeting:
                 f"After {self._timeout.total_seconds():g} s, {name_ranks(absent)} had not arrived. "
                 "Every rank of the job must make this call, also one outside the grid."
             )
+        self._store.compare_set(_CLOSED, str(self._number), str(self._number + 1))
         store.compare_set("verdict", "", "\n".join(filter(None, faults)) or _AGREED)
 
     def _compare(self, camps: Mapping[str, list[int]]) -> str | None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch.distributed as dist
 
-from pgcollection.compat import release
+from pgcollection.compat import c10d, release
 from pgcollection.grid.arguments import DEFAULTS, Arguments, switch
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.options import Options, options_of, timeout_of
@@ -22,7 +22,7 @@ from pgcollection.grid.sharing import shared
 from pgcollection.grid.table import ROWS
 from pgcollection.groups.agreement import digest
 from pgcollection.groups.create import create, destroy, refuse, require_distributed
-from pgcollection.groups.extras import StandardGridExtras, created_in, each_group
+from pgcollection.groups.extras import StandardGridExtras, check_same_grid, created_in, each_group
 from pgcollection.groups.require import check_is_collection
 
 if TYPE_CHECKING:
@@ -109,8 +109,10 @@ def destroy_process_group_collection(
     whole job. Gloo closes a group's sockets when the last reference to it goes.
     """
     check_is_collection(pg_collection, "destroy_process_group_collection")
+    check_same_grid(vars(pg_collection), extras, "destroy_process_group_collection")
     groups = [*created_in(extras), *(group for _, group in each_group(vars(pg_collection)))]
     destroy(dict.fromkeys(group for group in groups if isinstance(group, dist.ProcessGroup)))
+    c10d.forget_meshes()
 
 
 def _timeout_if_valid(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> timedelta | None:

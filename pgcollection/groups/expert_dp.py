@@ -12,7 +12,7 @@ from pgcollection.grid.partition import Layout
 from pgcollection.grid.schedule import Schedule, Step
 from pgcollection.groups.create import create, refuse, require_distributed
 from pgcollection.groups.require import check_is_collection
-from pgcollection.groups.validate import view_of
+from pgcollection.groups.validate import is_outside_the_grid, view_of
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 def ensure_expt_dp(pg_collection: ProcessGroupCollection) -> dist.ProcessGroup:
     """``pg_collection.expt_dp``; where that is unset or None, a new one-rank group, stored there.
 
-    Every rank of the job calls this, so that the ranks go on naming their groups alike.
+    Every rank of the job calls this, so that the ranks go on naming their groups alike. On a
+    rank outside a built grid it does nothing, and gives None.
 
     Raises:
         GridError: On every rank, if the other fields show that several ranks hold the same
@@ -32,8 +33,9 @@ def ensure_expt_dp(pg_collection: ProcessGroupCollection) -> dist.ProcessGroup:
 
 def ensure(pg_collection: ProcessGroupCollection, has_experts: bool | None) -> dist.ProcessGroup:
     """`ensure_expt_dp`, for a caller that may know whether the model has experts."""
-    group = getattr(pg_collection, "expt_dp", None)
-    if isinstance(group, dist.ProcessGroup):
+    group: dist.ProcessGroup = getattr(pg_collection, "__dict__", {}).get("expt_dp")
+    # The members of a built grid have the group and return here, so its outsiders must too.
+    if isinstance(group, dist.ProcessGroup) or is_outside_the_grid(pg_collection):
         return group
     require_distributed()
     try:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
+from pgcollection.grid.errors import GridError
 from pgcollection.grid.plan import GridPlan
 
 if TYPE_CHECKING:
@@ -51,6 +52,17 @@ def fields_in(extras: StandardGridExtras | None) -> Mapping[str, Any]:
 
 def created_in(extras: StandardGridExtras | None) -> tuple[ProcessGroup, ...]:
     return extras._created if extras else ()
+
+
+def check_same_grid(
+    fields: Mapping[str, Any], extras: StandardGridExtras | None, owner: str
+) -> None:
+    groups = {group for _, group in each_group(fields)}
+    if extras is not None and groups and groups.isdisjoint(extras._created):
+        raise GridError(
+            f"{owner} got the extras of another grid, {extras.plan}. Pass the two values that one "
+            "call of build_process_group_collection returned."
+        )
 
 
 def each_group(fields: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -47,8 +47,8 @@ def validate_process_groups(
     check_is_collection(pg_collection, "validate_process_groups")
     require_distributed()
     fields = vars(pg_collection)
-    if not any(each_group(fields)) and fields.keys() >= {*release.collection_fields()}:
-        return  # The builder's collection for a rank outside the grid.
+    if is_outside_the_grid(pg_collection):
+        return
     view, faults = view_of(pg_collection)
     has_experts = view.size("ep") > 1 or bool(getattr(config, "num_moe_experts", None))
     if not has_experts:
@@ -64,6 +64,12 @@ def validate_process_groups(
             f"The process groups of rank {view.rank} would give wrong results:{listed}\n"
             "Correct these fields, or get the collection from build_process_group_collection."
         )
+
+
+def is_outside_the_grid(pg_collection: ProcessGroupCollection) -> bool:
+    """Whether this is what the builder gives a rank that is not in the grid: all set, no group."""
+    fields = getattr(pg_collection, "__dict__", {})
+    return fields.keys() >= {*release.collection_fields()} and not any(each_group(fields))
 
 
 def view_of(pg_collection: ProcessGroupCollection) -> tuple[View, list[str]]:

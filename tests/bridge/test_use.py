@@ -1,3 +1,4 @@
+import copy
 import gc
 import threading
 import weakref
@@ -6,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.moe import moe_utils
@@ -131,6 +133,8 @@ def test_mixed_up_and_destroyed_grids_are_refused():
         pass
     with pytest.raises(TypeError, match="but got tuple"), use_process_groups(one):
         pass
+    with pytest.raises(GridError, match="extras of another grid"):
+        destroy_process_group_collection(one[0], two[1])
     destroy_process_group_collection(*one)
     with pytest.raises(GridError, match="no live group"), use_process_groups(*one):
         pass
@@ -156,3 +160,23 @@ def test_a_failed_initialisation_registers_nothing():
         initialize_model_parallel(4)
     assert parallel_state.get_tensor_model_parallel_group() is groups.tp
     assert dist.get_pg_count() == count
+
+
+def test_an_inner_block_on_the_same_groups_shares_the_state_and_restores_the_extras():
+    groups, extras = build_process_group_collection(2)
+    with use_process_groups(groups, extras):
+        tracker = get_cuda_rng_tracker()
+        for same in (groups, copy.copy(groups), ProcessGroupCollection.use_mpu_process_groups()):
+            with use_process_groups(same):
+                assert get_cuda_rng_tracker() is tracker
+            assert parallel_state.get_data_parallel_group_gloo() is extras.dp_gloo
+
+
+def test_one_models_choice_of_reduce_scatter_stays_on_its_grid():
+    one, two = build_process_group_collection(2), build_process_group_collection(4)
+    with use_process_groups(*one):
+        param_and_grad_buffer.dist_reduce_scatter_func = chosen = object()  # As DDP does.
+        with use_process_groups(*two):
+            assert param_and_grad_buffer.dist_reduce_scatter_func is dist.reduce_scatter_tensor
+        assert param_and_grad_buffer.dist_reduce_scatter_func is chosen
+    assert param_and_grad_buffer.dist_reduce_scatter_func is not chosen

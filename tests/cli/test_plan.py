@@ -173,6 +173,7 @@ def test_no_flag_of_the_installed_megatron_is_taken_for_a_typo():
         ("--dp 2", "what the other sizes leave over"),
         ("'--tp 2 --pp 2'", "Remove the quotes"),
         ("--yaml-cfg gpt.yaml", "is not read"),
+        ("model.tensor_model_parallel_size=4", "Write --tensor-model-parallel-size 4"),
         ("--tp $TP", "invalid int value"),
         ("--tp 0", "at least 1"),
         ("--ep 3", "8 % 3 = 2"),

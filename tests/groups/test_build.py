@@ -177,18 +177,15 @@ def test_disagreement_and_invalid_arguments_reach_every_rank_and_a_retry_works()
     assert "4 % 3 = 1" in everyone and "disagree" not in everyone
 
 
-def test_a_rank_that_does_not_arrive_is_named_and_learns_it_later():
+def test_a_rank_that_does_not_arrive_is_named_and_a_retry_includes_it():
     def rank():
-        store = c10d.default_store()
-        if dist.get_rank() == 2:
-            store.wait(["gave up"])
-        message = refusal(build, distributed_timeout_minutes=0.05)
-        store.set("gave up", "")
+        message = dist.get_rank() < 2 and refusal(build, distributed_timeout_minutes=0.05)
         dist.barrier()
+        assert_grid_wired(build(share_communicators=True)[1])
         return message
 
-    (message,) = set(run_on_ranks(rank, 3, timeout=90))
-    assert "After 3 s, rank 2 had not arrived" in message
+    first, second, _ = run_on_ranks(rank, 3, timeout=90)
+    assert first == second and "After 3 s, rank 2 had not arrived" in first
 
 
 def test_the_check_takes_a_constant_number_of_store_calls():
@@ -213,7 +210,7 @@ def test_the_check_takes_a_constant_number_of_store_calls():
 
     for world_size in (2, 5):
         counts = run_on_ranks(rank, world_size, timeout=90)
-        assert sum(counts) == 10 * world_size + 4  # Two ranks also read the votes and judge.
+        assert sum(counts) == 10 * world_size + 6  # In each round one rank also judges.
 
 
 def test_a_failure_midway_destroys_what_was_made_on_every_rank():
@@ -306,6 +303,7 @@ def test_sharing_joins_only_fields_with_equal_options():
     with fake_world(0, 4), recorded_calls() as made:
         groups, _ = build(2, share_communicators=True, high_priority_stream_groups=["tp_cp"])
     assert groups.tp is groups.mp is groups.expt_tp is not groups.tp_cp
+    assert groups.mp is not groups.tp_ep_pp
     assert groups.cp is groups.pp is groups.embd is groups.pos_embd is groups.ep
     assert made[groups.cp]["options"][1:3] == (1, 1)
 

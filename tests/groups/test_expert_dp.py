@@ -68,3 +68,11 @@ def test_each_takes_one_call_at_any_scale():
         copy = new_group_with_same_ranks(ensure_expt_dp(ProcessGroupCollection()))
         assert dist.get_process_group_ranks(copy) == [99_999]
         assert spy.call_count == 2
+
+
+def test_ranks_outside_a_grid_do_not_wait_for_its_members():
+    def rank():
+        groups, _ = build_process_group_collection(local_world_size=1, share_communicators=True)
+        return ensure_expt_dp(groups) is None
+
+    assert run_on_ranks(rank, 2, timeout=60) == [False, True]

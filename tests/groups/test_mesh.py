@@ -3,12 +3,13 @@ import torch
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from grid_oracle import recorded_calls
 from pgcollection import (
     GridError,
     build_process_group_collection,
+    destroy_process_group_collection,
     from_device_mesh,
     to_device_mesh,
     validate_process_groups,
@@ -65,3 +66,14 @@ def test_groups_that_form_no_mesh_are_refused():
             from_device_mesh(swapped)
         with pytest.raises(GridError, match="'dp_shard' is not a field"):
             from_device_mesh(DeviceMesh.from_group(groups.dp, "cpu", mesh_dim_names=("dp_shard",)))
+
+
+def test_dtensors_work_on_a_rebuilt_grid():
+    def rank():
+        for _ in range(2):
+            groups, extras = build_process_group_collection(share_communicators=True)
+            tensor = DTensor.from_local(torch.ones(1), to_device_mesh(groups, ["dp"]), [Shard(0)])
+            assert (tensor * 2).full_tensor().tolist() == [2, 2]
+            destroy_process_group_collection(groups, extras)
+
+    run_on_ranks(rank, 2, timeout=120)
