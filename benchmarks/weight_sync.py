@@ -11,6 +11,7 @@ checked. A time is the median, over the repeats, of the slowest rank's.
 import argparse
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +32,7 @@ from pgcollection.testing import megatron_on_cpu, run_on_ranks
 TP = 4
 
 
-class InPlaceGloo(CopyService):
+class InPlaceGloo(CopyService):  # type: ignore[misc]
     """Megatron's Gloo service needs CUDA. This one spares it even that service's staging copies."""
 
     def __init__(self) -> None:
@@ -65,7 +66,7 @@ def build_gpt(groups: Any, options: argparse.Namespace) -> torch.nn.Module:
         tensor_model_parallel_size=TP,
         perform_initialization=False,
     )
-    model = GPTModel(
+    model: torch.nn.Module = GPTModel(
         config,
         get_gpt_layer_local_spec(normalization="RMSNorm"),
         vocab_size=8 * options.hidden,
@@ -96,7 +97,14 @@ def slowest(function: Callable[[], object]) -> float:
     return seconds.item()
 
 
+def announce(step: str) -> None:
+    """Before each step, so that a run that stalls shows where."""
+    if dist.get_rank() == 0:
+        print(f"{time.strftime('%X')} {step}", file=sys.stderr, flush=True)
+
+
 def main(options: argparse.Namespace) -> None:
+    announce("building the grids and the model")
     train, serve = (
         build_process_group_collection(
             TP, local_world_size=TP, rank_offset=offset, create_gloo_process_groups=False
@@ -115,6 +123,7 @@ def main(options: argparse.Namespace) -> None:
     }
     for backend in ("direct", "broadcast"):
         for mib in options.bucket_mib:
+            announce(f"planning {backend}, {mib} MiB")
             sync = WeightSync(
                 **sides, target_groups=serve[0], backend=backend, bucket_bytes=mib * 2**20
             )
@@ -123,13 +132,13 @@ def main(options: argparse.Namespace) -> None:
     moved = {}
     for name, function in contenders.items():  # also plans and connects
         fill(model, tp_rank, zero=not trains)
+        announce(f"first run of {name}")
         report = function()
-        if dist.get_rank() == 0:
-            print(f"{name}: connected", flush=True)
         moved[name] = report and report.bytes_moved
         for n, parameter in enumerate(model.parameters()):
             if not (parameter == value(n, parameter, tp_rank)).all():
                 raise RuntimeError(f"{name} gave wrong weights")
+    announce(f"timing {options.repeats} runs of each")
     times = [
         [slowest(function) for function in contenders.values()] for _ in range(options.repeats)
     ]

@@ -60,6 +60,7 @@ class Architecture(NamedTuple):
     output_gate: bool = False
     zero_centered_norms: bool = False
     interleaved_rotary: bool = False
+    vocabulary: int | None = None  # with this grid's padding
 
 
 class Holding(NamedTuple):

@@ -15,6 +15,7 @@ from pgcollection.sync.layout import (
     View,
     Weight,
     could_be_padding,
+    is_vocabulary,
 )
 
 _Held = list[list[Span]]  # for each dim, the spans that a rank holds
@@ -111,7 +112,7 @@ class _Reader:
             if name not in self.source:
                 raise Unplaced(f"only the target has it: the source has no {name}")
             weight = self.source[name]._replace(dtype=stored.dtype)
-            if name in (EMBEDDING, OUTPUT):
+            if is_vocabulary(name, weight):
                 rows = self._vocabulary_rows(stored, weight.shape[0])
                 weight = weight._replace(shape=(rows, *weight.shape[1:]))
             weights[name] = weight

@@ -109,6 +109,11 @@ def tensor_of(weight: str) -> str:
     return weight.partition(":")[0]
 
 
+def is_vocabulary(name: str, weight: Weight) -> bool:
+    """Whether its rows may be padded. A family can declare the output layer a value head."""
+    return name in (EMBEDDING, OUTPUT) and weight.dim == 0
+
+
 def could_be_padding(rows: int, other_rows: int, tp_size: int) -> bool:
     # A model keeps the padding of the grid that it was first trained on, often TP8.
     return abs(rows - other_rows) < _PADDING_PER_RANK * max(tp_size, 8)

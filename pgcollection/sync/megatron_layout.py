@@ -40,7 +40,7 @@ def _mlp(module: str, ffn: str) -> dict[str, _Rule]:
 # A layer's tensors are listed without the layer's prefix.
 _RULES = {
     EMBEDDING: _Rule("any hidden", 0),
-    OUTPUT: _Rule("any hidden", 0),
+    OUTPUT: _Rule("vocabulary hidden", 0),  # a critic's value head has the same name
     "embedding.position_embeddings.weight": _Rule("any hidden"),
     **_norms("hidden", "decoder.final_layernorm", "input_layernorm", "pre_mlp_layernorm"),
     **_norms("head_dim", "self_attention.q_layernorm", "self_attention.k_layernorm"),
@@ -162,7 +162,10 @@ class _Reader:
             how = (
                 "whole" if rule.dim is None else f"cut along dim {rule.dim} over {axis.size} ranks"
             )
-            raise Unplaced(f"its shape {list(shape)} is not the config's {expected}, {how}")
+            raise Unplaced(
+                f"its shape {list(shape)} is not the config's {expected}, {how}. If it is laid "
+                "out otherwise, say how in Family(layouts=...)"
+            )
         return full
 
     def _bands(self, name: str, rule: _Rule, rows: int) -> list[Band]:
@@ -176,10 +179,11 @@ class _Reader:
         return [Band(name, 0, rows)]
 
 
-def _sizes(model: Architecture) -> dict[str, int]:
+def _sizes(model: Architecture) -> dict[str, int | str]:
     ffns = {"ffn": model.ffn, "expert_ffn": model.expert_ffn, "shared_ffn": model.shared_ffn}
     return {
         "one": 1,
+        "vocabulary": model.vocabulary or "any",
         "hidden": model.hidden,
         "heads": model.heads,
         "head_dim": model.head_dim,

@@ -18,8 +18,9 @@ from pgcollection.sync.routes import Route
 # From this size, a tensor's slices travel alone, so that they can be sent from where they lie.
 _ALONE_BYTES = 256 * 1024
 # A round has room for this many of the largest parcels, so that a rank serves several peers at
-# once, and for this many of the smallest, since NCCL copes badly with huge batches.
-_FEWEST_PARCELS, _MOST_PARCELS = 8, 128
+# once, and for this many sends and receives on a rank: NCCL cuts a huge batch at points that
+# differ from rank to rank, and can then deadlock.
+_FEWEST_PARCELS, _MOST_MESSAGES = 8, 128
 _ALIGNMENT = 16
 
 
@@ -69,7 +70,8 @@ def schedule(routes: Iterable[Route], budget: int, sent: Counter[int]) -> list[R
         for channel, tensors in _channels(routes).items()
     ]
     in_turns = (message for turn in zip_longest(*queues) for message in turn if message)
-    return _rounds((_address(channel, slices, sent) for channel, slices in in_turns), budget)
+    parcels = (p for channel, slices in in_turns for p in _address(channel, slices, sent))
+    return _rounds(parcels, budget)
 
 
 def _channels(routes: Iterable[Route]) -> dict[_Channel, list[list[Slice]]]:
@@ -120,8 +122,8 @@ def _fill(slices: Sequence[Slice], most: int) -> Iterator[list[Slice]]:
         yield message
 
 
-def _address(channel: _Channel, slices: list[Slice], sent: Counter[int]) -> Parcel:
-    """Deal the receivers out to the replicas that have sent least."""
+def _address(channel: _Channel, slices: list[Slice], sent: Counter[int]) -> Iterator[Parcel]:
+    """Deal the receivers out to the replicas that have sent least, a few to each in a parcel."""
     nbytes = sum(volume(box) for _, box in slices) * channel.dtype.itemsize
     holders = set(channel.holders)
     hops = [(rank, rank) for rank in channel.receivers if rank in holders]
@@ -130,7 +132,9 @@ def _address(channel: _Channel, slices: list[Slice], sent: Counter[int]) -> Parc
         sender = senders[n % len(senders)]
         sent[sender] += nbytes
         hops.append((sender, receiver))
-    return Parcel(tuple(slices), channel.dtype, nbytes, tuple(hops))
+    most = len(senders) * _MOST_MESSAGES // _FEWEST_PARCELS
+    for start in range(0, len(hops), most):
+        yield Parcel(tuple(slices), channel.dtype, nbytes, tuple(hops[start : start + most]))
 
 
 def _rounds(parcels: Iterable[Parcel], budget: int) -> list[Round]:
@@ -140,7 +144,8 @@ def _rounds(parcels: Iterable[Parcel], budget: int) -> list[Round]:
     first_open: Counter[int] = Counter()
     for parcel in parcels:
         ranks = {rank for hop in parcel.hops for rank in hop}
-        size = max(aligned(parcel.nbytes), budget // _MOST_PARCELS)
+        fan_out = max(Counter(sender for sender, _ in parcel.hops).values())
+        size = max(aligned(parcel.nbytes), fan_out * -(-budget // _MOST_MESSAGES))
         n = max(first_open[rank] for rank in ranks)
         while n < len(rounds) and any(loads[n][rank] + size > budget for rank in ranks):
             n += 1

@@ -13,7 +13,7 @@ from pgcollection.sync.errors import LayoutError, listing
 from pgcollection.sync.family import Family
 from pgcollection.sync.holding import Axis, DType, Holding, Ranks
 from pgcollection.sync.hugging_face_layout import Bundle, bundles, hugging_face_layout
-from pgcollection.sync.layout import EMBEDDING, OUTPUT, Layout, Weight, tensor_of
+from pgcollection.sync.layout import OUTPUT, Layout, Weight, is_vocabulary, tensor_of
 from pgcollection.sync.megatron_layout import megatron_layout
 from pgcollection.sync.vocabulary import real_rows, tie, trim
 
@@ -63,7 +63,7 @@ def match_sides(
         if not holdings:
             raise LayoutError(f"No rank has a {side}: pass {side}= on the ranks that hold it.")
     source = [(megatron_layout(holding, family), ranks) for holding, ranks in _distinct(sources)]
-    _refuse(_problems("source", source))
+    _refuse([*_problems("source", source), *_absent_ranks(source)])
     if tied := all(layout.tied for layout, _ in source):
         for layout, _ in source:
             tie(layout)
@@ -79,7 +79,7 @@ def match_sides(
     named = _name_for_callables(target, expected, family)
     _refuse(_problems("target", target))
 
-    for name in weights.keys() & {EMBEDDING, OUTPUT}:
+    for name in [name for name, weight in weights.items() if is_vocabulary(name, weight)]:
         holders = [layout for layout, _ in source + target if name in layout.weights]
         rows = real_rows(name, weights[name].shape[0], holders, vocab_size)
         for layout in holders:
@@ -125,6 +125,11 @@ def _name_for_callables(target: Side, weights: dict[str, Weight], family: Family
             "Family(names=...), or leave it out with skip="
             for weight in nameless
         ]
+        layout.problems += [
+            f"{name}: it stacks weights that differ in dtype, or in more than their rows"
+            for name, parts in named
+            if len({(weights[part].dtype, weights[part].shape[1:]) for part in parts}) > 1
+        ]
     return named
 
 
@@ -162,12 +167,25 @@ def _problems(side_name: str, side: Side) -> Iterator[str]:
         yield f"{problem} ({side_name}, {name_ranks(where)})"
 
 
+def _absent_ranks(source: Side) -> Iterator[str]:
+    """A callable takes whatever it is given, so the source must show that it is a whole model."""
+    places = {(layout.holding.pp, layout.holding.ep) for layout, _ in source}
+    for pp, ep in sorted(places):
+        if (stage := pp._replace(rank=(pp.rank + 1) % pp.size), ep) not in places:
+            yield (
+                f"no rank gives the source's pipeline stage {stage.rank} of {pp.size}"
+                + (f" at expert-parallel rank {ep.rank}" if ep.size > 1 else "")
+            )
+        if (pp, other := ep._replace(rank=(ep.rank + 1) % ep.size)) not in places:
+            yield f"no rank gives the source's expert-parallel rank {other.rank} of {ep.size}"
+
+
 def _disagreements(source: Side, target: Side, weights: Mapping[str, Weight]) -> Iterator[str]:
     for layout, _ in source:
         for name, weight in layout.weights.items():
             if name in weights and weight != weights[name]:
                 yield f"{name}: the source's ranks disagree on its shape or dtype"
-    for layout, _ in target:
+    for layout, ranks in target:
         for name, weight in layout.weights.items():
             if name not in weights:
                 yield f"{layout.name_of(name)}: only the target has it: the source has no {name}"
@@ -175,6 +193,11 @@ def _disagreements(source: Side, target: Side, weights: Mapping[str, Weight]) ->
                 yield (
                     f"{name}: unsharded, it is {list(weights[name].shape)} in the source "
                     f"but {list(weight.shape)} in the target"
+                )
+            elif "float" in weights[name].dtype.name and "float" not in weight.dtype.name:
+                yield (
+                    f"{layout.name_of(name)}: it is {weight.dtype.name} on {name_ranks(ranks)}, "
+                    "and a cast does not quantise. Use a callable that does"
                 )
 
 

@@ -1,5 +1,6 @@
 """Read what the user gave as a source or a target into a holding and its live tensors."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import translate
@@ -17,6 +18,7 @@ from pgcollection.sync.holding import Architecture, Axis, DType, Holding, Split,
 
 Loader = Callable[[list[tuple[str, torch.Tensor]]], object]
 _Named = Iterable[tuple[str, torch.Tensor]]
+_LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 
 
 class Side(NamedTuple):
@@ -56,6 +58,11 @@ def read_side(role: str, model: object, groups: object, skip: Sequence[str]) -> 
         return _hugging_face(_kept(named, skip), groups, _stated_vocab_size(core(model)))
     if isinstance(model, Mapping):
         return _hugging_face(_kept(_mapped_tensors(model), skip), groups, None)
+    if any(is_lazy(model) for is_lazy in _LAZY):
+        raise LayoutError(
+            "target must load the weights when it is called, which a coroutine or generator "
+            "function does not. Wrap it in a function that runs it to its end"
+        )
     if callable(model):
         vocab_size = _stated_vocab_size(getattr(model, "__self__", None))
         return Side(Holding("callable", vocab_size=vocab_size), loader=model)
@@ -105,6 +112,11 @@ def _megatron(role: str, chunks: list[nn.Module], groups: object, skip: Sequence
     config = cores[0].config
     if not hasattr(config, "num_attention_heads"):
         raise LayoutError(f"{role} has no TransformerConfig")
+    if len(chunks) != (count := config.virtual_pipeline_model_parallel_size or 1):
+        raise LayoutError(
+            f"{role} has {len(chunks)} of the model's {count} virtual-pipeline chunks. Pass the "
+            "list of all of one model's chunks"
+        )
     for model in cores:
         compat.widen_router_biases(model)
     named = list(_kept((item for model in cores for item in compat.saved_tensors(model)), skip))
@@ -160,6 +172,7 @@ def _architecture(model: Any) -> Architecture:
         output_gate=config.attention_output_gate,
         zero_centered_norms=config.layernorm_zero_centered_gamma,
         interleaved_rotary=config.rotary_interleaved,
+        vocabulary=getattr(model, "vocab_size", None),
     )
 
 

@@ -9,6 +9,10 @@ from pgcollection.sync.layout import EMBEDDING, OUTPUT, Layout, could_be_padding
 
 def tie(source: Layout) -> None:
     """Let whichever of the two this rank holds stand for both."""
+    embedding, output = source.weights.get(EMBEDDING), source.weights.get(OUTPUT)
+    if embedding and output and embedding.shape == output.shape:
+        # With multi-token prediction the last stage has both, and never reads or trains this one.
+        del source.weights[OUTPUT]
     for held, other in ((EMBEDDING, OUTPUT), (OUTPUT, EMBEDDING)):
         if held in source.weights and other not in source.weights:
             source.weights[other] = source.weights[held]

@@ -34,6 +34,10 @@ def zeros_like(checkpoint):
     return {name: torch.zeros_like(tensor) for name, tensor in checkpoint.items()}
 
 
+async def load_later(pairs):
+    pass
+
+
 @on_ranks
 def test_one_ranks_bad_argument_is_refused_on_every_rank():
     source, other = Grid(tp=2).with_gpt(), Grid(pp=2)
@@ -50,6 +54,8 @@ def test_one_ranks_bad_argument_is_refused_on_every_rank():
         ({"source_groups": None}, "must be its collection"),
         ({"source_groups": other.groups}, "source_groups.tp has this rank as 0 of 1"),
         ({"target": 7}, "target must be"),
+        ({"target": load_later}, "target must load the weights when it is called"),
+        ({"target": target | {norm: torch.zeros(32, dtype=torch.int8)}}, "norm.weight: it is int8"),
         ({"target_groups": dist.group.WORLD}, "must be a ProcessGroupCollection"),
         ({"target": target | {norm: "x"}}, "must be a tensor"),
         ({"target": target | {"head.weight": torch.ones(2)}}, "head.weight: no known"),
@@ -58,6 +64,14 @@ def test_one_ranks_bad_argument_is_refused_on_every_rank():
         with pytest.raises(LayoutError, match=f"(?s){message}.*rank 3"):
             WeightSync(**good | (bad if dist.get_rank() == 3 else {}))
     assert not any(tensor.any() for tensor in target.values())
+
+
+@on_ranks
+def test_one_chunk_of_several_is_not_taken_for_the_model():
+    source = Grid(pp=2, vp=2).with_gpt(num_layers=4)
+    source.model = source.model[0]
+    with pytest.raises(LayoutError, match="source has 1 of the model's 2 virtual-pipeline chunks"):
+        checkpoint_of(source)
 
 
 class Quantised(torch.Tensor):

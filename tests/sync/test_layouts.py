@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pgcollection.sync import Family, LayoutError
-from pgcollection.sync.holding import Axis, Holding, Split
+from pgcollection.sync.holding import Axis, DType, Holding, Split
 from pgcollection.sync.routes import match_sides
 from sync_arrays import DENSE, MOE, Simulation, checkpoint, holdings, hugging_face, match, megatron
 
@@ -161,6 +161,25 @@ def test_missing_or_mixed_ranks_are_refused():
         match(one + two, one)
     with pytest.raises(LayoutError, match="No rank has a target"):
         match(one, [])
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [({"pp": 2}, "pipeline stage 1 of 2"), ({"dp": 2, "ep": 2}, "expert-parallel rank 1 of 2")],
+)
+def test_a_callable_is_not_given_half_a_model(grid, message):
+    """It has no tensors of its own to show what is missing."""
+    source = holdings(megatron(checkpoint(MOE), MOE, **grid)[:1])
+    with pytest.raises(LayoutError, match=message):
+        match_sides(source, {2: Holding("callable")}, Family())
+
+
+def test_weights_of_two_dtypes_are_not_stacked_for_a_callable():
+    source = holdings(megatron(checkpoint(DENSE), DENSE))
+    source = with_stored(source, LAYER + "input_layernorm.weight", dtype=DType("bfloat16", 2))
+    norms = [f"decoder.layers.*.{name}_layernorm.weight" for name in ("input", "pre_mlp")]
+    with pytest.raises(LayoutError, match=r"blocks\.0\.norms: it stacks weights that differ"):
+        match_sides(source, {1: Holding("callable")}, Family(names={"blocks.*.norms": norms}))
 
 
 def test_shapes_that_differ():

@@ -19,7 +19,7 @@ from transformers import (
 
 import weight_sync as example
 from pgcollection import use_process_groups
-from pgcollection.sync import LayoutError, WeightSync
+from pgcollection.sync import Family, LayoutError, WeightSync
 from sync_ranks import (
     EXPERTS,
     VOCABULARY,
@@ -289,3 +289,28 @@ def test_the_example():
     assert before > 0.1
     assert len(after) == 3
     assert max(after) < 1e-4
+
+
+@on_ranks
+def test_a_tied_model_with_multi_token_prediction_sends_the_output_layer_that_it_uses():
+    """Its last stage also allocates an output_layer.weight, which is never read or trained."""
+    source = Grid(pp=2).with_gpt(tied=True, mtp_num_layers=1)
+    if source.model[0].post_process and source.model[0].output_layer.weight is not None:
+        source.model[0].output_layer.weight.data.fill_(7)
+    target = Grid(pp=2).with_gpt(1, tied=True)
+    sync_once(source, target, backend="direct", skip="mtp.*")
+    ours, theirs = (grid.model[0].shared_embedding_or_output_weight() for grid in (source, target))
+    assert torch.equal(theirs, ours)
+
+
+@on_ranks
+def test_a_critics_value_head_is_not_taken_for_a_vocabulary():
+    source, target = Grid(tp=2).with_gpt(), Grid(tp=4).with_gpt(1)
+    for value, grid in enumerate((target, source)):
+        grid.model[0].output_layer = torch.nn.Linear(32, 1, bias=False).cuda()
+        grid.model[0].output_layer.weight.data.fill_(value)
+    with pytest.raises(LayoutError, match=r"output_layer\.weight: its shape \[1, 32\]"):
+        sync_once(source, target)
+    family = Family(layouts={"output_layer.weight": "replicated"})
+    sync_once(source, target, family=family, vocab_size=VOCABULARY)
+    assert (target.model[0].output_layer.weight == 1).all()

@@ -90,6 +90,15 @@ def test_replicas_share_the_sending(backend):
     assert max(sent.values()) < 1.25 * min(sent.values())
 
 
+def test_a_batch_stays_small_however_many_ranks_one_sender_serves():
+    """NCCL cuts a huge batch at points that differ from rank to rank, and can then deadlock."""
+    full = checkpoint(DENSE, layers=1)
+    run = Simulation(megatron(full, DENSE), hugging_face(full, DENSE, dp=300), bucket_bytes=2**20)
+    run.check()
+    for parcels in run.plan.for_rank(0).stages[0].rounds:
+        assert sum(len(parcel.hops) for parcel in parcels) <= 128
+
+
 def test_a_ranks_own_plan_has_its_hops_in_the_jobs_order():
     full = checkpoint(MOE)
     source, target = megatron(full, MOE, tp=2, dp=2, ep=4), hugging_face(full, MOE, dp=3)
