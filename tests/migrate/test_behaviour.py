@@ -394,6 +394,71 @@ case("expert group under the dense name", """
         def size(self): return TP()
     def f(): return Layer(mpu.get_expert_model_parallel_group()).size()
 """)  # fmt: skip
+case("fallback that nothing asks without a grid", """
+    class A:
+        def __init__(self):
+            self.pg_collection = ProcessGroupCollection.use_mpu_process_groups(["tp"])
+    def branch(x, pg_collection=None):
+        pg_collection = pg_collection or ProcessGroupCollection.use_mpu_process_groups(["tp"])
+        return pg_collection.tp.size() if x else 1
+    def early(x, pg_collection=None):
+        if pg_collection is None:
+            pg_collection = ProcessGroupCollection.use_mpu_process_groups(["tp"])
+        if not x:
+            return 1
+        return pg_collection.tp.size()
+    def bare(): return ProcessGroupCollection.use_mpu_process_groups(["pp"]).pp
+    def f(): return A().pg_collection.tp, branch(0), early(0), bare()
+""", follows=False)  # fmt: skip
+case("callees that the project patches", """
+    from unittest import mock
+    import lib
+    def f():
+        lib.a = lambda: 7
+        setattr(lib, "b", lambda: 8)
+        lib.A._size = lambda self: 9
+        with mock.patch("lib.c", lambda: 10):
+            return lib.outer(), lib.A().size()
+""", follows=False, lib="""
+    def a(): return TP()
+    def b(): return TP()
+    def c(): return TP()
+    def outer(): return a(), b(), c()
+    @dataclasses.dataclass
+    class A:
+        def _size(self): return TP()
+        def size(self): return self._size()
+""")  # fmt: skip
+case("methods lent to other classes", """
+    class A:
+        def __init__(self): self.n = 1
+        def size(self): return TP()
+        def depth(self): return PP()
+    class B:
+        size = A.size
+        def depth(self): return A.depth(self)
+    def f(): return B().size(), B().depth()
+""", follows=False)  # fmt: skip
+case("subclasses that are records or frozen", """
+    class A:
+        def size(self): return TP()
+    @dataclasses.dataclass
+    class Record(A):
+        x: int = 1
+    class B:
+        def __init__(self): pass
+        def size(self): return PP()
+    class Frozen(B):
+        def __setattr__(self, name, value): raise TypeError(name)
+    def f(): return Record().size(), Frozen().size()
+""")  # fmt: skip
+case("a required group that callers give as None", """
+    def depth(pp_group): return PP()
+    class A:
+        def __init__(self, cp_group): self.cp_group = cp_group
+        def size(self): return CP()
+    def f(group=None): return depth(None), A(cp_group=group).size()
+""")  # fmt: skip
 case("wrapper module", """
     import state
     def f():

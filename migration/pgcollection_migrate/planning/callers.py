@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import re
 from collections.abc import Iterator
 
 from pgcollection_migrate.analysis.classes import Hierarchy
+from pgcollection_migrate.analysis.project import Value
 from pgcollection_migrate.planning import autograd
-from pgcollection_migrate.syntax.nodes import called_name, dotted, positional
+from pgcollection_migrate.syntax.nodes import called_name, dotted, positional, string
 from pgcollection_migrate.syntax.scopes import Module, Scope
+
+_PATCHERS = ("setattr", "patch", "object", "register_patch")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -32,6 +36,7 @@ class Callers:
     def __init__(self, hierarchy: Hierarchy) -> None:
         self.hierarchy = hierarchy
         self.project = hierarchy.project
+        self._replaced: dict[Scope, bool] = {}
 
     def of(self, callee: Scope) -> Iterator[Use]:
         """A class stands for the ``__init__`` that it is about to gain."""
@@ -55,6 +60,43 @@ class Callers:
         after = cls if called_name(call.func.value) == "super" else None
         method = self.hierarchy.method(cls, name, after=after)
         return self._dispatched(method, module, call.func, name) if method else None
+
+    def is_replaced(self, definition: Scope) -> bool:
+        """Whether the project patches something else into the place of a function or a class."""
+        if definition not in self._replaced:
+            modules = self.project.mentioning(definition.name.encode())
+            self._replaced[definition] = any(self._replaces(item, definition) for item in modules)
+        return self._replaced[definition]
+
+    def _replaces(self, module: Module, definition: Scope) -> bool:
+        name, project = definition.name, self.project
+        quoted = re.escape(name).encode()
+        if not re.search(quoted + rb"""(?:\s*=[^=]|["'])""", module.data):
+            return False
+        if not project.parses(module):
+            return False
+        for node in module.walk(module.tree, module.lines_with([name.encode()])):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                is_own = dotted(node.value) == "self" and module is definition.module
+                if node.attr == name and (
+                    project.resolve(module, node) is definition or (is_own and definition.cls)
+                ):
+                    return True
+            elif isinstance(node, ast.Call) and self._patched(module, node) is definition:
+                return True
+        return False
+
+    def _patched(self, module: Module, call: ast.Call) -> Value:
+        """The target of ``setattr(owner, "name", new)`` or of ``patch("owner.name", new)``."""
+        if called_name(call) not in _PATCHERS or not call.args:
+            return None
+        if len(call.args) + len(call.keywords) < 2:
+            return None  # A plain mock takes any argument.
+        if path := string(call.args[0]):
+            owner, _, name = path.rpartition(".")
+            return self.project.member(self.project.imported(module, owner), name)
+        attribute = len(call.args) > 1 and string(call.args[1])
+        return self.project.member(self.project.resolve(module, call.args[0]), attribute or "?")
 
     def _of_function(self, callee: Scope) -> Iterator[Use]:
         among = None

@@ -74,9 +74,9 @@ class Decider:
         self.editable = editable
         self.unsafe = unsafe
         self.hierarchy = Hierarchy(self.project)
-        self.fallbacks = Fallbacks(finder)
-        self.supplies = Supplies(self.hierarchy, self.fallbacks)
         self.traps = Traps(finder)
+        self.fallbacks = Fallbacks(finder, lambda read: unsafe or self.traps.has_grid(read))
+        self.supplies = Supplies(self.hierarchy, self.fallbacks)
 
     def stops(self, reason: Reason | None) -> Reason | None:
         """The reason, unless it is an assumption that the user has agreed to."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from pgcollection.accessors import FIELDS
@@ -21,6 +21,8 @@ from pgcollection_migrate.syntax.source import Placed
 
 #: Among the fields that a function needs: it hands the collection on, so any may be read.
 ANY_FIELD = "*"
+#: Without a grid, the shim raises for these on every release. For most others it gives None.
+_ASSERTED_BY_SHIM = frozenset({"dp", "dp_cp", "intra_dp_cp"})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,6 +31,8 @@ class Fallback:
 
     read: Read
     call: ast.Call
+    #: Whether the grid is known, or assumed, to exist wherever a read runs.
+    has_grid: Callable[[Read], bool]
 
     @cached_property
     def listing(self) -> ast.expr | None:
@@ -72,7 +76,39 @@ class Fallback:
             return False
         field = rf"[\w.]*\.(?:{'|'.join(self.fields)})(?:_group)?(?![\w.])"
         tested = rf"{field} (?:is|or|and)\b|\b(?:if|not|and|or) {field}|get_pg_\w+\(\s*{field}"
-        return not re.search(tested, (function.cls or function).text)
+        if re.search(tested, (function.cls or function).text):
+            return False
+        return self._needs_a_grid() or self.has_grid(self.read)
+
+    def _needs_a_grid(self) -> bool:
+        """Whether the shim itself raises without one, or the code always goes on to need a group.
+
+        Where the author tests for a missing collection, any use shows the need. ``x or shim()``
+        shows nothing: ``fix`` itself writes that in order to keep the shim.
+        """
+        if self.listing is None or not _ASSERTED_BY_SHIM.isdisjoint(self.fields or ()):
+            return True
+        module, scope = self.read.module, self.read.scope
+        is_hand_written = isinstance(self.idiom, ast.If | ast.IfExp)
+        if is_hand_written and not self.variable.isidentifier():
+            return True  # It is stored or handed on at once.
+        if not self.variable:
+            return _asks_a_group(module, self.call)
+        if len(scope.bindings.get(self.variable, ())) > 1 + bool(scope.parameter(self.variable)):
+            return False
+        made = module.end(self.idiom or self.call)
+        uses = module.spelt(self.variable.rpartition(".")[2])
+        return any(
+            flow.always_runs(module, use)
+            and module.start(flow.block_of(module, statement)[0]) < made < module.start(use)
+            and not flow.is_elif(module, statement)
+            and not flow.may_leave(module, made, module.start(use), scope.statements)
+            for use in uses
+            if dotted(use) == self.variable
+            and module.scope_of(use) is scope
+            and (is_hand_written or _asks_a_group(module, use))
+            and (statement := module.statement(use))
+        )
 
     @cached_property
     def idiom(self) -> Placed | None:
@@ -110,14 +146,15 @@ def tests_only(test: ast.expr, name: str) -> bool:
 
 
 class Fallbacks:
-    def __init__(self, finder: Finder) -> None:
+    def __init__(self, finder: Finder, has_grid: Callable[[Read], bool]) -> None:
         self.finder = finder
+        self._has_grid = has_grid
         self._found: dict[Module, dict[Read, Fallback]] = {}
 
     def of(self, module: Module) -> dict[Read, Fallback]:
         if module not in self._found:
             self._found[module] = {
-                read: Fallback(read, read.call)
+                read: Fallback(read, read.call, self._has_grid)
                 for read in self.finder.reads(module)
                 if read.call and read.rule in (Rule.SHIM, Rule.FALLBACK)
             }
@@ -169,6 +206,12 @@ class Fallbacks:
     def _modules(self) -> Iterator[Module]:
         modules = self.finder.project.modules.values()
         return (module for module in modules if not lifecycle.holds_tests(module))
+
+
+def _asks_a_group(module: Module, collection: ast.expr) -> bool:
+    """As in ``collection.tp.size()``."""
+    field = module.parent(collection)
+    return getattr(field, "attr", "") in FIELDS and isinstance(module.parent(field), ast.Attribute)
 
 
 def _assigned_to(module: Module, call: ast.Call) -> str:

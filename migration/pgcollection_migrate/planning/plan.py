@@ -185,6 +185,11 @@ class Plan:
         if not all(rival and self._accepts(rival) for rival in use.rivals):
             return Reason.OVERRIDE_LACKS_IT
         named = decider.project.resolve(use.scope.module, use.node)
+        if any(
+            isinstance(item, Scope) and self._callers.is_replaced(item)
+            for item in (use.callee, named)
+        ):
+            return Reason.REPLACED
         if isinstance(named, Scope) and decider.supplies.signatures.is_obscured(named):
             return decider.stops(Reason.DECORATOR)
         return decider.stops(Reason.PUBLIC_METHOD) if use.is_overridable else None

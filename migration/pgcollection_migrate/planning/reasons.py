@@ -73,6 +73,10 @@ class Reason(enum.Enum):
         "an override of the callee does not take `pg_collection`",
         "add the argument to every override, then pass it here",
     )
+    REPLACED = (
+        "the project patches other code into the callee's place",
+        "add the argument to that code too, then pass it here",
+    )
     CALL_FORM = (
         "an argument cannot safely be added to this call",
         "pass `pg_collection` by hand",

@@ -95,7 +95,9 @@ class Supplies:
             return self._autograd(function.cls, function)
         if function.cls and function.receiver and function.name != "__init__":
             found = self._existing_attribute(function.cls, function.receiver)
-            if found := found or self._new_attribute(function.cls, function.receiver):
+            if not found and not self._is_lent(function.cls, function):
+                found = self._new_attribute(function.cls, function.receiver)
+            if found:
                 return found
         if PARAMETER in function.bindings:
             return self._local(function)
@@ -207,7 +209,10 @@ class Supplies:
 
     def _new_attribute(self, cls: Scope, receiver: str) -> Supply | None:
         ancestors, outside = self.hierarchy.ancestors(cls), self.hierarchy.outside_bases(cls)
-        if any(is_record(base) or _GUARDS_ITS_STATE.search(base.text) for base in ancestors):
+        family = self.hierarchy.family(cls)
+        if any(map(is_record, ancestors)) or any(
+            _GUARDS_ITS_STATE.search(member.text) for member in family
+        ):
             return None
         if any(base.endswith(("BaseModel", "Enum", "NamedTuple", "Config")) for base in outside):
             return None
@@ -228,6 +233,17 @@ class Supplies:
         assumption = None if argument.assumption is Reason.SETS_UP_GRID else argument.assumption
         return Supply(text, argument.holder, argument.is_new, store, assumption=assumption)
 
+    def _is_lent(self, cls: Scope, method: Scope) -> bool:
+        """As by ``Other.forward = Class.forward``: its ``self`` may then lack a new attribute."""
+        project, spelt = self.hierarchy.project, f"{cls.name}.{method.name}".encode()
+        among = {item for item in project.mentioning(cls.name.encode()) if spelt in item.data}
+        for module, node in project.references(method.name, among):
+            if isinstance(node, ast.Attribute) and project.resolve(module, node) is method:
+                user = module.scope_of(node).outermost.cls
+                if not user or cls not in self.hierarchy.ancestors(user):
+                    return True
+        return False
+
     def _can_gain_init(self, cls: Scope) -> bool:
         """A mixin cannot: its ``__init__`` would hide that of the class that it is mixed with."""
         root = self.hierarchy.ancestors(cls)[-1]
@@ -237,7 +253,9 @@ class Supplies:
             return False
         return (
             not any(
-                "Mixin" in member.name or len(self.hierarchy.project.bases(member)) > 1
+                "Mixin" in member.name
+                or len(self.hierarchy.project.bases(member)) > 1
+                or is_record(member)  # Its generated ``__init__`` would not take the argument.
                 for member in self.hierarchy.family(root)
             )
             and not {"__new__", "__slots__"} & root.bindings.keys()

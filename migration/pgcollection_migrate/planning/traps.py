@@ -58,6 +58,10 @@ class Traps:
             found.append(Reason.CAUGHT_BY_CALLER)
         return found + self.bypassed(read, translation)
 
+    def has_grid(self, read: Read) -> bool:
+        """Whether the function would fail anyway, were there no grid when the read runs."""
+        return self._ready(read) is Ready.GRID
+
     def bypassed(self, read: Read, translation: Translation) -> list[Reason]:
         """The project's own say in the answer, which any use of a collection goes round."""
         field = translation.field.removesuffix("_gtp_remat").replace("dp_cp", "dp")
