@@ -81,7 +81,7 @@ class Meeting:
         return None
 
     def _ballot(self, store: dist.Store, token: str, tally: Tally) -> str | None:
-        store.append("votes", f"{self._rank}:{token} ")
+        store.append("votes", f"{self._rank}:{token} ")  # type: ignore[attr-defined, unused-ignore]
         if store.add("arrived", 1) == self._world_size:
             self._judge(store, tally)
         try:

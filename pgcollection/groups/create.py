@@ -82,7 +82,7 @@ def meet(timeout: timedelta | None) -> Meeting | None:
     """A meeting of all ranks; None on the fake backend, where this process is the only one."""
     if c10d.is_fake():
         return None
-    store = c10d.default_store()
+    store: Any = c10d.default_store()  # torch's stubs lack `timeout`.
     return Meeting(store, dist.get_rank(), dist.get_world_size(), timeout or store.timeout)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
@@ -33,7 +33,8 @@ def ensure_expt_dp(pg_collection: ProcessGroupCollection) -> dist.ProcessGroup:
 
 def ensure(pg_collection: ProcessGroupCollection, has_experts: bool | None) -> dist.ProcessGroup:
     """`ensure_expt_dp`, for a caller that may know whether the model has experts."""
-    group: dist.ProcessGroup = getattr(pg_collection, "__dict__", {}).get("expt_dp")
+    fields: Any = getattr(pg_collection, "__dict__", {})
+    group: dist.ProcessGroup = fields.get("expt_dp")
     # The members of a built grid have the group and return here, so its outsiders must too.
     if isinstance(group, dist.ProcessGroup) or is_outside_the_grid(pg_collection):
         return group
