@@ -3,11 +3,11 @@
     python benchmarks/helpers.py
 
 With a collection the peer is one `parallel_state.get_tensor_model_parallel_group()` for each field
-asked. For a fallback it is `use_mpu_process_groups` with the same fields. Best of 40 interleaved
-rounds of CPU time, under the default warning filters.
+asked. For a fallback it is `use_mpu_process_groups` with the same fields. The floor has
+require's signature, looks up the first field and checks nothing. Best of 400 interleaved rounds,
+under the default warning filters.
 """
 
-import time
 import timeit
 import warnings
 
@@ -22,12 +22,17 @@ from pgcollection.compat.fake import fake_world
 
 FIELDS = ("tp", "pp", "cp", "dp_cp")
 STATEMENTS = {
-    "accessor": ("parallel_state.get_tensor_model_parallel_group()", 50_000),
-    "require": ("require(groups, names, owner='Layer')", 50_000),
-    "resolve": ("resolve(groups, owner='Layer', required=names)", 50_000),
-    "use_mpu": ("Collection.use_mpu_process_groups(names)", 1000),
-    "fallback": ("resolve(None, owner='Layer', required=names)", 4000),
+    "accessor": ("parallel_state.get_tensor_model_parallel_group()", 5000),
+    "floor": ("floor(groups, names, owner='Layer')", 5000),
+    "require": ("require(groups, names, owner='Layer')", 5000),
+    "resolve": ("resolve(groups, owner='Layer', required=names)", 5000),
+    "use_mpu": ("Collection.use_mpu_process_groups(names)", 100),
+    "fallback": ("resolve(None, owner='Layer', required=names)", 400),
 }
+
+
+def floor(pg_collection, names, *, owner):
+    return (pg_collection.__dict__[names[0]],)
 
 
 def nanoseconds(groups, names):
@@ -36,13 +41,14 @@ def nanoseconds(groups, names):
         "Collection": ProcessGroupCollection,
         "require": require_process_groups,
         "resolve": resolve_process_groups,
+        "floor": floor,
         "groups": groups,
         "names": names,
     }
     best = dict.fromkeys(STATEMENTS, float("inf"))
-    for _ in range(40):
+    for _ in range(400):
         for name, (statement, count) in STATEMENTS.items():
-            timer = timeit.Timer(statement, timer=time.process_time, globals=scope)
+            timer = timeit.Timer(statement, globals=scope)
             best[name] = min(best[name], timer.timeit(count) / count * 1e9)
     return best
 

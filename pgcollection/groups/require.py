@@ -36,21 +36,21 @@ def require_process_groups(
     """
     try:
         fields = pg_collection.__dict__  # From 0.19 `getattr` reads an unset field as None.
-        match names:  # A loop would cost more than the lookups.
-            case (one,):
-                if type(one := fields[one]) is not int:
-                    return (one,)
-            case (one, two):
-                if type(one := fields[one]) is not int and type(two := fields[two]) is not int:
-                    return one, two
-            case (_, _, *_):
-                groups: tuple[Any, ...] = itemgetter(*names)(fields)
-                if _NON_MEMBER not in groups:
-                    return groups
+        if (count := len(names)) == 1:  # A loop would cost more than these lookups.
+            (one,) = names
+            if type(group := fields[one]) is not int:
+                return (group,)
+        elif count == 2:
+            one, two = names
+            if type(group := fields[one]) is not int and type(other := fields[two]) is not int:
+                return group, other
+        else:
+            groups: tuple[Any, ...] = itemgetter(*names)(fields)
+            if _NON_MEMBER not in groups:
+                return groups
     except (AttributeError, KeyError, TypeError):
         pass
-    _supply_or_explain(pg_collection, names, owner)
-    return tuple(getattr(pg_collection, name) for name in names)
+    return _supply_or_explain(pg_collection, names, owner)
 
 
 def resolve_process_groups(
@@ -117,8 +117,8 @@ def check_names(names: object, owner: str) -> None:
             )
 
 
-def _supply_or_explain(pg_collection: Any, names: Collection[str], owner: str) -> None:
-    """Fill in the fields that follow from others; raise if that leaves any wanting."""
+def _supply_or_explain(pg_collection: Any, names: Collection[str], owner: str) -> tuple[Any, ...]:
+    """The groups, with those filled in that follow from others; raises if any is wanting."""
     if pg_collection is None:
         check_names(names, owner)
         raise ValueError(
@@ -126,9 +126,13 @@ def _supply_or_explain(pg_collection: Any, names: Collection[str], owner: str) -
             "Pass the ProcessGroupCollection of the model's grid."
         )
     check_is_collection(pg_collection, owner)
-    if isinstance(names, tuple | list | set | frozenset) and _supply(pg_collection, names):
-        return
-    check_names(names, owner)
+    if not (isinstance(names, tuple | list | set | frozenset) and _supply(pg_collection, names)):
+        check_names(names, owner)
+        _check_fields(pg_collection, names, owner)
+    return tuple(getattr(pg_collection, name) for name in names)
+
+
+def _check_fields(pg_collection: Any, names: Collection[str], owner: str) -> None:
     fields, faults = vars(pg_collection), []
     if unset := [name for name in names if name not in fields]:
         faults.append(f"{', '.join(unset)} {'is' if len(unset) == 1 else 'are'} not set")
