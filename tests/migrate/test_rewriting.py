@@ -107,6 +107,48 @@ DIFFS = {
         +    pg_collection = resolve_process_groups(pg_collection, owner="f", required=["mp"])
         +    return pg_collection.mp
     """,
+    "so does torch, and a function's imports stay sorted": """
+        -def f():
+        +def f(*, pg_collection=None):
+        -    from megatron.core import mpu
+        +    import torch
+             from megatron.core.utils import divide
+        +    from pgcollection import resolve_process_groups
+             from yaml import load
+
+        -    return mpu.get_pipeline_model_parallel_first_rank(), divide, load
+        +    pg_collection = resolve_process_groups(pg_collection, owner="f", required=["pp"])
+        +    return torch.distributed.get_global_rank(pg_collection.pp, 0), divide, load
+
+
+        -def g():
+        +def g(*, pg_collection=None):
+        -    from megatron.core import mpu
+        +    from pgcollection import resolve_process_groups
+             from yaml import load
+
+        -    return mpu.get_model_parallel_group(), load
+        +    pg_collection = resolve_process_groups(pg_collection, owner="g", required=["mp"])
+        +    return pg_collection.mp, load
+    """,
+    "Megatron is imported no sooner than what patches it": """
+         import numpy
+
+         prepare()
+
+         from vendor import adaptor  # noqa: E402
+        -from megatron.core.utils import get_model_parallel_group, divide  # noqa: E402
+        +from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
+        +from megatron.core.utils import divide  # noqa: E402
+        +from pgcollection import resolve_process_groups  # noqa: E402
+
+
+        -def f() -> int:
+        -    return get_model_parallel_group()
+        +def f(*, pg_collection: ProcessGroupCollection | None = None) -> int:
+        +    pg_collection = resolve_process_groups(pg_collection, owner="f", required=["mp"])
+        +    return pg_collection.mp
+    """,
     "an import that probes for Megatron stays": """
         +from pgcollection import resolve_process_groups
         +

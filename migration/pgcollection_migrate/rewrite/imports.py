@@ -29,8 +29,8 @@ class Imports:
         self.module = editor.module
         self.project = project
         self._wanted: set[str] = set()
-        #: For each use of the helper, the function-level import that the old read came through.
-        self._helper_beside: list[ast.stmt | None] = []
+        #: For each use of a new import, the function-level one that the old read came through.
+        self._beside: dict[str, list[ast.stmt | None]] = defaultdict(list)
         self._dropped: list[ast.Name] = []
         self._is_annotating = False
         self._leading = self._leading_imports()
@@ -39,14 +39,17 @@ class Imports:
     def helper(self, read: Read, *, at_top: bool = False) -> str:
         """The helper's name, for a call at the read or, ``at_top``, outside its blocks."""
         if not self._is_bound(RESOLVE, read):
-            bindings = self._imports_behind(read.node)
-            statement = self.module.statement(bindings[0].node) if len(bindings) == 1 else None
-            local = isinstance(statement, _Import) and bindings[0].scope.is_function
-            if local and statement and at_top:
-                local = self.module.parent(statement) is bindings[0].scope.node
-            first = local and statement and flow.precedes(self.module, statement, read.node)
-            self._helper_beside.append(statement if first else None)
+            self._beside[_HELPER].append(self._local_import(read, at_top=at_top))
         return RESOLVE
+
+    def _local_import(self, read: Read, *, at_top: bool = False) -> ast.stmt | None:
+        bindings = self._imports_behind(read.node)
+        statement = self.module.statement(bindings[0].node) if len(bindings) == 1 else None
+        if not isinstance(statement, _Import) or not bindings[0].scope.is_function:
+            return None
+        if at_top and self.module.parent(statement) is not bindings[0].scope.node:
+            return None
+        return statement if flow.precedes(self.module, statement, read.node) else None
 
     def distributed(self, read: Read) -> str:
         """How ``torch.distributed`` is spelt here."""
@@ -55,9 +58,10 @@ class Imports:
             if meant and self._is_bound(name, read):
                 return "dist" if name == "dist" else "torch.distributed"
         if not read.scope.lookup("torch"):
-            self._wanted.add("import torch")
+            self._beside["import torch"].append(self._local_import(read))
             return "torch.distributed"
-        self._wanted.add("import torch.distributed as torch_distributed")
+        line = "import torch.distributed as torch_distributed"
+        self._beside[line].append(self._local_import(read))
         return "torch_distributed"
 
     def annotation(self) -> str | None:
@@ -66,7 +70,7 @@ class Imports:
         if _TYPE in bindings:
             if self.module.parent(bindings[_TYPE][0].node) not in self._leading:
                 return None
-        elif self._imports_megatron() and not self._is_in_megatron_core:
+        elif any(map(_is_of_megatron, self._leading)) and not self._is_in_megatron_core:
             self._wanted.add(f"from {_TYPE_MODULE} import {_TYPE}")
         else:
             return None
@@ -79,19 +83,23 @@ class Imports:
             self._dropped.append(root)
 
     def finish(self) -> None:
-        beside = list(dict.fromkeys(self._helper_beside))
-        if None in beside:
-            self._wanted.add(_HELPER)
-            beside = []
-        # Where Megatron is imported only on use, it is optional, and so must the helper be.
-        local = [statement for statement in beside if statement]
-        unused = self._unused()
-        for statement in local:
-            if len(unused.get(statement, ())) == len(getattr(statement, "names", ())):
-                del unused[statement]
-                self.editor.replace(statement, _HELPER)
+        # Where Megatron is imported only on use, it is optional, and so must the new imports be.
+        local: dict[ast.stmt, list[str]] = defaultdict(list)
+        for line in sorted(self._beside, key=_order):
+            if None in self._beside[line]:
+                self._wanted.add(line)
             else:
-                self.editor.after(statement, _HELPER)
+                for statement in dict.fromkeys(filter(None, self._beside[line])):
+                    local[statement].append(line)
+        unused = self._unused()
+        for statement, lines in local.items():
+            paragraph = self._paragraph(statement)
+            is_gone = len(unused.get(statement, ())) == len(getattr(statement, "names", ()))
+            if is_gone and len(paragraph) == 1:
+                del unused[statement]
+                self.editor.replace(statement, lines.pop())
+            for line in lines:
+                self._add_locally(line, paragraph)
         anchors = [self._add(line) for line in sorted(self._wanted, key=_order)]
         gone = [item for item, bindings in unused.items() if self._remove(item, bindings)]
         self._delete(gone, anchors)
@@ -113,9 +121,6 @@ class Imports:
         earlier = aliased and self.module.end(aliased) < self.module.start(node)
         return self._imports_behind(aliased) if aliased and earlier else bindings
 
-    def _imports_megatron(self) -> bool:
-        return any(_module_name(item).startswith("megatron.core") for item in self._leading)
-
     def _leading_imports(self) -> list[ast.stmt]:
         """The top-level imports that come before the first definition."""
         head = itertools.takewhile(
@@ -136,13 +141,44 @@ class Imports:
         inside = top == "megatron" and self._is_in_megatron_core
         return _FIRST_PARTY if inside else _THIRD_PARTY
 
+    def _paragraph(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The imports that stand with this one on adjacent lines."""
+        module, found = self.module, [statement]
+        block = flow.block_of(module, statement)
+        index = block.index(statement)
+        for side in (block[:index][::-1], block[index + 1 :]):
+            for near, far in itertools.pairwise([statement, *side]):
+                adjacent = 1 in (far.lineno - last_line(near), near.lineno - last_line(far))
+                if not (adjacent and isinstance(far, _Import)):
+                    break
+                found.append(far)
+        return sorted(found, key=module.start)
+
+    def _add_locally(self, line: str, paragraph: list[ast.stmt]) -> None:
+        editor, module = self.editor, self.module
+        earlier = [item for item in paragraph if _order(module.text(item)) < _order(line)]
+        if not earlier:
+            editor.before(paragraph[0], line)
+        elif len(paragraph) == 1:
+            editor.after(earlier[-1], line)
+        else:  # At the next line's start, since the line above may be deleted.
+            offset = module.line_start(last_line(earlier[-1]) + 1)
+            editor.insert(offset, f"{module.indent(earlier[-1].lineno)}{line}\n")
+
     def _add(self, line: str) -> ast.stmt | None:
         """Insert an import, and return the one in whose paragraph it stands."""
         editor, module = self.editor, self.module
-        sections = defaultdict(list)
-        for statement in self._first_run():
+        sections, run = defaultdict(list), self._run()
+        for statement in run:
             sections[self._section(statement)].append(statement)
-        if peers := sections[_THIRD_PARTY]:
+        first = line == min(self._wanted, key=_order)
+        last = line == max(self._wanted, key=_order)
+        if any(re.search(r"# noqa:.*\bE402", module.line(item.lineno)) for item in run):
+            line += "  # noqa: E402"
+        peers = sections[_THIRD_PARTY]
+        if _TYPE_MODULE in line:  # Never above what may prepare for Megatron's first import.
+            peers = list(itertools.dropwhile(lambda item: not _is_of_megatron(item), run))
+        if peers:
             pairs = itertools.pairwise(peers)  # Later paragraphs are sections of the project's own.
             breaks = (b for a, b in pairs if not module.line(last_line(a) + 1).strip())
             peers = peers[: peers.index(end) if (end := next(breaks, None)) else None]
@@ -152,8 +188,6 @@ class Imports:
                 return earlier[-1]
             editor.insert(module.line_start(peers[0].lineno), f"{line}\n")
             return peers[0]
-        first = line == min(self._wanted, key=_order)
-        last = line == max(self._wanted, key=_order)
         if sections[_STANDARD]:
             editor.after(sections[_STANDARD][-1], "\n" * first + line)
         elif sections[_FIRST_PARTY]:
@@ -166,8 +200,12 @@ class Imports:
             editor.insert(module.line_start(first_line(body[0])), line + "\n" * (1 + gap * last))
         return None
 
-    def _first_run(self) -> list[ast.stmt]:
-        """The first unbroken run of imports that is not only of the standard library."""
+    def _run(self) -> list[ast.stmt]:
+        """The unbroken run of imports to join.
+
+        Code above Megatron's first import may patch it or set its environment, so that run goes
+        before the first which is not only of the standard library.
+        """
         body = self.module.tree.body
         runs = [
             list(run)
@@ -175,7 +213,8 @@ class Imports:
             if leading
         ]
         mixed = (run for run in runs if any(self._section(item) != _STANDARD for item in run))
-        return next(mixed, runs[0] if runs else [])
+        with_megatron = (run for run in runs if any(map(_is_of_megatron, run)))
+        return next(itertools.chain(with_megatron, mixed, runs), [])
 
     def _unused(self) -> dict[ast.stmt, list[Binding]]:
         """The bindings that only dropped reads used, by statement."""
@@ -306,6 +345,10 @@ def _module_name(statement: ast.stmt) -> str:
     if isinstance(statement, ast.ImportFrom):
         return "" if statement.level else statement.module or ""
     return statement.names[0].name if isinstance(statement, ast.Import) else ""
+
+
+def _is_of_megatron(statement: ast.stmt) -> bool:
+    return _module_name(statement).startswith("megatron.core")
 
 
 def _order(line: str) -> tuple[bool, str]:
