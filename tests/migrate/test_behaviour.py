@@ -429,6 +429,43 @@ case("callees that the project patches", """
         def _size(self): return TP()
         def size(self): return self._size()
 """)  # fmt: skip
+_MOCKED = {
+    "an accessor": 'mock.patch("megatron.core.parallel_state.NAME", return_value=7)',
+    "an accessor, by object": 'mock.patch.object(mpu, "NAME", lambda: 7)',
+    "an accessor, through a module": 'mock.patch("lib.mpu.NAME", return_value=7)',
+    "the module": 'mock.patch("lib.mpu", mock.Mock(NAME=lambda: 7, is_pipeline_last_stage=int))',
+}
+for _name, _patch in _MOCKED.items():
+    case(f"mock of {_name}", f"""
+        from unittest import mock
+        import lib
+        def f():
+            with {_patch.replace("NAME", "get_pipeline_model_parallel_world_size")}:
+                return lib.depth(), lib.is_last()
+    """, follows=False, lib="""
+        def depth(): return PP()
+        def is_last(): return mpu.is_pipeline_last_stage()
+    """)  # fmt: skip
+case("mock of a module that is imported on use", """
+    from unittest import mock
+    def g():
+        from megatron.core import mpu
+        return mpu.get_model_parallel_group()
+    def f():
+        with mock.patch("megatron.core.mpu", mock.Mock(get_model_parallel_group=int)):
+            return g()
+""", follows=False)  # fmt: skip
+case("a method that drops or replaces self", """
+    class A:
+        def __init__(self): pass
+        def a(self):
+            del self
+            return TP()
+        def b(self):
+            self = None
+            return PP()
+    def f(): return A().a(), A().b()
+""")  # fmt: skip
 case("methods lent to other classes", """
     class A:
         def __init__(self): self.n = 1
@@ -494,6 +531,7 @@ BREAK_ASSUMPTIONS = {
     "partial collection that used to be swallowed",
     "overrides",
     "decorators",
+    *(name for name in CASES if name.startswith("mock of")),
     "fallback is not stored in a copied object",
 }
 

@@ -8,12 +8,10 @@ import re
 from collections.abc import Iterator
 
 from pgcollection_migrate.analysis.classes import Hierarchy
-from pgcollection_migrate.analysis.project import Value
 from pgcollection_migrate.planning import autograd
-from pgcollection_migrate.syntax.nodes import called_name, dotted, positional, string
+from pgcollection_migrate.planning.patches import patched
+from pgcollection_migrate.syntax.nodes import called_name, dotted, positional
 from pgcollection_migrate.syntax.scopes import Module, Scope
-
-_PATCHERS = ("setattr", "patch", "object", "register_patch")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,21 +80,13 @@ class Callers:
                     project.resolve(module, node) is definition or (is_own and definition.cls)
                 ):
                     return True
-            elif isinstance(node, ast.Call) and self._patched(module, node) is definition:
+            elif (
+                isinstance(node, ast.Call)
+                and len(node.args) + len(node.keywords) > 1  # A plain mock takes any argument.
+                and patched(project, module, node)[1] is definition
+            ):
                 return True
         return False
-
-    def _patched(self, module: Module, call: ast.Call) -> Value:
-        """The target of ``setattr(owner, "name", new)`` or of ``patch("owner.name", new)``."""
-        if called_name(call) not in _PATCHERS or not call.args:
-            return None
-        if len(call.args) + len(call.keywords) < 2:
-            return None  # A plain mock takes any argument.
-        if path := string(call.args[0]):
-            owner, _, name = path.rpartition(".")
-            return self.project.member(self.project.imported(module, owner), name)
-        attribute = len(call.args) > 1 and string(call.args[1])
-        return self.project.member(self.project.resolve(module, call.args[0]), attribute or "?")
 
     def _of_function(self, callee: Scope) -> Iterator[Use]:
         among = None

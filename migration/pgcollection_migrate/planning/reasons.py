@@ -146,7 +146,7 @@ class Reason(enum.Enum):
         "the grid is initialised whenever the read runs",
     )
     OVERRIDDEN = (
-        "the project overrides this accessor's answer, as with a `set_*` function",
+        "the project overrides this accessor's answer, with a `set_*` function or a mock",
         "use the collection's field if the override equals it",
         "no override differs from the real group",
     )

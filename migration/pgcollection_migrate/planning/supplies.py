@@ -93,7 +93,7 @@ class Supplies:
             return self._parameter(function, name)
         if function.cls and autograd.is_autograd_method(self.hierarchy, function):
             return self._autograd(function.cls, function)
-        if function.cls and function.receiver and function.name != "__init__":
+        if function.cls and function.receiver and _can_ask_receiver(function):
             found = self._existing_attribute(function.cls, function.receiver)
             if not found and not self._is_lent(function.cls, function):
                 found = self._new_attribute(function.cls, function.receiver)
@@ -260,6 +260,12 @@ class Supplies:
             )
             and not {"__new__", "__slots__"} & root.bindings.keys()
         )
+
+
+def _can_ask_receiver(method: Scope) -> bool:
+    """Whether ``self`` is a finished object, and stays the same one."""
+    uses = method.module.uses(method.receiver or "", method.node)
+    return method.name != "__init__" and all(isinstance(use.ctx, ast.Load) for use in uses)
 
 
 def _line(binding: Binding) -> int:

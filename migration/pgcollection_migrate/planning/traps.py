@@ -9,9 +9,11 @@ from functools import cached_property
 
 from pgcollection import accessors
 from pgcollection.accessors import Reads
+from pgcollection_migrate.analysis.project import STATE, External, Value
 from pgcollection_migrate.analysis.reads import Finder, Read
 from pgcollection_migrate.analysis.rules import Rule
 from pgcollection_migrate.planning import lifecycle
+from pgcollection_migrate.planning.patches import PATCHERS, patched
 from pgcollection_migrate.planning.reasons import Reason
 from pgcollection_migrate.planning.translate import Translation, translate
 from pgcollection_migrate.syntax import flow
@@ -64,9 +66,10 @@ class Traps:
 
     def bypassed(self, read: Read, translation: Translation) -> list[Reason]:
         """The project's own say in the answer, which any use of a collection goes round."""
-        field = translation.field.removesuffix("_gtp_remat").replace("dp_cp", "dp")
+        field = _axis(translation.field)
         counts = translation.reads not in (Reads.GROUP, Reads.FIRST, Reads.MEMBERS)
         overridden = read.accessor in self._overridden or (counts and field in self._overridden)
+        overridden = overridden or self._has_mock_module(read)
         return [Reason.OVERRIDDEN] * overridden + [Reason.WRAPPER] * read.indirect
 
     @cached_property
@@ -81,7 +84,33 @@ class Traps:
             for read in self.finder.reads(module):
                 if lifecycle.is_write(read):
                     found.add(accessors.STATE_GLOBALS.get(read.accessor, read.accessor))
+        for _, target in self._mocks:
+            if accessor := accessors.ACCESSORS.get(target.member):
+                found |= {target.member, _axis(accessor.field or "")}  # Accessors call each other.
         return found
+
+    @cached_property
+    def _mocks(self) -> set[tuple[Value, External]]:
+        """The parts of ``parallel_state`` that the project patches, each with where it does."""
+        found = set()
+        words = [name.encode() for name in PATCHERS]
+        for module in filter(self.finder.may_read, self.project.modules.values()):
+            if (lines := module.lines_with(words)) and self.project.parses(module):
+                for node in module.walk(module.tree, lines):
+                    if isinstance(node, ast.Call):
+                        owner, target = patched(self.project, module, node)
+                        if isinstance(target, External) and target.name.startswith(STATE):
+                            found.add((owner, External(target.name)))
+        return found
+
+    def _has_mock_module(self, read: Read) -> bool:
+        """A mock in Megatron's own package reaches only the imports that run after it."""
+        path = read.module.path
+        owners: list[Value] = [path.parent if path.stem == "__init__" else path.with_suffix("")]
+        bindings = read.scope.lookup(dotted(read.node).partition(".")[0])
+        if any(binding.scope.is_function for binding in bindings):
+            owners.append(External("megatron.core"))
+        return any((owner, External(STATE)) in self._mocks for owner in owners)
 
     @cached_property
     def _under_handler(self) -> set[Scope]:
@@ -177,6 +206,11 @@ class Traps:
             and not _needs(read, translation)
             and Reason.OVERRIDDEN not in self.bypassed(read, translation)
         )
+
+
+def _axis(field: str) -> str:
+    """The name under which the setters know a field's group."""
+    return field.removesuffix("_gtp_remat").replace("dp_cp", "dp")
 
 
 def _needs(read: Read, translation: Translation) -> Ready:
