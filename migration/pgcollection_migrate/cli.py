@@ -45,6 +45,8 @@ def _run(arguments: argparse.Namespace) -> int:
     paths = [Path(path).resolve() for path in arguments.paths]
     chosen = _settings(arguments, Path(os.path.commonpath(paths)))
     workspace = open_workspace(paths, chosen, force_exclude=arguments.force_exclude)
+    if workspace.paths and not workspace.targets and not workspace.errors:
+        print("warning: there is no Python file under these paths", file=sys.stderr)
     if arguments.command == "check":
         from pgcollection_migrate.check import check
 

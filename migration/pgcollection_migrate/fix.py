@@ -93,6 +93,8 @@ def _record(outcome: Outcome, plan: Plan, changed: dict[Path, Module]) -> None:
         outcome.fallbacks += fix.read.guarded
         if isinstance(fix, UseCollection) and fix.keep:
             outcome.kept[fix.keep] += 1
+        elif fix in plan.unplaced:
+            outcome.kept[Reason.NO_PLACE] += 1
 
 
 def _remark(outcome: Outcome, plan: Plan, written: dict[Path, Module]) -> None:

@@ -202,6 +202,11 @@ def test_a_bad_file_is_named_and_the_others_are_done(tmp_path, command, data, me
     assert contents(tmp_path)["bad.py"] == data
 
 
+def test_finding_no_file_is_not_silent(tmp_path):
+    result = run(tmp_path, "check")
+    assert (result.status, "no Python file" in result.err) == (0, True)
+
+
 def test_a_missing_path(tmp_path):
     result = run(tmp_path, "check", "nowhere")
     assert result.status == 2

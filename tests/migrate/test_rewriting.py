@@ -257,6 +257,16 @@ DIFFS = {
         +    )
         +    return pgs.cp.rank() if pgs else mpu.get_context_parallel_rank()
     """,
+    "a collection from elsewhere may lack the field": """
+         from megatron.core import mpu
+
+
+         class A(Outside):
+             def f(self):
+        -        return self.pg_collection, mpu.get_model_parallel_group()
+        +        mp_group = getattr(getattr(self, "pg_collection", None), "mp", None)
+        +        return self.pg_collection, mp_group or mpu.get_model_parallel_group()
+    """,
     "a patch serves every grid, so its installer passes none": """
         -from megatron.core import mpu
         +from pgcollection import resolve_process_groups
@@ -324,6 +334,46 @@ def test_what_is_left_is_listed_with_its_reason(tmp_path, reason):
     assert result.out.endswith(f"Fixed 0 reads in 0 files; {len(found)} left.\n")
     assert ("--unsafe-fixes assumes" in result.out) == (reason in GIVE_WAY)
     assert fix(tmp_path, "--unsafe-fixes").status == (reason not in GIVE_WAY)
+
+
+VIRTUAL = "mpu.get_virtual_pipeline_model_parallel_world_size()"
+SIZE = "virtual_pipeline_model_parallel_size"
+MODULE = "class A(MegatronModule):\n  def f(self): return READ\n"
+CONFIGS = {
+    "def f(cfg: TransformerConfig): return READ or 1": "cfg",
+    "def f(cfg: TransformerConfig):\n  def g(): return READ": "cfg",
+    "class C(TransformerConfig): pass\ndef f(c: C): return READ": "c",
+    MODULE: "self.config",
+    MODULE + "  def __init__(self, c: TransformerConfig): self.config = c": "self.config",
+    MODULE + "  def __init__(self, hf_config): self.config = hf_config": None,
+    "class A(MegatronModule):\n  def __init__(self): self.size = READ": None,
+    "class A(Outside):\n  def f(self): return self.config, READ": None,
+    "def f(config): return READ": None,
+    "def f(config: TransformerConfig = None): return READ": None,
+    "def f(config: TransformerConfig | None): return READ": None,
+    "def f(a: TransformerConfig, b: TransformerConfig): return READ": None,
+    "def f(config: TransformerConfig): return [READ for config in others]": None,
+    "def f(config: TransformerConfig):\n  config = other\n  return READ": None,
+    f"def f(config: TransformerConfig): assert config.{SIZE} == READ": None,
+    f"def f(config: TransformerConfig):\n  size = READ\n  config.{SIZE} = size": None,
+}
+
+
+@pytest.mark.parametrize("source", CONFIGS)
+def test_virtual_stages_are_counted_by_the_one_config_at_hand(tmp_path, source):
+    head = f"{MPU}from megatron.core.transformer import MegatronModule, TransformerConfig\n"
+    write(tmp_path, head + source.replace("READ", VIRTUAL))
+    before, config = contents(tmp_path), CONFIGS[source]
+    assert findings(tmp_path)[0]["reason"] == ("config-at-hand" if config else "virtual-stage")
+    assert (fix(tmp_path).status, contents(tmp_path)) == (1, before)
+    assert fix(tmp_path, "--unsafe-fixes").status == (not config)
+    after = source.replace("READ", f"{config}.{SIZE}" if config else VIRTUAL)
+    assert (tmp_path / "m.py").read_text().endswith(after)
+
+
+def test_every_accessor_that_stays_is_counted(tmp_path):
+    write(tmp_path, f"{MPU}def f(x):\n    return x and mpu.is_pipeline_last_stage()\n")
+    assert fix(tmp_path).out.startswith("Kept the accessor as the fallback of 1 read: ")
 
 
 def test_an_ignored_read_is_not_rewritten(tmp_path):

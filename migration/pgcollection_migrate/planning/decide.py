@@ -6,18 +6,19 @@ import ast
 import dataclasses
 import re
 
-from pgcollection.accessors import ASSERTED_OPTIONAL_FIELDS, BACKPORTED_FIELDS
+from pgcollection.accessors import ASSERTED_OPTIONAL_FIELDS, BACKPORTED_FIELDS, Reads
 from pgcollection_migrate.analysis.classes import Hierarchy
 from pgcollection_migrate.analysis.project import RESOLVE, External
 from pgcollection_migrate.analysis.reads import Finder, Read
 from pgcollection_migrate.analysis.rules import Rule
 from pgcollection_migrate.planning import lifecycle
+from pgcollection_migrate.planning.configs import config_at_hand
 from pgcollection_migrate.planning.fallbacks import ANY_FIELD, Fallback, Fallbacks
 from pgcollection_migrate.planning.groups import group_at_hand
 from pgcollection_migrate.planning.reasons import Reason
 from pgcollection_migrate.planning.signatures import PARAMETER
 from pgcollection_migrate.planning.supplies import Supplies, Supply
-from pgcollection_migrate.planning.translate import Translation, translate
+from pgcollection_migrate.planning.translate import VIRTUAL_SIZE, OnConfig, Translation, translate
 from pgcollection_migrate.planning.traps import Traps
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.nodes import dotted, last_name
@@ -27,7 +28,7 @@ from pgcollection_migrate.syntax.source import Placed
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class UseGroup:
-    """Ask a group that is at hand."""
+    """Ask a group, or a config, that is at hand."""
 
     read: Read
     translation: Translation
@@ -89,6 +90,8 @@ class Decider:
             return Reason.F_STRING
         if read.call and read.rule is Rule.SHIM:
             return self._shim(read)
+        if read.call and read.accessor == "get_virtual_pipeline_model_parallel_world_size":
+            return self._virtual_size(read)
         translation = translate(read)
         if isinstance(translation, Reason):
             return translation
@@ -154,6 +157,15 @@ class Decider:
         if keep and (untestable or is_local):
             return keep
         return UseCollection(read, translation, supply, keep)
+
+    def _virtual_size(self, read: Read) -> Fix | Reason:
+        config = config_at_hand(self.hierarchy, read)
+        if config is None or read.guards:
+            return Reason.VIRTUAL_STAGE
+        if lifecycle.is_under_binding(read.scope, read.node):
+            return Reason.MEANS_THE_GLOBALS
+        fix = UseGroup(read, OnConfig(Reads.OTHER, VIRTUAL_SIZE), config)
+        return self.stops(Reason.CONFIG_AT_HAND) or fix
 
     def _shim(self, read: Read) -> Fix | Reason:
         fallback = self.fallbacks.of(read.module)[read]

@@ -47,6 +47,8 @@ class Plan:
         self.stores: list[Store] = []
         #: The fields that each existing fallback must now hold as well.
         self.widened: dict[Fallback, set[str]] = defaultdict(set)
+        #: The reads that keep their accessor because the rewrite found no place for the helper.
+        self.unplaced: set[Fix] = set()
         self._callers = Callers(decider.hierarchy)
         self._needs: dict[Scope, set[str]] = {}
         #: For each function, the sets of its arguments that make a read needless when passed.

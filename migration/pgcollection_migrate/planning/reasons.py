@@ -125,6 +125,11 @@ class Reason(enum.Enum):
         "use its field if it is the grid meant",
         "the local `pg_collection` is the grid meant, and holds the field",
     )
+    CONFIG_AT_HAND = (
+        "the config at hand may differ from the global grid",
+        "use its `virtual_pipeline_model_parallel_size`",
+        "the config has the grid's number of virtual stages",
+    )
     PARTIAL_COLLECTION = (
         "the project makes collections that lack the field, and one may arrive here",
         "add the field to those collections, then use it",
@@ -164,6 +169,10 @@ class Reason(enum.Enum):
         "a caller catches AssertionError, and the helper raises RuntimeError",
         "catch both, then use the helper",
         "no caller catches the accessor's AssertionError",
+    )
+    NO_PLACE = (
+        "the read is conditional or late, and the helper would stand twice in its expression",
+        "give the read a statement of its own",
     )
     USED_AS_TEST = (
         "the code uses the accessor's None, 0 or AssertionError as a test",

@@ -12,6 +12,8 @@ from pgcollection_migrate.analysis.rules import Rule
 from pgcollection_migrate.planning.reasons import Reason
 from pgcollection_migrate.syntax.nodes import dotted
 
+VIRTUAL_SIZE = "virtual_pipeline_model_parallel_size"
+
 _TEMPLATES = {
     Reads.GROUP: "{group}",
     Reads.SIZE: "{group}.size()",
@@ -47,6 +49,14 @@ class Translation:
         if negated:
             template = template.replace("==", "!=").replace("is not", "is")
         return template.format(group=group, dist=dist)
+
+
+class OnConfig(Translation):
+    """The number of virtual stages, which a config holds and no group does."""
+
+    @property
+    def template(self) -> str:
+        return f"{{group}}.{VIRTUAL_SIZE}"
 
 
 def is_portable(field: str | None) -> bool:

@@ -123,6 +123,7 @@ class Body:
         is_local = self.supply.assumption is Reason.LOCAL_COLLECTION
         if fix.translation.template.count("{group}") > 1 and not (fix.read.guards or is_local):
             self._kept.append(fix)  # Shorter than two calls of the helper.
+            self.plan.unplaced.add(fix)
         else:
             self._use(fix, self._helper(fix, [fix.translation.field]))
 
@@ -156,8 +157,12 @@ class Body:
 
     def _choose(self, fix: UseCollection, test: str, group: str) -> None:
         node = _call(fix)
-        text = f"{_translated(self.imports, fix, group)} if {test} else {self.module.text(node)}"
-        self.editor.replace(node, fitted(self.module, node, text, Binds.TERNARY))
+        new, old = _translated(self.imports, fix, group), self.module.text(node)
+        if new == test:
+            text, binds = f"{new} or {old}", Binds.BOOLEAN
+        else:
+            text, binds = f"{new} if {test} else {old}", Binds.TERNARY
+        self.editor.replace(node, fitted(self.module, node, text, binds))
 
     def _use_instead_of(self, fix: UseCollection, idiom: Choice | None, collection: str) -> None:
         group = f"{collection}.{fix.translation.field}"
