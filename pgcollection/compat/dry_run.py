@@ -2,12 +2,14 @@
 
 import importlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+from pgcollection.compat.intercept import intercept
 
 
 def import_ahead() -> None:
@@ -28,9 +30,11 @@ def on_fake_backend(rank: int, world_size: int) -> Iterator[None]:
 
     A recorder entered later still sees the backend that was asked for.
     """
-    init, create = c10d.init_process_group, c10d._new_process_group_helper
+    create = c10d._new_process_group_helper
 
-    def init_process_group(backend: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def init_process_group(
+        init: Callable[..., None], backend: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
         as_asked = _with_backend(c10d._new_process_group_helper, backend or "undefined")
         with patch.object(c10d, "_new_process_group_helper", as_asked):
             init("fake", store=dist.HashStore(), rank=rank, world_size=world_size)
@@ -39,17 +43,15 @@ def on_fake_backend(rank: int, world_size: int) -> Iterator[None]:
         return _with_backend(create, "fake")(*args, **kwargs | {"backend_options": None})
 
     def monitored_barrier(
-        group: dist.ProcessGroup | None = None, *args: Any, **kwargs: Any
+        _: object, group: dist.ProcessGroup | None = None, *args: Any, **kwargs: Any
     ) -> None:
         dist.barrier(group)  # The real one refuses any backend but Gloo.
 
-    with ExitStack() as stack:
-        stack.enter_context(
-            patch.object(c10d, "_new_process_group_helper", new_process_group_helper)
-        )
-        for module in (dist, c10d):
-            stack.enter_context(patch.object(module, "init_process_group", init_process_group))
-            stack.enter_context(patch.object(module, "monitored_barrier", monitored_barrier))
+    with (
+        patch.object(c10d, "_new_process_group_helper", new_process_group_helper),
+        intercept(c10d.init_process_group, init_process_group),  # DeviceMesh imported it by name.
+        intercept(c10d.monitored_barrier, monitored_barrier),
+    ):
         yield
 
 

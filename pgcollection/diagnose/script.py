@@ -3,6 +3,7 @@
 import argparse
 import runpy
 import sys
+import threading
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,16 @@ class Script:
     is_module: bool = False
 
     def run(self) -> None:
+        try:
+            self._run_main_thread()
+        except SystemExit as error:
+            if error.code:
+                raise
+        # The script's threads may still make calls. This is how Python itself waits for them;
+        # `join` would wait for ever on an idle ThreadPoolExecutor.
+        threading._shutdown()  # type: ignore[attr-defined]
+
+    def _run_main_thread(self) -> None:
         sys.argv = [self.target, *self.arguments]
         if self.is_module:
             sys.path.insert(0, str(Path.cwd()))

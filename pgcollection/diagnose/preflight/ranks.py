@@ -114,8 +114,12 @@ def _outcome(round_: Round, rank: int, exit_code: int, late: bool) -> Outcome:
         how = f"Killed by signal {-exit_code} ({signal.strsignal(-exit_code)})"
     if late:
         how = f"Still running after {round_.job.timeout:g} s"
+    return Outcome(_after_last_output(round_, rank, how), timed_out=late)
+
+
+def _after_last_output(round_: Round, rank: int, ending: str) -> str:
     output = round_.file(rank, "log").read_text(errors="replace").splitlines()[-20:]
-    return Outcome("\n".join([*output, how]), timed_out=late)
+    return "\n".join([*output, ending])
 
 
 def _play(round_: Round, rank: int) -> NoReturn:
@@ -148,9 +152,11 @@ def _play(round_: Round, rank: int) -> NoReturn:
             taint.tracking(values.on_read),
         ):
             job.script.run()
+    except SystemExit as error:
+        if error.code:  # The reason was printed, as argparse does.
+            leave(_after_last_output(round_, rank, script_traceback(error)))
     except BaseException as error:
-        if not isinstance(error, SystemExit) or error.code:
-            leave(script_traceback(error))
+        leave(script_traceback(error))
     leave()
 
 

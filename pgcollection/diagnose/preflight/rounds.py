@@ -1,6 +1,6 @@
 """Run the job until what it shows can be believed.
 
-One round is enough when it finds nothing, or when no rank looked at a made-up value. Otherwise the
+One round is enough when it finds nothing, or when no rank received a made-up value. Otherwise the
 job runs again, each rank now receiving what the others posted, until that changes nothing. What
 is still wrong then must also survive a round in which the remaining values are made up differently.
 """
@@ -8,6 +8,7 @@ is still wrong then must also survive a round in which the remaining values are 
 import dataclasses
 import re
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -45,13 +46,18 @@ class _Run:
 
     @property
     def doubtful_findings(self) -> bool:
-        return bool(self.report.findings) and any(o.exchange.reads for o in self.outcomes.values())
+        # Not only after a read that we saw: torch's C++ and the script's threads read unseen.
+        made_up = any(o.exchange.made_up_receipts for o in self.outcomes.values())
+        return made_up and bool(self.report.findings)
+
+    @property
+    def doubtful_crashes(self) -> bool:
+        return any(o.failure and o.exchange.made_up_receipts for o in self.outcomes.values())
 
     @property
     def worth_repeating(self) -> bool:
-        outcomes = self.outcomes.values()
-        doubtful_crash = any(o.failure and o.exchange.made_up_receipts for o in outcomes)
-        return (self.doubtful_findings or doubtful_crash) and not any(o.timed_out for o in outcomes)
+        late = any(outcome.timed_out for outcome in self.outcomes.values())
+        return (self.doubtful_findings or self.doubtful_crashes) and not late
 
     def repeats(self, other: "_Run") -> bool:
         def known(run: _Run) -> list[int]:
@@ -64,15 +70,16 @@ class _Run:
 
 
 def preflight(job: Job) -> Report:
-    runner = _Runner(job)
+    runner, deadline = _Runner(job), time.monotonic() + job.timeout
     run = runner.run({}, "ranks")
     while run.worth_repeating:
         earlier, run = run, runner.run(run.posts, "again, with the values sent")
         if run.repeats(earlier):
             break
-        if runner.rounds >= MAX_ROUNDS and run.report.findings:
-            run = run.agreeing_with(earlier)
-        if runner.rounds >= MAX_ROUNDS:
+        # A rank stops at each pickled object that it has not received yet, so those take longer.
+        patient = run.doubtful_crashes and time.monotonic() < deadline
+        if runner.rounds >= MAX_ROUNDS and not patient:
+            run = run.agreeing_with(earlier) if run.report.findings else run
             break
     suspected = len(run.report.findings)
     if run.doubtful_findings:
@@ -102,9 +109,11 @@ class _Runner:
             tempfile.TemporaryDirectory(prefix="pgcollection-") as name,
             tqdm(total=size, desc=title, unit="rank", leave=False, mininterval=1) as progress,
         ):
-            # Rank 0 goes first and alone: it is what scripts broadcast from.
+            # Rank 0 goes first and alone: it is what scripts broadcast from. In the varied round
+            # its new posts are held back, since all ranks must draw on the same ones.
             for ranks in (range(1), range(1, size)):
-                sent = {**posts, **{rank: o.exchange.posts for rank, o in outcomes.items()}}
+                fresh = {} if varied else {rank: o.exchange.posts for rank, o in outcomes.items()}
+                sent = {**posts, **fresh}
                 for rank, outcome in run_ranks(Round(self._job, Path(name), sent, varied), ranks):
                     outcomes[rank] = outcome
                     progress.update()

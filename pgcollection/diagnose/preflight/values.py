@@ -33,6 +33,7 @@ _COMBINE: dict[str | None, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
 }
 _TO_EACH_ITS_OWN = ("reduce_scatter", "scatter", "all_to_all")
 _FROM_EACH = ("all_gather", "gather", "all_to_all")
+_SAME_FOR_ALL = ("all_reduce", "all_gather", "broadcast")
 
 Parcel = list[torch.Tensor]
 """What goes from one member to one member: one tensor, or several if the call is coalesced."""
@@ -66,6 +67,7 @@ class MadeUpValues:
         self.exchange = Exchange()
         self._others, self._varied = posts_by_rank, varied
         self._counts: Counter[tuple[object, ...]] = Counter()
+        self._worlds: dict[object, int] = {}  # Torch starts its names afresh in each.
         self._room = dict(_ROOM)
         self._latest: dict[object, torch.Tensor] = {}
         self._integers_read: set[int] = set()
@@ -90,6 +92,9 @@ class MadeUpValues:
         me, count = call.group.rank(), call.group.size()
         # Through `.data`, since backends do not tell autograd that they write.
         inputs, outputs = ([t.data for t in tensors] for tensors in (call.inputs, call.outputs))
+        if any(tensor.is_sparse for tensor in inputs):  # Not passed on: each keeps its own.
+            self.exchange.made_up_receipts += 1
+            return
         real = not any(map(taint.is_marked, inputs))
         sent = [inputs] if inputs and (call.op != "broadcast" or call.root == me) else []
         if call.op in _TO_EACH_ITS_OWN and inputs:
@@ -100,11 +105,19 @@ class MadeUpValues:
         own = sent[me if len(sent) > 1 else 0] if sent else []
         if call.op in ("send", "recv"):
             own = self._remember_shapes(call, own or outputs)
+        # Real members get one result from these calls. In the varied round ours do too, so that
+        # they take one path: each leaves its own tensor aside and draws the same noise.
+        alike = self._varied and count > 1 and call.op in _SAME_FOR_ALL
+        if alike:
+            own = []
+            self._noise.manual_seed(self._counts[key[:-1]])
         for targets, senders in _deliveries(call, inputs, outputs):
             received = [
-                (own, real) if s == me else self._fetch(call, key, s, targets) for s in senders
+                (own, real) if s == me and not alike else self._fetch(call, key, s, targets)
+                for s in senders
             ]
-            self._deliver(targets, received, own, call.reduction, own_only=senders == [me])
+            own_only = senders == [me] and not alike
+            self._deliver(targets, received, own, call.reduction, own_only=own_only)
 
     def _remember_shapes(self, call: LiveCall, parcel: Parcel) -> Parcel:
         """Stages send shapes ahead of tensors. The last one sent on is a good guess at the next."""
@@ -117,7 +130,8 @@ class MadeUpValues:
         return [self._latest[kind]] if kind in self._latest else []
 
     def _key(self, call: LiveCall) -> tuple[object, ...]:
-        channel: tuple[object, ...] = (name_of(call.group),)
+        world = self._worlds.setdefault(dist.group.WORLD, len(self._worlds))
+        channel: tuple[object, ...] = (world, name_of(call.group))
         if call.op in ("send", "recv"):
             ends = (call.group.rank(), call.peer)
             channel += (*(ends if call.op == "send" else ends[::-1]), call.tag)
@@ -168,8 +182,12 @@ class MadeUpValues:
             value = _reduce(values, reduction) if reduction else values[0]
             if self._varied and not real and not own_only:
                 value = _vary(value)
-            if value.numel() == target.numel() or real:
+            if value.numel() == target.numel():
                 target.copy_(value.reshape(target.shape))
+            elif real:
+                raise RuntimeError(
+                    f"this rank sends itself {value.numel()} elements and expects {target.numel()}"
+                )
             taint.overwritten(target, marked=not real)
 
     def _guess(self, target: torch.Tensor, own: torch.Tensor | None) -> torch.Tensor:
