@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from pgcollection.diagnose.script import add_script_arguments, script_from, script_traceback
-from pgcollection.diagnose.trace_writer import DEFAULT_MAX_BYTES, MIN_MAX_BYTES
+from pgcollection.diagnose.trace_writer import DEFAULT_MAX_BYTES, MIN_MAX_BYTES, set_aside
 
 
 def main(argv: list[str]) -> int:
@@ -35,6 +35,9 @@ def main(argv: list[str]) -> int:
         parser.error(f"cannot make the directory {options.to}: {error.strerror}")
     if not os.access(options.to, os.W_OK):
         parser.error(f"cannot write to {options.to}")
+    # Now, or a rank that fails before it joins would be judged by its trace of an earlier job.
+    if (rank := os.environ.get("RANK", "")).isdecimal():
+        set_aside(options.to, int(rank))
 
     from pgcollection.diagnose.recorder import record  # Torch takes seconds; --help should not.
 

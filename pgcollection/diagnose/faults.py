@@ -52,4 +52,6 @@ def describe(call: Call, *, values: bool = True) -> str:
         words.append(f"with root {call.root}")
     if call.peer is not None:
         words.append(f"{'to' if call.op == 'send' else 'from'} rank {call.peer}")
+    if call.tag:
+        words.append(f"with tag {call.tag}")
     return " ".join(words)

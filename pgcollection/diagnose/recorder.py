@@ -264,7 +264,8 @@ def _telling_tensors(call: LiveCall) -> Sequence[torch.Tensor]:
 
 def _splits(call: LiveCall, members: int) -> tuple[tuple[int, ...], ...]:
     """The elements that an all-to-all sends to and takes from each member; () if cut evenly."""
-    if len(call.inputs) == 1 and not call.input_splits and not call.output_splits:
+    unsplit = len(call.inputs) == 1 and not call.input_splits and not call.output_splits
+    if unsplit and call.inputs[0].numel() == call.outputs[0].numel():
         return ()
     return (
         _elements(call.inputs, call.input_splits, members),

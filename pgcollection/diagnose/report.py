@@ -83,7 +83,8 @@ def _finding_lines(finding: Finding) -> Iterator[str]:
     yield _wrap(f"{finding.kind} on {' and '.join(finding.groups)}: {finding.summary}")
     for side in finding.sides[:_SIDES_SHOWN]:
         on = f" [{side.group}]" if side.group and finding.groups != (side.group,) else ""
-        yield f"  {_who(side)}: {side.action}{on}"
+        made, before, due = side.action.partition(" before its ")  # The group is the first call's.
+        yield f"  {_who(side)}: {made}{on}{before}{due}"
         for depth, frame in enumerate(side.site):
             yield f"      {'from' if depth else 'at'} {frame}"
     if (hidden := len(finding.sides) - _SIDES_SHOWN) > 0:

@@ -117,6 +117,7 @@ def cycle_fault(cycle: list[Link], *, hazard: str = "") -> Fault:
             assert thread.blocked_at is not None
             call = thread.blocked_at.calls[rank]
             due = {"send": "recv", "recv": "send"}.get(wanted.op, wanted.op)
+            due += f" with tag {wanted.tag}" if wanted.tag != call.tag else ""
             parts.append(Part(rank, f"enters {_brief(call)} before its {due}", call))
     calls = [part.call for part in parts if part.call]
     groups = tuple(dict.fromkeys(call.group for call in calls))

@@ -36,6 +36,13 @@ def trace_path(directory: Path, rank: int) -> Path:
     return directory / f"rank-{rank}.jsonl"
 
 
+def set_aside(directory: Path, rank: int) -> None:
+    """Keep the rank's earlier trace: a restart must not erase the evidence of why it was needed."""
+    if (path := trace_path(directory, rank)).exists():
+        (directory / "previous").mkdir(exist_ok=True)
+        path.replace(trace_path(directory / "previous", rank))
+
+
 class TraceWriter:
     """Keeps every definition and the newest calls, within `max_bytes` for each of the two.
 
@@ -55,9 +62,7 @@ class TraceWriter:
         self._newer_definitions: list[bytes] = []
         self._newer_bytes = 0
         self._counts_before_newer: dict[ChannelFields, int] = {}
-        if self._path.exists():  # A restart must not erase the evidence of why it was needed.
-            (directory / "previous").mkdir(exist_ok=True)
-            self._path.replace(trace_path(directory / "previous", rank))
+        set_aside(directory, rank)
         self._file = self._publish(self._header)
 
     @property

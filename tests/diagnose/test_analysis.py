@@ -128,6 +128,15 @@ def test_both_sides_irecv_first(backend, batched, expected):
     assert kinds(job(*events)) == expected
 
 
+def test_a_cycle_says_which_call_is_on_which_group_and_with_which_tag():
+    twin = Group("3", (0, 1), "twin", "gloo")
+    text = report_on(job([call(LOW)], [call(twin)])).render("text")
+    assert "rank 0: enters all_reduce [low] before its all_reduce" in text
+    traces = job([call(twin, "send", peer=1, tag=1)], [call(twin, "recv", peer=0, tag=2)])
+    sender, _ = only_finding(traces).sides
+    assert sender.action == "enters send to rank 1 with tag 1 before its send with tag 2"
+
+
 def test_a_send_that_nobody_receives():
     traces = job([call(LOW, "send", peer=1, blocking=False)], [], ending=Ending.FINISHED)
     assert kinds(traces) == ["p2p-mismatch"]

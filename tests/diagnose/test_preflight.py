@@ -63,6 +63,43 @@ HEALTHY = {
         if rank == 1:
             dist.recv(shape, 2), dist.recv(torch.ones(shape.item()), 2)
     """,
+    "a decision from a tensor too large to pass on": """
+        if unknowable() > 2.5:
+            dist.barrier()
+    """,
+    "a decision that only the root can really make": """
+        tokens = torch.arange(300_000) * (rank == 0)
+        dist.broadcast(tokens, 0)
+        if tokens.max() > 100:
+            dist.barrier()
+    """,
+    "a length that only torch's C++ reads": """
+        length = torch.tensor([7 if rank == size - 1 else 0])
+        dist.broadcast(length, size - 1)
+        dist.all_reduce(torch.ones(9).tensor_split(length)[0])
+    """,
+    "a thread that outlives the script": """
+        import threading
+        threading.Timer(0.2 * (rank == 1), dist.barrier).start()
+        time.sleep(0.1)
+        sys.exit()
+    """,
+    "group names used again in a second world": """
+        dist.broadcast(torch.ones(1), 0, dist.new_group([0, 1]))
+        dist.destroy_process_group()
+        init_process_group("gloo")
+        pair = dist.new_group([0, 2])
+        for length in torch.tensor([[3], [5], [7]]):
+            dist.broadcast(length := length * (rank == 0), 0, pair)
+            dist.all_reduce(torch.ones(length.item()), group=pair)
+    """,
+    "a long exchange of objects": """
+        for step in range(9):
+            box = [step if rank == 1 + step % 2 else None]
+            dist.broadcast_object_list(box, 1 + step % 2)
+            assert box == [step]
+    """,
+    "sparse gradients": "dist.all_reduce(torch.eye(3).to_sparse())",
     "torch's DDP": """
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         model(torch.ones(2)).sum().backward()
@@ -121,6 +158,27 @@ def test_a_rank_that_dies_or_exits_is_reported(run):
     report = run("[lambda: sys.exit(0), lambda: sys.exit(3), lambda: os._exit(4)][rank]()")
     endings = [(crash["ranks"], crash["traceback"].splitlines()[-1]) for crash in report["crashes"]]
     assert endings == [([1], "SystemExit: 3"), ([2], "Exited with status 4")]
+
+
+def test_a_script_that_refuses_its_arguments_is_shown_with_its_reason(run):
+    body = "import argparse\nargparse.ArgumentParser().parse_args()"
+    (crash,) = run(body, arguments=["--rl"], world_size=1)["crashes"]
+    assert "unrecognized arguments: --rl" in crash["traceback"]
+
+
+def test_a_device_mesh_may_start_the_job(tmp_path):
+    (script := tmp_path / "mesh.py").write_text(
+        "import os, torch.distributed.device_mesh as meshes\n"
+        "del os.environ['MASTER_ADDR']  # So that no real rendezvous can begin.\n"
+        "meshes.init_device_mesh('cpu', (2,))\n"
+    )
+    assert preflight(script, world_size=2)["status"] == 0
+
+
+def test_an_even_all_to_all_into_a_buffer_of_another_size(run):
+    report = run("dist.all_to_all_single(torch.ones(3 if rank else 6), torch.ones(3))")
+    assert verdicts(report) == [("split-mismatch", ["world"])]
+    assert ([0], "expects 2 elements from rank 1") in sides(report)
 
 
 def test_a_rank_past_the_deadline_is_shown_where_it_stands_and_ended(run, tmp_path):
