@@ -133,6 +133,7 @@ DIFFS = {
     """,
     "Megatron is imported no sooner than what patches it": """
          import numpy
+        +from pgcollection import resolve_process_groups
 
          prepare()
 
@@ -140,7 +141,6 @@ DIFFS = {
         -from megatron.core.utils import get_model_parallel_group, divide  # noqa: E402
         +from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
         +from megatron.core.utils import divide  # noqa: E402
-        +from pgcollection import resolve_process_groups  # noqa: E402
 
 
         -def f() -> int:

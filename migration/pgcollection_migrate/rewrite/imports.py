@@ -20,6 +20,7 @@ from pgcollection_migrate.syntax.source import first_line, last_line
 _Import = ast.Import | ast.ImportFrom
 _HELPER = f"from pgcollection import {RESOLVE}"
 _TYPE_MODULE, _, _TYPE = COLLECTION.rpartition(".")
+_TYPE_IMPORT = f"from {_TYPE_MODULE} import {_TYPE}"
 _STANDARD, _THIRD_PARTY, _FIRST_PARTY = range(3)
 
 
@@ -71,7 +72,7 @@ class Imports:
             if self.module.parent(bindings[_TYPE][0].node) not in self._leading:
                 return None
         elif any(map(_is_of_megatron, self._leading)) and not self._is_in_megatron_core:
-            self._wanted.add(f"from {_TYPE_MODULE} import {_TYPE}")
+            self._wanted.add(_TYPE_IMPORT)
         else:
             return None
         self._is_annotating = True
@@ -168,16 +169,14 @@ class Imports:
     def _add(self, line: str) -> ast.stmt | None:
         """Insert an import, and return the one in whose paragraph it stands."""
         editor, module = self.editor, self.module
-        sections, run = defaultdict(list), self._run()
+        sections, run = defaultdict(list), self._run(line)
         for statement in run:
             sections[self._section(statement)].append(statement)
-        first = line == min(self._wanted, key=_order)
-        last = line == max(self._wanted, key=_order)
+        peers = run if line == _TYPE_IMPORT else sections[_THIRD_PARTY]
+        together = sorted(self._wanted - {_TYPE_IMPORT}, key=_order)
+        first, last = [line] == together[:1], [line] == together[-1:]
         if any(re.search(r"# noqa:.*\bE402", module.line(item.lineno)) for item in run):
             line += "  # noqa: E402"
-        peers = sections[_THIRD_PARTY]
-        if _TYPE_MODULE in line:  # Never above what may prepare for Megatron's first import.
-            peers = list(itertools.dropwhile(lambda item: not _is_of_megatron(item), run))
         if peers:
             pairs = itertools.pairwise(peers)  # Later paragraphs are sections of the project's own.
             breaks = (b for a, b in pairs if not module.line(last_line(a) + 1).strip())
@@ -200,11 +199,10 @@ class Imports:
             editor.insert(module.line_start(first_line(body[0])), line + "\n" * (1 + gap * last))
         return None
 
-    def _run(self) -> list[ast.stmt]:
-        """The unbroken run of imports to join.
+    def _run(self, line: str) -> list[ast.stmt]:
+        """The first unbroken run of imports that is not only of the standard library.
 
-        Code above Megatron's first import may patch it or set its environment, so that run goes
-        before the first which is not only of the standard library.
+        The type's starts at Megatron's first import, since the code above may prepare for that.
         """
         body = self.module.tree.body
         runs = [
@@ -212,9 +210,11 @@ class Imports:
             for leading, run in itertools.groupby(body, key=self._leading.__contains__)
             if leading
         ]
+        if line == _TYPE_IMPORT:
+            start = next(filter(_is_of_megatron, self._leading))
+            return next(run[run.index(start) :] for run in runs if start in run)
         mixed = (run for run in runs if any(self._section(item) != _STANDARD for item in run))
-        with_megatron = (run for run in runs if any(map(_is_of_megatron, run)))
-        return next(itertools.chain(with_megatron, mixed, runs), [])
+        return next(mixed, runs[0] if runs else [])
 
     def _unused(self) -> dict[ast.stmt, list[Binding]]:
         """The bindings that only dropped reads used, by statement."""
