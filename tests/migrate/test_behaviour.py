@@ -455,6 +455,19 @@ case("mock of a module that is imported on use", """
         with mock.patch("megatron.core.mpu", mock.Mock(get_model_parallel_group=int)):
             return g()
 """, follows=False)  # fmt: skip
+for _target in ("ProcessGroupCollection", "ProcessGroupCollection.use_mpu_process_groups"):
+    case(f"mock of {_target}", f"""
+        from unittest import mock
+        import lib
+        def f():
+            with mock.patch("lib.{_target}"):
+                return isinstance(lib.size(), mock.Mock)
+    """, follows=False, lib="""
+        def size(pg_collection=None):
+            if pg_collection is None:
+                pg_collection = ProcessGroupCollection.use_mpu_process_groups(["tp"])
+            return pg_collection.tp.size()
+    """)  # fmt: skip
 case("a method that drops or replaces self", """
     class A:
         def __init__(self): pass

@@ -76,7 +76,11 @@ class Decider:
         self.unsafe = unsafe
         self.hierarchy = Hierarchy(self.project)
         self.traps = Traps(finder)
-        self.fallbacks = Fallbacks(finder, lambda read: unsafe or self.traps.has_grid(read))
+        self.fallbacks = Fallbacks(
+            finder,
+            lambda read: unsafe or self.traps.has_grid(read),
+            is_mocked=not unsafe and self.traps.shim_is_mocked,
+        )
         self.supplies = Supplies(self.hierarchy, self.fallbacks)
 
     def stops(self, reason: Reason | None) -> Reason | None:

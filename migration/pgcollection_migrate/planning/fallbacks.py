@@ -33,6 +33,7 @@ class Fallback:
     call: ast.Call
     #: Whether the grid is known, or assumed, to exist wherever a read runs.
     has_grid: Callable[[Read], bool]
+    is_mocked: bool
 
     @cached_property
     def listing(self) -> ast.expr | None:
@@ -69,7 +70,9 @@ class Fallback:
         """The shim gives None for a missing grid, where the helper raises. Is that relied on?"""
         if self.read.rule is Rule.FALLBACK:
             return True
-        if not self.fields or not all(map(is_portable, self.fields)) or self.read.indirect:
+        if self.read.indirect or self.is_mocked:
+            return False
+        if not self.fields or not all(map(is_portable, self.fields)):
             return False
         function = self.read.scope.outermost
         if flow.caught(function.module, self.call, function.node):
@@ -146,15 +149,18 @@ def tests_only(test: ast.expr, name: str) -> bool:
 
 
 class Fallbacks:
-    def __init__(self, finder: Finder, has_grid: Callable[[Read], bool]) -> None:
+    def __init__(
+        self, finder: Finder, has_grid: Callable[[Read], bool], *, is_mocked: bool
+    ) -> None:
         self.finder = finder
+        self._is_mocked = is_mocked
         self._has_grid = has_grid
         self._found: dict[Module, dict[Read, Fallback]] = {}
 
     def of(self, module: Module) -> dict[Read, Fallback]:
         if module not in self._found:
             self._found[module] = {
-                read: Fallback(read, read.call, self._has_grid)
+                read: Fallback(read, read.call, self._has_grid, self._is_mocked)
                 for read in self.finder.reads(module)
                 if read.call and read.rule in (Rule.SHIM, Rule.FALLBACK)
             }

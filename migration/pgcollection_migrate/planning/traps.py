@@ -9,7 +9,7 @@ from functools import cached_property
 
 from pgcollection import accessors
 from pgcollection.accessors import Reads
-from pgcollection_migrate.analysis.project import STATE, External, Value
+from pgcollection_migrate.analysis.project import COLLECTION, SHIM, STATE, External, Value
 from pgcollection_migrate.analysis.reads import Finder, Read
 from pgcollection_migrate.analysis.rules import Rule
 from pgcollection_migrate.planning import lifecycle
@@ -24,6 +24,7 @@ _NEEDS_DISTRIBUTED = re.compile(
     r"get_(global_rank|rank|world_size)|all_(gather|reduce|to_all)\w*|barrier|broadcast\w*"
     r"|(gather|reduce|scatter)\w*|i?send|i?recv|new_group"
 )
+_GRID = (STATE, COLLECTION)
 _CATCHES_ASSERTION = re.compile(rb"(except|suppress)[^:\n]*AssertionError")
 
 
@@ -64,6 +65,11 @@ class Traps:
         """Whether the function would fail anyway, were there no grid when the read runs."""
         return self._ready(read) is Ready.GRID
 
+    @property
+    def shim_is_mocked(self) -> bool:
+        """The helper reads the globals itself, and so would go round the mock."""
+        return any(target.name in (COLLECTION, f"{COLLECTION}.{SHIM}") for _, target in self._mocks)
+
     def bypassed(self, read: Read, translation: Translation) -> list[Reason]:
         """The project's own say in the answer, which any use of a collection goes round."""
         field = _axis(translation.field)
@@ -91,15 +97,16 @@ class Traps:
 
     @cached_property
     def _mocks(self) -> set[tuple[Value, External]]:
-        """The parts of ``parallel_state`` that the project patches, each with where it does."""
+        """The ways to the global grid that the project patches, each with where it does."""
         found = set()
         words = [name.encode() for name in PATCHERS]
-        for module in filter(self.finder.may_read, self.project.modules.values()):
-            if (lines := module.lines_with(words)) and self.project.parses(module):
+        for module in self.project.modules.values():
+            likely = self.finder.may_read(module) or module.mentions("ProcessGroupCollection")
+            if likely and (lines := module.lines_with(words)) and self.project.parses(module):
                 for node in module.walk(module.tree, lines):
                     if isinstance(node, ast.Call):
                         owner, target = patched(self.project, module, node)
-                        if isinstance(target, External) and target.name.startswith(STATE):
+                        if isinstance(target, External) and target.name.startswith(_GRID):
                             found.add((owner, External(target.name)))
         return found
 
