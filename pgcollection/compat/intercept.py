@@ -14,13 +14,19 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
 #: Called as ``handler(proceed, *args, **kwargs)``; ``proceed`` is the function as it was.
 Handler = Callable[..., Any]
 
 
 def _trampoline(*args: Any, **kwargs: Any) -> Any:
-    route: Any = "the route"  # This constant is replaced: the code runs among foreign globals.
-    return route(*args, **kwargs)
+    # This code runs among foreign globals, and torch.compile crashes on a constant that is not
+    # a literal. So it holds a key, put in place of the string, and imports the rest.
+    from pgcollection.compat.intercept import _routes
+
+    key: Any = "the key"
+    return _routes[key].call(*args, **kwargs)
 
 
 class _Route:
@@ -37,24 +43,24 @@ class _Route:
         )
         self.original.__kwdefaults__ = function.__kwdefaults__
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Handlers look at the stack.
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
         call: Callable[..., Any] = self.original
         for handler in tuple(self.handlers):
             call = functools.partial(handler, call)
         return call(*args, **kwargs)
 
-    def code(self) -> types.CodeType:
+    def code(self, key: int) -> types.CodeType:
         template, original = _trampoline.__code__, self.original.__code__
         return template.replace(
-            co_consts=tuple(
-                self if value == "the route" else value for value in template.co_consts
-            ),
+            co_consts=tuple(key if value == "the key" else value for value in template.co_consts),
             co_name=original.co_name,
             co_freevars=original.co_freevars,
         )
 
 
-_routes: dict[types.FunctionType, _Route] = {}
+#: By the function's id. A route outlasts its handlers, for a thread that is just entering it.
+_routes: dict[int, _Route] = {}
 
 
 def caller() -> tuple[types.FrameType, int]:
@@ -69,18 +75,21 @@ def caller() -> tuple[types.FrameType, int]:
 
 @contextlib.contextmanager
 def intercept(function: Any, handler: Handler) -> Iterator[None]:
-    """Send calls of ``function`` through ``handler``. The frames between lie in this file."""
+    """Send calls of ``function`` through ``handler``. Each is a graph break to torch.compile."""
     function = inspect.unwrap(getattr(function, "__func__", function))
-    if function not in _routes:
-        _routes[function] = _Route(function)
+    key = id(function)
+    if key not in _routes or not _routes[key].handlers:
+        _routes[key] = _Route(function)
         function.__signature__ = inspect.signature(function)
-        function.__code__ = _routes[function].code()
-    route = _routes[function]
+        # Once inlined, torch.compile would keep the trampoline's parameters for it.
+        function._torchdynamo_disable = True
+        function.__code__ = _routes[key].code(key)
+    route = _routes[key]
     route.handlers.append(handler)
     try:
         yield
     finally:
         route.handlers.remove(handler)
         if not route.handlers:
-            function.__code__ = _routes.pop(function).original.__code__
-            del function.__signature__
+            function.__code__ = route.original.__code__
+            del function.__signature__, function._torchdynamo_disable

@@ -1,11 +1,12 @@
 """See every read of Megatron's global grid, under whatever name the reader imported it."""
 
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from megatron.core import parallel_state
@@ -13,7 +14,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 from pgcollection import accessors
 from pgcollection.compat.globals import read_fields
-from pgcollection.compat.intercept import Handler, intercept
+from pgcollection.compat.intercept import Handler, caller, intercept
 
 SHIM = "use_mpu_process_groups"
 FALLBACK = "resolve_process_groups"
@@ -36,18 +37,31 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_OUR_FILES = os.path.dirname(accessors.__file__) + os.sep
+
+
+def _megatrons_readers() -> dict[str, FunctionType]:
+    """Those of Megatron's functions that are in their places, where a test may have put a mock."""
+    found = {name: f for name, f in vars(parallel_state).items() if name in accessors.ACCESSORS}
+    found[SHIM] = getattr(ProcessGroupCollection.use_mpu_process_groups, "__func__", None)
+    functions = {name: inspect.unwrap(f) for name, f in found.items()}
+    return {
+        name: f
+        for name, f in functions.items()
+        if isinstance(f, FunctionType) and f.__globals__.get("__package__") == "megatron.core"
+    }
+
+
+# Remembered, because a name that was imported before a mock still leads to the real function.
+_readers: dict[str, Any] = {FALLBACK: read_fields, **_megatrons_readers()}
 
 
 @contextmanager
 def observe_reads(observer: Observer) -> Iterator[None]:
     """Call ``observer`` before each read, in any thread, until the block ends."""
-    functions = {
-        SHIM: ProcessGroupCollection.use_mpu_process_groups.__func__,
-        FALLBACK: read_fields,
-        **{name: f for name, f in vars(parallel_state).items() if name in accessors.ACCESSORS},
-    }
+    _readers.update(_megatrons_readers())
     with ExitStack() as stack:
-        for name, function in functions.items():
+        for name, function in _readers.items():
             stack.enter_context(intercept(function, _handler(name, function, observer)))
         stack.enter_context(_observe_private_globals(observer))
         yield
@@ -60,7 +74,7 @@ def _handler(name: str, function: Any, observer: Observer) -> Handler:
         __tracebackhide__ = True
         if _thread.is_reading:
             return proceed(*args, **kwargs)
-        if reader := _reader(name, _caller(function)):
+        if reader := _reader(caller()[0]):
             observer(name, dict(zip(parameters, args, strict=False)) | kwargs, reader)
         _thread.is_reading = True
         try:
@@ -69,14 +83,6 @@ def _handler(name: str, function: Any, observer: Observer) -> Handler:
             _thread.is_reading = False
 
     return observe
-
-
-def _caller(function: Any) -> FrameType:
-    """The frame that called ``function``, past whatever other handlers it has."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code is not function.__code__:
-        frame = frame.f_back
-    return frame.f_back or frame
 
 
 @contextmanager
@@ -88,7 +94,7 @@ def _observe_private_globals(observer: Observer) -> Iterator[None]:
             __tracebackhide__ = True
             value = super().__getattribute__(name)
             is_read = name in PRIVATE_GLOBALS and not _thread.is_reading
-            if is_read and (reader := _reader(name, sys._getframe(1))):
+            if is_read and (reader := _reader(sys._getframe(1))):
                 observer(name, {}, reader)
             return value
 
@@ -99,16 +105,18 @@ def _observe_private_globals(observer: Observer) -> Iterator[None]:
         parallel_state.__class__ = previous
 
 
-def _reader(name: str, caller: FrameType) -> FrameType | None:
-    """The frame to blame, or None where the grid's own keepers read it to set it up or swap it."""
-    if name == FALLBACK and not _is_in(caller, "pgcollection.bridge"):
-        while _is_in(caller, "pgcollection") and caller.f_back:
-            caller = caller.f_back
-        return caller
-    if caller.f_code.co_name == "get_tensor_model_parallel_group_if_none":
-        return caller.f_back  # It reads for whoever passed it None.
-    is_keeper = _is_in(caller, "pgcollection") or _is_in(caller, parallel_state.__name__)
-    return None if is_keeper else caller
+def _reader(frame: FrameType) -> FrameType | None:
+    """The frame to blame, or None where ``parallel_state`` reads its own grid to set it up."""
+    if _is_in(frame, parallel_state.__name__):
+        return None
+    if frame.f_code.co_name == "get_tensor_model_parallel_group_if_none":
+        return frame.f_back  # It reads for whoever passed it None.
+    # Our own code, such as a fallback or a patch, reads for its caller.
+    while frame.f_back and (
+        frame.f_code.co_filename.startswith(_OUR_FILES) or _is_in(frame, "torch._dynamo")
+    ):
+        frame = frame.f_back
+    return frame
 
 
 def _is_in(frame: FrameType, package: str) -> bool:

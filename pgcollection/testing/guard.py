@@ -108,9 +108,13 @@ def _forbidding(allowed: frozenset[str]) -> Iterator[None]:
     with watching(allowed, forbids=True) as watch:
         try:
             yield
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             if unmentioned := [read for read in watch.reads() if str(read) not in str(error)]:
                 error.add_note(_swallowed(unmentioned))
+            raise
+        except BaseException as error:  # pytest.skip and sys.exit(0) would pass for success.
+            if reads := watch.reads():
+                raise GlobalReadError(_swallowed(reads)) from error
             raise
         if reads := watch.reads():
             raise GlobalReadError(_swallowed(reads))

@@ -50,6 +50,19 @@ def test_the_buffer_is_lazy():
         _set_global_memory_buffer()
 
 
+@on_ranks(1)
+def test_compiled_code_may_call_what_is_patched():
+    @torch.compile(backend="eager")
+    def forward(x):
+        return x + len(get_global_memory_buffer().buffer) + use_mpu_process_groups(["tp"]).tp.size()
+
+    with patch_megatron():
+        initialize_model_parallel()
+        with pytest.warns(ProcessGroupFallbackWarning) as caught:
+            assert forward(torch.ones(1)) == 2
+    assert caught.pop(ProcessGroupFallbackWarning).filename == __file__
+
+
 def expert_group_of_ddp(groups, **settings):
     groups.expt_dp = None
     with megatron_on_cpu():

@@ -2,19 +2,24 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import sys
 import threading
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from megatron.core import mpu, parallel_state
 from megatron.core.parallel_state import get_tensor_model_parallel_group
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.moe import moe_utils
 
 import pgcollection
 from pgcollection import accessors
 from pgcollection.testing import (
     build_test_pg_collection,
     forbid_global_process_groups,
+    megatron_on_cpu,
     run_on_ranks,
 )
 from tiny_gpt import Trainer
@@ -105,6 +110,18 @@ def test_a_swallowed_read_is_noted_on_the_error_that_it_led_to():
     assert TP in caught.value.__notes__[0]
 
 
+@pytest.mark.parametrize("leave", [sys.exit, pytest.skip], ids=["exit", "skip"])
+def test_a_quiet_way_out_does_not_hide_a_swallowed_read(leave):
+    def leave_after(read):
+        with pytest.raises(BaseException) as caught, forbid_global_process_groups():
+            read()
+            leave()
+        return caught.value
+
+    assert TP in str(leave_after(swallow))
+    assert not isinstance(leave_after(lambda: None), Exception)
+
+
 def test_allowed_reads_work_with_all_that_they_call():
     def allowed():
         mpu.initialize_model_parallel()
@@ -145,6 +162,62 @@ def test_the_shim_is_caught_on_either_side_of_patch_megatron():
     assert message_of(patch_then_shim).startswith(__file__)
     with pgcollection.patch_megatron():
         assert message_of(shim).startswith(__file__)
+
+
+def test_the_reads_of_a_patched_function_are_caught():
+    def reduce_losses():
+        mpu.initialize_model_parallel()
+        with megatron_on_cpu(), pgcollection.patch_megatron():
+            moe_utils.save_to_aux_losses_tracker("loss", torch.ones(()), 1, 2)
+            return message_of(lambda: moe_utils.reduce_aux_losses_tracker_across_ranks())
+
+    (message,) = run_on_ranks(reduce_losses, 1)
+    assert "get_pipeline_model_parallel_group reads" in message
+    assert not message.startswith(pgcollection.__path__[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"autospec": True}, {"new": lambda: None}], ids=str)
+def test_a_mocked_accessor_leaves_the_real_one_guarded(options):
+    with (
+        mock.patch.object(mpu, TP, **options),
+        mock.patch.object(ProcessGroupCollection, "use_mpu_process_groups"),
+    ):
+        with forbid_global_process_groups():
+            mpu.get_tensor_model_parallel_group()
+        assert TP in message_of(read_tp)
+
+
+def test_a_read_in_compiled_code_is_caught_or_allowed():
+    @torch.compile(backend="eager")
+    def forward(x):
+        return x + mpu.get_tensor_model_parallel_world_size()
+
+    def rank():
+        mpu.initialize_model_parallel()
+        call = functools.partial(forward, torch.ones(1))
+        cold = message_of(call)
+        assert call() == 2
+        with forbid_global_process_groups(allow=["get_tensor_model_parallel_world_size"]):
+            assert call() == 2
+        return cold, message_of(call)
+
+    place = f"{__file__}:{inspect.unwrap(forward).__code__.co_firstlineno + 2}: "
+    for message in run_on_ranks(rank, 1)[0]:
+        assert message.startswith(f"{place}get_tensor_model_parallel_world_size reads")
+
+
+def test_code_that_was_compiled_under_the_guard_compiles_whole_after_it():
+    def forward(x):
+        return x + get_tensor_model_parallel_group().size()
+
+    def rank():
+        mpu.initialize_model_parallel()
+        with forbid_global_process_groups(allow=[TP]):
+            torch.compile(forward, backend="eager")(torch.ones(1))
+        torch.compiler.reset()
+        return torch.compile(forward, backend="eager", fullgraph=True)(torch.ones(1))
+
+    assert run_on_ranks(rank, 1) == [2]
 
 
 def test_it_nests_and_restores_everything():
