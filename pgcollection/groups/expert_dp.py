@@ -12,7 +12,7 @@ from pgcollection.grid.partition import Layout
 from pgcollection.grid.schedule import Schedule, Step
 from pgcollection.groups.create import create, refuse, require_distributed
 from pgcollection.groups.require import check_is_collection
-from pgcollection.groups.validate import is_outside_the_grid, view_of
+from pgcollection.groups.validate import has_expert_groups, is_outside_the_grid, view_of
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -54,7 +54,7 @@ def ensure(pg_collection: ProcessGroupCollection, has_experts: bool | None) -> d
 def _check_unreplicated(pg_collection: ProcessGroupCollection, has_experts: bool | None) -> None:
     view, _ = view_of(pg_collection)
     if has_experts is None:
-        has_experts = any(view.groups.get(name) for name in ("ep", "tp_ep"))
+        has_experts = has_expert_groups(view)
     if has_experts and (replicated := expert_replication(view)):
         raise GridError(
             f"expt_dp is missing, and one-rank groups would let experts drift apart: {replicated}. "

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING
 
 import torch
@@ -38,6 +39,8 @@ def to_device_mesh(
         GridError: The groups do not form a mesh. ``DeviceMesh.from_group`` does not check that.
     """
     check_is_collection(pg_collection, "to_device_mesh")
+    if isinstance(axes, Set):
+        raise TypeError("axes must be a tuple or list: the order of a set differs between ranks.")
     view, faults = view_of(pg_collection)
     if axes is None:
         axes = [
@@ -45,7 +48,11 @@ def to_device_mesh(
         ]
     groups = require_process_groups(pg_collection, axes, owner="to_device_mesh")
     faults += [f"{axis} is not a group" for axis in axes if not view.groups.get(axis)]
-    held = View(view.rank, {name: ranks for name, ranks in view.groups.items() if ranks})
+    # A dense model's expt_dp may be the one-rank group of ensure_expt_dp, which tiles nothing.
+    unused = {"expt_dp"}.difference(axes)
+    held = View(
+        view.rank, {n: ranks for n, ranks in view.groups.items() if ranks and n not in unused}
+    )
     faults += [*swaps(vars(pg_collection), view), *consistency.faults(held)]
     if faults or not axes:
         raise GridError(f"The groups do not form a mesh: {'; '.join(faults) or 'there are none'}.")
@@ -80,7 +87,7 @@ def _ranks_of_mesh(view: View, axes: Sequence[str]) -> torch.Tensor:
 def from_device_mesh(mesh: DeviceMesh) -> ProcessGroupCollection:
     """A collection with the mesh's own groups, in the fields that its dims are named for.
 
-    A mesh with ``dp`` and no context parallelism also gives ``dp_cp``. Other fields stay unset.
+    A mesh with ``dp`` that rules out context parallelism also gives ``dp_cp``. Others stay unset.
 
     Raises:
         GridError: A dim is not named for a field, or its group is not this rank's row of the mesh.
@@ -102,6 +109,13 @@ def from_device_mesh(mesh: DeviceMesh) -> ProcessGroupCollection:
                 f"The groups do not form the mesh: its {name} group has {name_ranks(ranks)}, but "
                 f"this rank's row along {name} is {row}. Are two groups swapped?"
             )
-    if "dp" in fields and ("cp" not in fields or fields["cp"].size() == 1):
+    if "dp" in fields and _rules_out_cp(fields):
         fields.setdefault("dp_cp", fields["dp"])
     return release.collection_class()(**fields)
+
+
+def _rules_out_cp(fields: Mapping[str, dist.ProcessGroup]) -> bool:
+    """A mesh with no ``cp`` dim may be a slice of one that has it, unless it fills the job."""
+    if "cp" in fields:
+        return fields["cp"].size() == 1
+    return math.prod(fields[a].size() for a in _DENSE_AXES if a in fields) == dist.get_world_size()

@@ -43,8 +43,14 @@ def validate_process_groups(
 
     Raises:
         GridError: One error that lists every fault.
+        TypeError: ``pg_collection`` is not one grid's collection, or ``config`` holds no size.
     """
     check_is_collection(pg_collection, "validate_process_groups")
+    if config is not None and not any(hasattr(config, name) for name in _CONFIG_SIZES.values()):
+        raise TypeError(
+            f"validate_process_groups takes a TransformerConfig or None as its config, but got "
+            f"{type(config).__name__}, which has no attribute such as {_CONFIG_SIZES['tp']}."
+        )
     require_distributed()
     fields = vars(pg_collection)
     if is_outside_the_grid(pg_collection):
@@ -52,8 +58,7 @@ def validate_process_groups(
     view, faults = view_of(pg_collection)
     has_experts = view.size("ep") > 1 or bool(getattr(config, "num_moe_experts", None))
     if not has_experts:
-        needed = {n: g for n, g in view.groups.items() if g or n not in _EXPERT_FIELDS}
-        view = View(view.rank, needed)
+        view = _without_placeholders(view, config)
     faults += swaps(fields, view)
     faults += consistency.faults(view)
     faults += _missing(fields, view, has_experts)
@@ -102,6 +107,19 @@ def swaps(fields: Mapping[str, Any], view: View) -> Iterator[str]:
         if other and name < other and made_for.get(other) == name:  # noqa: SIM102
             if view.members(name) != view.members(other):
                 yield f"{view.show(name)} and {view.show(other)} are swapped"
+
+
+def _without_placeholders(view: View, config: object) -> View:
+    """A model without experts may have None in their fields, and `ensure_expt_dp`'s one rank."""
+    needed = {n: g for n, g in view.groups.items() if g or n not in _EXPERT_FIELDS}
+    is_dense = hasattr(config, "num_moe_experts") or not has_expert_groups(view)
+    if is_dense and view.size("expt_dp") == 1:
+        needed.pop("expt_dp", None)
+    return View(view.rank, needed)
+
+
+def has_expert_groups(view: View) -> bool:
+    return any(view.groups.get(name) for name in ("ep", "tp_ep"))
 
 
 def _missing(fields: Mapping[str, Any], view: View, has_experts: bool) -> Iterator[str]:

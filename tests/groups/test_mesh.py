@@ -10,6 +10,7 @@ from pgcollection import (
     GridError,
     build_process_group_collection,
     destroy_process_group_collection,
+    ensure_expt_dp,
     from_device_mesh,
     to_device_mesh,
     validate_process_groups,
@@ -46,6 +47,27 @@ def test_torchs_own_mesh_makes_the_round_trip():
         groups = from_device_mesh(mesh)
         validate_process_groups(groups)
         assert to_device_mesh(groups).mesh.equal(mesh.mesh)
+
+
+def test_a_mesh_that_leaves_cp_out_does_not_pass_dp_off_as_dp_cp():
+    with fake_world(5, 8):
+        mesh = init_device_mesh("cpu", (2, 2, 2), mesh_dim_names=("dp", "cp", "tp"))
+        for part in (mesh, mesh["dp", "tp"], to_device_mesh(from_device_mesh(mesh), ["dp"])):
+            assert "dp_cp" not in vars(from_device_mesh(part))
+
+
+def test_axes_must_have_an_order():
+    with fake_world(0, 4), recorded_calls(), pytest.raises(TypeError, match="order of a set"):
+        to_device_mesh(build_process_group_collection(2)[0], {"dp", "tp"})
+
+
+def test_a_dense_models_one_rank_expt_dp_does_not_stand_in_the_way():
+    with fake_world(0, 4), recorded_calls():
+        grid, _ = build_process_group_collection(2)
+        groups = ProcessGroupCollection(tp=grid.tp, dp=grid.dp, dp_cp=grid.dp_cp)
+        ensure_expt_dp(groups)
+        groups.ep = grid.ep
+        assert to_device_mesh(groups).mesh.tolist() == [[0, 1], [2, 3]]
 
 
 def test_groups_that_form_no_mesh_are_refused():

@@ -12,7 +12,12 @@ from megatron.core.transformer import TransformerConfig
 
 from grid_oracle import STOCK_ARGUMENTS, recorded_calls, reset_globals
 from grid_strategies import grids
-from pgcollection import GridError, build_process_group_collection, validate_process_groups
+from pgcollection import (
+    GridError,
+    build_process_group_collection,
+    ensure_expt_dp,
+    validate_process_groups,
+)
 from pgcollection.compat.fake import fake_world
 
 
@@ -83,6 +88,22 @@ def test_a_dense_model_may_leave_the_expert_groups_out():
         validate_process_groups(groups, config(tensor_model_parallel_size=2))
         moe = config(tensor_model_parallel_size=2, num_moe_experts=2, add_bias_linear=False)
         assert "expt_dp (None)" in faults(groups, moe)
+
+
+def test_a_one_rank_expt_dp_passes_only_for_a_dense_model():
+    with built(2) as grid:
+        groups = ProcessGroupCollection(tp=grid.tp, dp=grid.dp, dp_cp=grid.dp_cp, ep=None)
+        ensure_expt_dp(groups)
+        validate_process_groups(groups)
+        assert "must tile" in faults(groups, config(num_moe_experts=2))
+        groups.ep = grid.ep
+        validate_process_groups(groups, config())
+        assert "must tile" in faults(groups)
+
+
+def test_a_config_that_holds_no_size_is_refused():
+    with built(2) as groups, pytest.raises(TypeError, match="but got dict"):
+        validate_process_groups(groups, {"tensor_model_parallel_size": 2})
 
 
 def test_dp_cp_unset_with_one_replica():
