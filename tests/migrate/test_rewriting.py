@@ -371,6 +371,13 @@ def test_virtual_stages_are_counted_by_the_one_config_at_hand(tmp_path, source):
     assert (tmp_path / "m.py").read_text().endswith(after)
 
 
+def test_two_imports_in_a_function_bring_one_of_the_helper(tmp_path):
+    imports = f"  {MPU}  from megatron.core import parallel_state as ps\n"
+    write(tmp_path, f"def f(x):\n{imports}  return {READ} if x else ps.get_model_parallel_group()")
+    fix(tmp_path)
+    assert (tmp_path / "m.py").read_text().count("import") == 1
+
+
 def test_every_accessor_that_stays_is_counted(tmp_path):
     write(tmp_path, f"{MPU}def f(x):\n    return x and mpu.is_pipeline_last_stage()\n")
     assert fix(tmp_path).out.startswith("Kept the accessor as the fallback of 1 read: ")

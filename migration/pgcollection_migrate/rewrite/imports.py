@@ -90,7 +90,8 @@ class Imports:
             if None in self._beside[line]:
                 self._wanted.add(line)
             else:
-                for statement in dict.fromkeys(filter(None, self._beside[line])):
+                statements = filter(None, self._beside[line])
+                for statement in dict.fromkeys(self._paragraph(item)[0] for item in statements):
                     local[statement].append(line)
         unused = self._unused()
         for statement, lines in local.items():
