@@ -164,8 +164,9 @@ def _one_job(contents: _Contents, world_size: int | None) -> tuple[list[Trace], 
 def _one_a_rank(contents: _Contents) -> list[Path]:
     ranks = {path: item.rank for path, item in (contents.traces or contents.dumps).items()}
     paths: dict[int, Path] = {}
-    for path, rank in ranks.items():
-        if (first := paths.setdefault(rank, path)) != path:
+    # The file that the recorder named comes before any copy.
+    for path in sorted(ranks, key=lambda path: path != trace_path(path.parent, ranks[path])):
+        if (first := paths.setdefault(ranks[path], path)) != path:
             contents.notes.append(f"{path.name} repeats {first.name}'s rank; it was passed over.")
     return [paths[rank] for rank in sorted(paths)]
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pgcollection.diagnose.compare import LOSS_TRACKER_REMEDY, reduces_loss_tracker
 from pgcollection.diagnose.faults import Fault, Kind, Part, describe
-from pgcollection.diagnose.model import NEW_GROUP, Call, Ending, Trace
+from pgcollection.diagnose.model import NEW_GROUP, Call, Channel, Ending, Trace
 from pgcollection.diagnose.replay import Meeting, Replay, Thread
 
 CREATION_REMEDY = (
@@ -224,7 +224,7 @@ def _untraced_partners(replay: Replay, trace: Trace) -> list[int]:
 
 
 def _waits_for_untraced(replay: Replay, ranks: Iterable[int]) -> Iterator[Fault]:
-    stuck: dict[object, list[Part]] = {}
+    stuck: dict[Channel, list[Part]] = {}
     for rank in sorted(ranks):
         trace = replay.traces[rank]
         call = trace.last_call()
@@ -232,7 +232,9 @@ def _waits_for_untraced(replay: Replay, ranks: Iterable[int]) -> Iterator[Fault]
         if (channel := call.channel(rank)) not in stuck:
             stuck[channel] = [Part(r, "left no trace") for r in _untraced_partners(replay, trace)]
         stuck[channel].append(Part(rank, f"last seen in {describe(call)}", call))
-    for parts in stuck.values():
+    # A call that lacks a traced member too merely waits behind one that does not.
+    first = [parts for channel, parts in stuck.items() if len(parts) == len(channel.members)]
+    for parts in first or stuck.values():
         call = parts[-1].call
         assert call is not None
         yield Fault(

@@ -65,6 +65,11 @@ def test_the_end_of_a_chain_of_waiters_is_blamed():
     assert (finding.kind, finding.groups, finding.sides[0].ranks) == ("missing-rank", ("low",), [1])
 
 
+def test_ranks_behind_one_that_waits_for_an_untraced_rank_are_not_reported():
+    finding = only_finding(job([call(WORLD)], [call(WORLD)], [call(HIGH)], [])[:3])
+    assert (finding.groups, finding.ranks) == (("high",), [2, 3])
+
+
 def test_the_rank_that_raised_is_blamed_and_not_those_killed_after_it():
     traces = job([call(WORLD)], [call(WORLD)], [], [])
     traces[3].ending, traces[3].error = Ending.RAISED, "MemoryError"

@@ -67,6 +67,13 @@ def test_a_foreign_file_is_named_and_the_rest_analysed(traces, content, problem)
     assert report["notes"][0].startswith(f"stray-7 {problem}")
 
 
+def test_a_copy_does_not_displace_the_ranks_own_file(traces):
+    (traces / "old-1").write_text('["pgcollection-trace",{"version":1,"rank":1,"world_size":2}]\n')
+    report = diagnose(traces)
+    assert verdicts(report) == FAULT
+    assert report["notes"][0].startswith("old-1 repeats rank-1.jsonl's rank")
+
+
 def test_a_trace_of_an_earlier_larger_job_is_passed_over(traces):
     stale = traces / "rank-5.jsonl"
     stale.write_text('["pgcollection-trace",{"version":1,"rank":5,"world_size":8}]\n')

@@ -134,6 +134,17 @@ def test_a_real_fault_is_still_found_after_a_made_up_value_was_read(run):
     assert verdicts(report) == [("size-mismatch", ["world"])]
 
 
+def test_a_real_fault_is_still_found_after_tokens_were_dispatched_by_made_up_counts(run):
+    report = run("""
+        counts = torch.empty(size, dtype=torch.long)
+        dist.all_gather_into_tensor(counts, (unknowable() * 0).long().view(1) + 2)
+        tokens = torch.empty(int(counts.sum())), torch.ones(2 * size)
+        dist.all_to_all_single(*tokens, counts.tolist(), [2] * size)
+        dist.all_reduce(torch.ones(1 + (rank == 2)))
+    """)
+    assert verdicts(report) == [("size-mismatch", ["world"])]
+
+
 def test_a_real_fault_that_depends_on_a_received_value_is_found(run):
     report = run("""
         length = torch.tensor([5 * (rank == 2)])

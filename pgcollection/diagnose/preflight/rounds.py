@@ -83,7 +83,7 @@ def preflight(job: Job) -> Report:
             break
     suspected = len(run.report.findings)
     if run.doubtful_findings:
-        run = run.agreeing_with(runner.run(runner.last_input, "with other values", varied=True))
+        run = run.agreeing_with(runner.run(run.posts, "with other values", varied=True))
     report = run.report
     report.crashes = list(_crashes(run.outcomes))
     report.notes += _unjudged(run, suspected - len(report.findings))
@@ -97,12 +97,10 @@ def preflight(job: Job) -> Report:
 class _Runner:
     def __init__(self, job: Job) -> None:
         self.rounds = 0
-        self.last_input: Mapping[int, Posts] = {}
         self._job, self._table = job, GroupTable()
 
     def run(self, posts: Mapping[int, Posts], title: str, *, varied: bool = False) -> _Run:
         self.rounds += 1
-        self.last_input = posts
         size = self._job.world_size
         outcomes: dict[int, Outcome] = {}
         with (

@@ -182,13 +182,13 @@ class MadeUpValues:
             value = _reduce(values, reduction) if reduction else values[0]
             if self._varied and not real and not own_only:
                 value = _vary(value)
-            if value.numel() == target.numel():
+            if fits := value.numel() == target.numel():
                 target.copy_(value.reshape(target.shape))
-            elif real:
+            elif real and not self._varied:  # Varied counts need not fit the rank's own tokens.
                 raise RuntimeError(
                     f"this rank sends itself {value.numel()} elements and expects {target.numel()}"
                 )
-            taint.overwritten(target, marked=not real)
+            taint.overwritten(target, marked=not (real and fits))
 
     def _guess(self, target: torch.Tensor, own: torch.Tensor | None) -> torch.Tensor:
         if own is not None and own.numel() == target.numel():
