@@ -119,9 +119,11 @@ def _block_for(pg_collection: Any, extras: StandardGridExtras | None) -> _Block:
         return _Block(outside.grid, outside.globals)
     grid, fields = _grid_of(pg_collection), {**fields_in(extras), **vars(pg_collection)}
     values = dict.fromkeys(outside.globals) | megatron_globals.group_values(fields)
-    if extras is not None:
+    unset = {"embd", "pos_embd"} - fields.keys()
+    if extras is not None:  # A None then means a rank outside the grid, for which stock answers.
         values |= megatron_globals.plan_values(extras.plan, created_in(extras))
-    unset = {"embd", "pos_embd"} - fields.keys() | (set() if fields.get("expt_tp") else {"expt_tp"})
+    elif not fields.get("expt_tp"):
+        unset.add("expt_tp")
     return _Block(grid, values | dict(grid.settings), frozenset(unset))
 
 

@@ -126,6 +126,15 @@ def test_the_builder_touches_no_global_and_the_bridge_answers_as_stock(grid, dat
     reset_globals()
 
 
+def test_the_bridge_gives_a_rank_outside_the_grid_stocks_none():
+    with fake_world(0, 2), recorded_calls():
+        grid = pgcollection.build_process_group_collection(rank_offset=1, local_world_size=1)
+        outside = parallel_state.get_expert_tensor_parallel_rank()
+        with pgcollection.use_process_groups(*grid):
+            assert parallel_state.get_expert_tensor_parallel_rank() is outside is None
+    reset_globals()
+
+
 @pytest.mark.parametrize(
     ("group", "description"),
     [("dp", "DATA_PARALLEL_GROUP_WITH_CP"), ("dp_replica", "EXPERT_DATA_PARALLEL_GROUP_L1")],
