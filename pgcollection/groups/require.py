@@ -87,10 +87,11 @@ def resolve_process_groups(
 
 
 def check_is_collection(value: object, owner: str) -> None:
-    if hasattr(value, "module_pgs"):
+    # Not `hasattr`: torch.compile cannot trace the collection's `__getattr__` on 0.19.
+    if modules := getattr(value, "__dict__", {}).get("module_pgs"):
         raise TypeError(
             f"{owner} needs one grid's ProcessGroupCollection, but got a multi-module collection. "
-            f"Pass one module's, as in pg_collection[{next(iter(value.module_pgs))!r}]."
+            f"Pass one module's, as in pg_collection[{next(iter(modules))!r}]."
         )
     if not any(cls.__name__ == "ProcessGroupCollection" for cls in type(value).__mro__):
         raise TypeError(
