@@ -55,6 +55,8 @@ FORMS = {
         ps = mpu
         ps.GET()  # read
         importlib.import_module("megatron.core.parallel_state").GET()  # read
+        __import__("megatron.core.parallel_state", fromlist=["_"]).GET()  # read
+        __import__("megatron.core.parallel_state").core.parallel_state.GET()  # read
         sys.modules["megatron.core.parallel_state"].GET()  # read
         def lazy():
             return mpu

@@ -12,7 +12,14 @@ from typing import TypeAlias
 
 from pgcollection.accessors import ACCESSORS, INITIALIZATION_TESTS, NOT_READS, SETTERS
 from pgcollection_migrate.errors import FileError
-from pgcollection_migrate.syntax.nodes import Function, called_name, dotted, is_none, string
+from pgcollection_migrate.syntax.nodes import (
+    Function,
+    called_name,
+    dotted,
+    is_none,
+    keyword,
+    string,
+)
 from pgcollection_migrate.syntax.scopes import Binding, Module, Scope
 
 STATE = "megatron.core.parallel_state"
@@ -316,6 +323,10 @@ class Project:
     def _result(self, module: Module, call: ast.Call) -> Value:
         if called_name(call) == "import_module" and call.args:
             return self.imported(module, string(call.args[0]) or "")
+        if dotted(call.func) == "__import__" and call.args:
+            name = string(call.args[0]) or ""
+            is_whole = len(call.args) > 3 or keyword(call, "fromlist")
+            return self.imported(module, name if is_whole else name.partition(".")[0])
         if dotted(call.func) == "getattr" and len(call.args) > 1 and string(call.args[1]):
             return self.member(self.resolve(module, call.args[0]), string(call.args[1]) or "")
         callee = None if call.args or call.keywords else self.resolve(module, call.func)
