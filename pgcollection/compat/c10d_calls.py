@@ -72,7 +72,7 @@ class GroupFacts(NamedTuple):
 
 
 class Observer(Protocol):
-    def joining(self, rank: int, world_size: int, backend: str) -> None: ...
+    def joining(self, rank: int, world_size: int, backend: str, store: dist.Store) -> None: ...
     def creating(self, group: GroupFacts) -> None: ...
     def calling(self, call: LiveCall) -> object: ...
     def started(self, work: dist.Work, calls: list[object]) -> None:
@@ -278,7 +278,8 @@ def _creations(observer: Observer) -> _Wrappers:
             description = kwargs.get("group_desc") or "undefined"
             observer.creating(GroupFacts(name, ranks, description, str(backend)))
         else:
-            observer.joining(rank, size, str(backend))
+            # Under the prefix that the job's own store will have once it is initialised.
+            observer.joining(rank, size, str(backend), dist.PrefixStore("0/", store))
         return create(size, rank, ranks, backend, store, *args, **kwargs)
 
     def split_group(parent: dist.ProcessGroup, ranks: list[int], *args: Any, **kwargs: Any) -> Any:

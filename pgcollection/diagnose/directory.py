@@ -3,6 +3,7 @@
 import codecs
 import gc
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -152,13 +153,25 @@ def _one_job(contents: _Contents, world_size: int | None) -> tuple[list[Trace], 
                     f"{path.name} is from a job of {trace.world_size} ranks, not {world_size}; "
                     "it was passed over."
                 )
-        return [contents.traces[path] for path in _one_a_rank(contents)], world_size
+        return _of_one_launch(contents, _one_a_rank(contents)), world_size
     if not contents.dumps:
         return [], 0
     dumps = [contents.dumps[path] for path in _one_a_rank(contents)]
     world_size = max(world_size or 0, flight.world_size_of(dumps))
     contents.notes.append(flight.limits(dumps))
     return flight.traces_of(dumps, contents.table, world_size), world_size
+
+
+def _of_one_launch(contents: _Contents, paths: list[Path]) -> list[Trace]:
+    """Those of the launch that most are from. A trace that names none is taken to belong."""
+    launches = Counter(filter(None, (contents.traces[path].job for path in paths)))
+    own = ("", *(job for job, _ in launches.most_common(1)))
+    contents.notes += [
+        f"{path.name} is from another launch than the rest; it was passed over."
+        for path in paths
+        if contents.traces[path].job not in own
+    ]
+    return [contents.traces[path] for path in paths if contents.traces[path].job in own]
 
 
 def _one_a_rank(contents: _Contents) -> list[Path]:

@@ -157,6 +157,8 @@ class Trace:
     """How many calls on each channel came before the first one kept."""
     stuck_in: Call | None = None
     """The oldest unfinished call, where the source tells."""
+    job: str = ""
+    """The same for all ranks of one launch, or empty if it is not known."""
 
     def calls(self) -> Iterable[Call]:
         return (event for event in self.events if isinstance(event, Call))

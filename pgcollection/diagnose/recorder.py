@@ -4,10 +4,11 @@ import os
 import sys
 import threading
 import traceback
+import uuid
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -16,7 +17,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat import c10d_calls
+from pgcollection.compat import c10d, c10d_calls
 from pgcollection.compat.c10d_calls import GroupFacts, LiveCall, StandIn
 from pgcollection.diagnose.model import POINT_TO_POINT, compact, is_nccl
 from pgcollection.diagnose.sites import current_site, stack_key
@@ -121,14 +122,15 @@ class _Recorder:
 
     @_harmless
     def join_late(self) -> None:
-        self._open(dist.get_rank(), dist.get_world_size())
+        job = _job_id(c10d.default_store(), str(dist.get_backend()))
+        self._open(dist.get_rank(), dist.get_world_size(), job)
         for group in c10d_calls.existing_groups():
             self._define_group(group, created=False)
 
     @_harmless
-    def joining(self, rank: int, world_size: int, backend: str) -> None:
+    def joining(self, rank: int, world_size: int, backend: str, store: dist.Store) -> None:
         if self._rank is None:
-            self._open(rank, world_size)
+            self._open(rank, world_size, _job_id(store, backend))
         else:
             self._epoch += 1
         self._default_backend = backend
@@ -202,8 +204,8 @@ class _Recorder:
         # Not warnings.warn, which a filter could turn into an error in the middle of a collective.
         print(f"pgcollection: recording to {self._directory} stopped: {error}", file=sys.stderr)
 
-    def _open(self, rank: int, world_size: int) -> None:
-        self.writer = TraceWriter(self._directory, rank, world_size, self._max_bytes)
+    def _open(self, rank: int, world_size: int, job: str) -> None:
+        self.writer = TraceWriter(self._directory, rank, world_size, self._max_bytes, job)
         self._rank = rank
 
     def _define_group(self, group: GroupFacts, *, created: bool) -> None:
@@ -248,6 +250,14 @@ class _Recorder:
             )
             self._threads[ident] = len(self._threads) if own else 0
         return self._threads[ident]
+
+
+def _job_id(store: dist.Store, backend: str) -> str:
+    """What the job's first rank to ask proposed; "" where the ranks share no working store."""
+    if backend != "fake":
+        with suppress(RuntimeError):
+            return store.compare_set("pgcollection/job", "", uuid.uuid4().hex).decode()
+    return ""
 
 
 def _telling_tensors(call: LiveCall) -> Sequence[torch.Tensor]:

@@ -66,6 +66,7 @@ def _read_header(line: bytes) -> Trace:
         version = fields["version"]
         if version == VERSION:
             rank, world_size = integers([fields["rank"], fields["world_size"]])
+            job = checked(fields.get("job", ""), str)
     except MALFORMED:
         raise UnreadableError("is truncated or damaged in its first line") from None
     if magic != MAGIC or version != VERSION:
@@ -74,7 +75,7 @@ def _read_header(line: bytes) -> Trace:
         )
     if not 0 <= rank < world_size <= MAX_WORLD_SIZE:
         raise UnreadableError(f"claims to be rank {rank} of {world_size}")
-    return Trace(rank, world_size)
+    return Trace(rank, world_size, job=job)
 
 
 class _Reader:

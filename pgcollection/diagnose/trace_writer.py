@@ -1,6 +1,6 @@
 """Write one rank's trace: JSON lines, each in the file before the call that it tells of begins.
 
-    ["pgcollection-trace", {"version": 1, "rank": 0, "world_size": 4}]
+    ["pgcollection-trace", {"version": 1, "rank": 0, "world_size": 4, "job": "9f0c..."}]
     ["site", {"id": 0, "frames": [["train.py", 12, "main"]]}]
     ["group", {"id": 1, "name": "1", "ranks": {"range": [0, 4, 2]}, "created_at": 0, ...}]
     ["dropped", {"group": 1, "count": 5120}]
@@ -50,10 +50,14 @@ class TraceWriter:
     work on network file systems, and a full disk is an `OSError` and not a SIGBUS.
     """
 
-    def __init__(self, directory: Path, rank: int, world_size: int, max_bytes: int) -> None:
+    def __init__(
+        self, directory: Path, rank: int, world_size: int, max_bytes: int, job: str = ""
+    ) -> None:
         self._path = trace_path(directory, rank)
         self._max_bytes = max_bytes
-        self._header = encode(MAGIC, {"version": VERSION, "rank": rank, "world_size": world_size})
+        self._header = encode(
+            MAGIC, {"version": VERSION, "rank": rank, "world_size": world_size, "job": job}
+        )
         self._counts: Counter[ChannelFields] = Counter()
         self._definition_bytes = 0
         # The file is the older half and the newer half. When the newer fills, the older is dropped.

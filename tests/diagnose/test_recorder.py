@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -69,6 +70,37 @@ def test_calls_are_seen_however_they_are_made_and_no_result_changes(tmp_path):
     assert reduced == [[[n]] for n in range(1, 7)]
     assert "765432" not in (tmp_path / "rank-0.jsonl").read_text()
     assert diagnose(tmp_path)["status"] == 0
+
+
+def test_a_trace_of_another_launch_is_named_and_blamed_for_nothing(tmp_path):
+    def rank(directory, size):
+        with record(directory):
+            dist.all_reduce(torch.ones(size))
+
+    for size in (1, 2):
+        run_on_ranks(rank, 3, args=(tmp_path / str(size), size), timeout=DEADLINE)
+    (tmp_path / "1/rank-0.jsonl").replace(tmp_path / "2/rank-0.jsonl")
+    report = diagnose(tmp_path / "2")
+    assert (report["status"], report["findings"]) == (2, [])
+    assert report["notes"][0].startswith("rank-0.jsonl is from another launch")
+
+
+def test_ranks_that_start_recording_before_and_after_initialisation_are_one_launch(tmp_path):
+    def rank():
+        me, traces = dist.get_rank(), tmp_path / "traces"
+        dist.barrier()
+        dist.destroy_process_group()
+        with ExitStack() as stack:
+            if me == 0:
+                stack.enter_context(record(traces))
+            dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=me, world_size=2)
+            if me == 1:
+                stack.enter_context(record(traces))
+            dist.barrier()
+        return lines(traces, "pgcollection-trace", me)[0]["job"]
+
+    first, second = run_on_ranks(rank, 2, timeout=DEADLINE)
+    assert first == second != ""
 
 
 def test_traces_stay_bounded_and_line_up_after_wrapping_at_different_points(tmp_path):
