@@ -168,10 +168,11 @@ def parse_seconds(root: Path) -> float:
 
 
 def show_speed(original: Path, scratch: Path, repeats: int = 3) -> None:
+    """The least of each, since other work on the machine can only add time."""
     rows = []
     for copies in (1, 10):
         times: dict[str, list[float]] = {"ast.parse": [], "check": [], "fix": []}
-        for _ in range(repeats if copies == 1 else 1):
+        for _ in range(repeats):
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
                 root = Path(folder)
                 for index in range(copies):

@@ -8,10 +8,13 @@ import re
 from collections.abc import Iterator
 
 from pgcollection_migrate.analysis.classes import Hierarchy
+from pgcollection_migrate.analysis.project import Value
 from pgcollection_migrate.planning import autograd
 from pgcollection_migrate.planning.patches import patched
 from pgcollection_migrate.syntax.nodes import called_name, dotted, positional
 from pgcollection_migrate.syntax.scopes import Module, Scope
+
+_SET_OR_QUOTED = re.compile(rb"""\s*=[^=]|["']""")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,7 +37,7 @@ class Callers:
     def __init__(self, hierarchy: Hierarchy) -> None:
         self.hierarchy = hierarchy
         self.project = hierarchy.project
-        self._replaced: dict[Scope, bool] = {}
+        self._replaced: dict[str, set[Value | Module]] = {}
 
     def of(self, callee: Scope) -> Iterator[Use]:
         """A class stands for the ``__init__`` that it is about to gain."""
@@ -61,32 +64,26 @@ class Callers:
 
     def is_replaced(self, definition: Scope) -> bool:
         """Whether the project patches something else into the place of a function or a class."""
-        if definition not in self._replaced:
-            modules = self.project.mentioning(definition.name.encode())
-            self._replaced[definition] = any(self._replaces(item, definition) for item in modules)
-        return self._replaced[definition]
+        name = definition.name
+        if name not in self._replaced:
+            self._replaced[name] = set(self._replacements(name))
+        found = self._replaced[name]
+        return definition in found or bool(definition.cls and definition.module in found)
 
-    def _replaces(self, module: Module, definition: Scope) -> bool:
-        name, project = definition.name, self.project
-        quoted = re.escape(name).encode()
-        if not re.search(quoted + rb"""(?:\s*=[^=]|["'])""", module.data):
-            return False
-        if not project.parses(module):
-            return False
-        for node in module.walk(module.tree, module.lines_with([name.encode()])):
-            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
-                is_own = dotted(node.value) == "self" and module is definition.module
-                if node.attr == name and (
-                    project.resolve(module, node) is definition or (is_own and definition.cls)
-                ):
-                    return True
-            elif (
-                isinstance(node, ast.Call)
-                and len(node.args) + len(node.keywords) > 1  # A plain mock takes any argument.
-                and patched(project, module, node)[1] is definition
-            ):
-                return True
-        return False
+    def _replacements(self, name: str) -> Iterator[Value | Module]:
+        """What is replaced under this name. A module, for ``self.name =``, is all its methods."""
+        project = self.project
+        for module in project.mentioning(name.encode()):
+            if not module.lines_before(name, _SET_OR_QUOTED) or not project.parses(module):
+                continue
+            for node in module.walk(module.tree, module.lines_with([name.encode()])):
+                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                    if node.attr == name:
+                        yield project.resolve(module, node)
+                        yield module if dotted(node.value) == "self" else None
+                # A plain mock takes any argument.
+                elif isinstance(node, ast.Call) and len(node.args) + len(node.keywords) > 1:
+                    yield patched(project, module, node)[1]
 
     def _of_function(self, callee: Scope) -> Iterator[Use]:
         among = None

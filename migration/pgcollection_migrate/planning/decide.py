@@ -126,12 +126,12 @@ class Decider:
         """Why a collection that comes from this supply may lack the field."""
         if not all(self._can_supply(fallback, field) for fallback in supply.fallbacks):
             return Reason.FALLBACK_LACKS_IT
-        user = scope.outermost
-        relied_on = re.search(rf"\b{re.escape(supply.text)}\.{re.escape(field)}\b", user.text)
         if supply.is_new and not supply.is_foreign and not _swallows_kwargs(supply.holder):
             return None
         if supply.is_foreign or self.fallbacks.may_lack(field, supply.fallbacks):
-            return None if relied_on and supply.is_raw else self.stops(Reason.PARTIAL_COLLECTION)
+            spelt = rf"\b{re.escape(supply.text)}\.{re.escape(field)}\b"
+            relied_on = supply.is_raw and re.search(spelt, scope.outermost.text)
+            return None if relied_on else self.stops(Reason.PARTIAL_COLLECTION)
         return None
 
     def _can_supply(self, fallback: Fallback, field: str) -> bool:

@@ -17,6 +17,7 @@ from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none
 from pgcollection_migrate.syntax.scopes import Binding, Scope
 
 # New attributes are private: Megatron takes any `pg_collection` attribute for a real collection.
+_NO_DOT = re.compile(rb"(?!\.)")
 # The second name is for classes that, like some of Megatron's, already use the first.
 _NEW_ATTRIBUTES = ("_pg_collection", "_given_pg_collection")
 #: Signs that a class controls or exposes its attributes, or is meant to be pickled.
@@ -264,8 +265,11 @@ class Supplies:
 
 def _can_ask_receiver(method: Scope) -> bool:
     """Whether ``self`` is a finished object, and stays the same one."""
-    uses = method.module.uses(method.receiver or "", method.node)
-    return method.name != "__init__" and all(isinstance(use.ctx, ast.Load) for use in uses)
+    module, name = method.module, method.receiver or ""
+    return method.name != "__init__" and not any(
+        isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Load)
+        for node in module.walk(method.node, module.lines_before(name, _NO_DOT))
+    )
 
 
 def _line(binding: Binding) -> int:

@@ -116,8 +116,11 @@ class Body:
         users = [item.use.scope for item in plan.passes]
         users += [gate.scope for gate in plan.gates]
         users += [store.holder for store in plan.stores]
-        users += [fix.read.scope for fix in plan.fixes if fix not in self.fixes]
-        return self.supply.text.isidentifier() and all(function not in u.outwards() for u in users)
+        nearby = (fix for fix in plan.fixes if fix.read.module is self.module)
+        users += [fix.read.scope for fix in nearby if fix not in self.fixes]
+        return self.supply.text.isidentifier() and not any(
+            user.module is self.module and function in user.outwards() for user in users
+        )
 
     def _resolve_in_place(self, fix: UseCollection) -> None:
         is_local = self.supply.assumption is Reason.LOCAL_COLLECTION

@@ -103,6 +103,11 @@ class Source:
         present = self.words.intersection(words)
         return sorted({self.line_of(offset) for word in present for offset in self.find(word)})
 
+    def lines_before(self, word: str, sequel: re.Pattern[bytes]) -> list[int]:
+        """The lines on which the word stands with this right after it."""
+        ends = (offset + len(word.encode()) for offset in self.find(word.encode()))
+        return [self.line_of(end) for end in ends if sequel.match(self.data, end)]
+
     def walk(self, root: ast.AST, lines: list[int] | None = None) -> Iterator[ast.AST]:
         """The nodes under ``root``; with ``lines``, only those that touch one of them."""
         stack = [root] if lines is None or lines else []
