@@ -429,6 +429,17 @@ case("callees that the project patches", """
         def _size(self): return TP()
         def size(self): return self._size()
 """)  # fmt: skip
+case("a method that an instance replaces", """
+    @dataclasses.dataclass
+    class A:
+        def _size(self): return TP()
+        def size(self): return self._size()
+        def pin(self): self._size = lambda: 9
+    def f():
+        a = A()
+        a.pin()
+        return a.size()
+""", follows=False)  # fmt: skip
 _MOCKED = {
     "an accessor": 'mock.patch("megatron.core.parallel_state.NAME", return_value=7)',
     "an accessor, by object": 'mock.patch.object(mpu, "NAME", lambda: 7)',
