@@ -1,4 +1,5 @@
 import os
+import sys
 
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +8,8 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 if "TORCHELASTIC_RUN_ID" not in os.environ:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Those jobs start `python3`, which must be this one although its environment is not activated.
+os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 
 settings.register_profile(
     "seeded",

@@ -176,7 +176,7 @@ def test_the_reads_of_a_patched_function_are_caught():
     assert not message.startswith(pgcollection.__path__[0])
 
 
-@pytest.mark.parametrize("options", [{}, {"autospec": True}, {"new": lambda: None}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"autospec": True}, {"new": lambda: None}])
 def test_a_mocked_accessor_leaves_the_real_one_guarded(options):
     with (
         mock.patch.object(mpu, TP, **options),
