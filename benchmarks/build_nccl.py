@@ -97,7 +97,9 @@ def one_rank(row: str) -> None:
 def launch(row: str) -> dict:
     command = [HERE / "one_gpu.sh", str(RANKS), __file__, row]
     started = time.monotonic()
-    run = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path}
+    run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=150)
     if "RESULT" not in run.stdout:
         sys.exit(f"{row} failed:\n{run.stderr[-5000:]}")
     result = json.loads(run.stdout.partition("RESULT")[2].splitlines()[0])

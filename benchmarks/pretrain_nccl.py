@@ -4,7 +4,7 @@
 
 Needs megatron-core 0.21, and one GPU that nothing else is using. Each row is a fresh job of 8 NCCL
 ranks that share it (see one_gpu.sh): examples/pretrain.py as a MoE model, TP2 PP2 EP2, 6 steps.
-Allow each job a minute and a half.
+Allow each job a minute.
 """
 
 import json
@@ -59,6 +59,7 @@ def launch(prefix: list[str]) -> tuple[list[float], float]:
     command = [HERE / "one_gpu.sh", str(RANKS), *prefix, __file__]
     with tempfile.NamedTemporaryFile() as result:
         environment = os.environ | {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "RESULT": result.name}
+        environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
         run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
         if run.returncode:
             sys.exit(f"The job failed:\n{run.stderr[-5000:]}")

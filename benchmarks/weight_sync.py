@@ -5,7 +5,8 @@
     torchrun --nproc-per-node 8 benchmarks/weight_sync.py
 
 Megatron's peer needs megatron-core 0.21. The contenders take turns, and each one's result is
-checked. A time is the median, over the repeats, of the slowest rank's.
+checked. A time is the median, over the repeats, of the slowest rank's. The floor is one bare send,
+from each source rank to its target rank, of all the bytes that it lacks.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +66,13 @@ def value(n: int, parameter: torch.Tensor, tp_rank: int) -> int:
     return 1 + (n * TP + tp_rank * (parameter.ndim > 1)) % 251
 
 
+def bare_send(buffer: torch.Tensor) -> None:
+    rank = dist.get_rank()
+    operation = dist.P2POp(dist.isend if rank < TP else dist.irecv, buffer, (rank + TP) % (2 * TP))
+    for work in dist.batch_isend_irecv([operation]):
+        work.wait()
+
+
 def announce(step: str) -> None:
     """Before each step, so that a run that stalls shows where."""
     if dist.get_rank() == 0:
@@ -105,13 +114,16 @@ def main(options: argparse.Namespace) -> None:
         for n, parameter in enumerate(model.parameters()):
             if not (parameter == value(n, parameter, tp_rank)).all():
                 raise RuntimeError(f"{name} gave wrong weights")
+    nbytes = sum(parameter.nbytes for parameter in model.parameters())
+    contenders["floor"] = partial(bare_send, torch.zeros(nbytes, dtype=torch.uint8, device="cuda"))
+    contenders["floor"]()
+    moved["floor"] = TP * nbytes
     announce(f"timing {options.repeats} runs of each")
     times = [
         [slowest(function) for function in contenders.values()] for _ in range(options.repeats)
     ]
     if dist.get_rank() == 0:
-        lacking = TP * sum(parameter.nbytes for parameter in model.parameters())
-        show(dict(zip(contenders, zip(*times, strict=True), strict=True)), moved, lacking)
+        show(dict(zip(contenders, zip(*times, strict=True), strict=True)), moved, TP * nbytes)
 
 
 def show(times: dict[str, tuple[float, ...]], moved: dict[str, int | None], lacking: int) -> None:
