@@ -1,12 +1,14 @@
 """Copies on one rank, worked out once: between tensors, into messages and into buckets."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from math import prod
+from operator import methodcaller
 
 import torch
 
 from pgcollection.compat.torch.tensor_memory import copy_all
+from pgcollection.sync.layout.boxes import Shape
 from pgcollection.sync.layout.inventory import DType, TensorInfo
 from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.layout.regions import (
@@ -46,20 +48,15 @@ class RegionViews:
                 runs[-1] = runs[-1][0], runs[-1][1] + 1
             else:
                 runs.append((region, 1))
-        self._runs = [(first, count, _is_whole(first, memory)) for first, count in runs]
+        self._cuts = [(first.tensor, _cutter(first, count, memory)) for first, count in runs]
 
     def of(self, tensors: Tensors) -> list[torch.Tensor]:
-        views = []
-        for (number, offset, shape, strides), count, is_whole in self._runs:
-            tensor = tensors[number]
-            if is_whole:
-                views.append(tensor)
-                continue
-            start = tensor.storage_offset() + offset
-            if count == 1:
-                views.append(tensor.as_strided(shape, strides, start))
+        views: list[torch.Tensor] = []
+        for number, cut in self._cuts:
+            if cut:
+                views += cut(tensors[number])
             else:
-                views += tensor.as_strided((count, *shape), (prod(shape), *strides), start).unbind()
+                views.append(tensors[number])
         return views
 
 
@@ -135,26 +132,29 @@ class Bucket:
     """Some whole tensors in one buffer."""
 
     def __init__(self, tensors: Mapping[int, TensorInfo], device: torch.device) -> None:
-        self._device = device
-        self._slots: dict[int, tuple[torch.dtype, Region]] = {}
-        self.nbytes = 0
+        self._device, self._numbers = device, list(tensors)
+        # Tensors of one dtype and shape lie in a stack, so that one call makes all their views.
+        alike: dict[tuple[DType, Shape], list[int]] = defaultdict(list)
         for number, info in tensors.items():
-            offset = self.nbytes // info.dtype.itemsize
-            region = Region(number, offset, info.shape, contiguous_strides(info.shape))
-            self._slots[number] = torch_dtype(info.dtype), region
-            self.nbytes += aligned(info.nbytes)
-        self._dtypes = {dtype for dtype, _ in self._slots.values()}
+            alike[info.dtype, info.shape].append(number)
+        self._stacks = []
+        self.nbytes = 0
+        for (dtype, shape), numbers in alike.items():
+            step = aligned(prod(shape) * dtype.itemsize)
+            strides = step // dtype.itemsize, *contiguous_strides(shape)
+            stack = (len(numbers), *shape), strides, self.nbytes // dtype.itemsize
+            self._stacks.append((numbers, torch_dtype(dtype), stack))
+            self.nbytes += len(numbers) * step
 
     def allocate(self) -> dict[int, torch.Tensor]:
         return self.tensors_in(torch.empty(self.nbytes, dtype=torch.uint8, device=self._device))
 
     def tensors_in(self, buffer: torch.Tensor) -> dict[int, torch.Tensor]:
-        """The buffer must start its storage."""
-        typed = {dtype: buffer.view(dtype) for dtype in self._dtypes}
-        return {
-            number: typed[dtype].as_strided(region.shape, region.strides, region.offset)
-            for number, (dtype, region) in self._slots.items()
-        }
+        """In the order given. The buffer must start its storage."""
+        views = dict.fromkeys(self._numbers, buffer)
+        for numbers, dtype, stack in self._stacks:
+            views.update(zip(numbers, buffer.view(dtype).as_strided(*stack).unbind(), strict=True))
+        return views
 
 
 def bucket_geometry(tensors: Mapping[int, TensorInfo], device: torch.device) -> dict[int, Geometry]:
@@ -176,9 +176,21 @@ def _nth(region: Region, n: int) -> Region:
     return region._replace(offset=region.offset + n * prod(region.shape))
 
 
-def _is_whole(region: Region, memory: Memory) -> bool:
-    shape, strides, _ = memory.geometry[region.tensor]
-    return (region.offset, region.shape, region.strides) == (0, shape, strides)
+def _cutter(
+    first: Region, count: int, memory: Memory
+) -> Callable[[torch.Tensor], Sequence[torch.Tensor]] | None:
+    """The cheapest call that makes these views of a tensor, or None if it serves as it is."""
+    _, offset, shape, strides = first
+    whole = memory.geometry[first.tensor]
+    starts_alike = (offset, strides) == (0, whole.strides)
+    if count == 1:
+        if starts_alike and shape == whole.shape:
+            return None
+        return lambda tensor: [tensor.as_strided(shape, strides, tensor.storage_offset() + offset)]
+    if starts_alike and first.is_contiguous and whole.shape == (count * shape[0], *shape[1:]):
+        return methodcaller("chunk", count)  # such as the gate and up halves of an expert
+    stack = (count, *shape), (prod(shape), *strides)
+    return lambda tensor: tensor.as_strided(*stack, tensor.storage_offset() + offset).unbind()
 
 
 def _batch_kind(copy: RegionCopy, to: Memory, of: Memory) -> Hashable:
