@@ -129,7 +129,8 @@ class ExportedWeights:
         """Yield each checkpoint name with its whole tensor, layer by layer, on every rank.
 
         Collective: every rank goes through all of them, or stops at the same one. The tensors are
-        copies, on the GPU if the job uses NCCL, and may be kept.
+        copies, on the GPU if the job uses NCCL, and may be kept. Each is ready on the CUDA stream
+        on which it was taken.
 
         Raises:
             LayoutError: On every rank, if the model has changed so that it no longer fits.
@@ -189,10 +190,28 @@ class ExportedWeights:
         )
 
     def _tensors(self) -> Generator[tuple[str, torch.Tensor]]:
+        stream = _catch_up(None)
         try:
             for _ in self._transfer.steps():
                 while self._arrived:
                     yield self._arrived.popleft()
+                    stream = _catch_up(stream)
                 self._transfer.deadline.restart()  # the caller may have taken its time
         finally:
             self._arrived.clear()
+
+
+def _catch_up(previous: torch.Stream | None) -> torch.Stream | None:
+    """Make the current CUDA stream wait for the previous one, or at first for the default one.
+
+    vLLM 0.32 takes the tensors on side streams in turn, which wait neither for the optimizer's
+    step nor for each other. Returns the current stream.
+    """
+    if not torch.cuda.is_initialized():
+        return None
+    current = torch.accelerator.current_stream()
+    if previous is None:
+        torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+    elif current != previous:
+        current.wait_stream(previous)
+    return current

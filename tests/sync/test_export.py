@@ -2,7 +2,7 @@
 
 import json
 import os
-from itertools import groupby, islice
+from itertools import cycle, groupby, islice
 from unittest.mock import patch
 
 import pytest
@@ -65,6 +65,28 @@ def test_an_export_goes_layer_by_layer_within_its_memory(most_for_direct):
     assert_same_bits(dict(weights), {name: 2 * tensor for name, tensor in expected.items()})
     assert_same_bits(kept, expected)
     assert next(unfinished, None) is None
+    weights.close()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="`make test-sync-gpu` runs it")
+@on_ranks
+def test_tensors_taken_on_side_streams_have_the_last_steps_values():
+    source = Grid(tp=2).with_gpt()
+    weights = export_weights(source.model, source.groups, config=LLAMA, bucket_bytes=30_000)
+    expected, taken = {name: -tensor for name, tensor in weights}, {}
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    for factor in (1, -1):  # the first pass allocates, which would wait for the GPU
+        torch.cuda._sleep(10**9)
+        scale(source, factor)
+        remaining = iter(weights)
+        for _, stream in zip(weights.metadata, cycle(streams)):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(10**6)
+                name, tensor = next(remaining)
+                taken[name] = tensor.clone()
+        assert next(remaining, None) is None
+        torch.cuda.synchronize()
+    assert_same_bits(taken, expected)
     weights.close()
 
 
