@@ -106,7 +106,7 @@ class Grid:
                     self.model = [self._chunk(stage, tied, vocabulary) for stage in stages]
             for chunk in self.model if adapt else ():
                 adapt(chunk)
-            self._randomise(seed, tied)
+            self.randomise(seed, tied)
         return self
 
     def _chunk(self, vp_stage, tied, vocabulary):
@@ -149,7 +149,7 @@ class Grid:
     def _stages(self):
         return (self.config.virtual_pipeline_model_parallel_size or 1) * self.groups.pp.size()
 
-    def _randomise(self, seed, tied):
+    def randomise(self, seed, tied):
         """Norms and biases too, which start out all alike. Replicas get the same values."""
         groups = self.groups
         for index, chunk in enumerate(self.model):

@@ -1,0 +1,138 @@
+"""A real vLLM server on one GPU gets two sets of weights from two NCCL ranks on the same GPU.
+
+`make test-vllm-gpu` runs it, with examples/ on the path. To run only some cases, name them.
+A server that poses as the first trainer rank's host shares its GPU (see benchmarks/one_gpu.sh).
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
+from vllm.distributed.weight_transfer.factory import WeightTransferTrainerFactory
+from vllm.distributed.weight_transfer.ipc_engine import IPCTrainerInitInfo
+from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
+
+import vllm_sync as example
+from pgcollection.sync import export_weights
+from pgcollection.sync.vllm import MegatronWeightSource, VllmSync
+from pgcollection.testing import megatron_on_cpu
+from sync_families import QWEN_EXPERTS, tiny_config
+from sync_ranks import EXPERTS, Grid, tokens
+from sync_vllm_server import engine_log_probabilities
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+
+
+class Case(NamedTuple):
+    backend: str
+    host: str
+    model_type: str = "llama"
+    fp8: bool = False
+
+
+CASES = {
+    "ours-by-ipc": Case("pgcollection", "rank0"),
+    "ours-by-nccl": Case("pgcollection", "engine", "qwen3_moe"),
+    "ours-in-fp8": Case("pgcollection", "engine", fp8=True),
+    "vllm-ipc": Case("ipc", "rank0", "qwen3_moe"),
+    "vllm-nccl": Case("nccl", "engine"),
+}
+
+
+def config_of(case):
+    options = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    if case.model_type == "qwen3_moe":
+        options |= QWEN_EXPERTS | {"moe_intermediate_size": 128}
+        options["architectures"] = ["Qwen3MoeForCausalLM"]
+    else:
+        options |= {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": True}
+    if case.fp8:
+        options["quantization_config"] = FP8
+    return tiny_config(case.model_type, **options)
+
+
+def trainer_of(case):
+    options = {"hidden_size": 256, "ffn_hidden_size": 256, "kv_channels": 64}
+    if case.model_type == "llama":
+        return Grid(range(2), tp=2).with_gpt(tied=True, **options)
+    options |= EXPERTS | {"moe_ffn_hidden_size": 128, "qk_layernorm": True}
+    return Grid(range(2), ep=2).with_gpt(**options)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def connect(case, source, url):
+    """Returns the function that sends the weights."""
+    client, rank = HTTPVLLMWeightSyncClient(url), dist.get_rank()
+    if case.backend == "pgcollection":
+        return VllmSync(source.model, source.groups, engines=[client], host="127.0.0.1").run
+    if case.backend == "ipc":
+        info = IPCTrainerInitInfo(rank=rank, packed=True, packed_buffer_size_bytes=2**20)
+    else:
+        address = {"master_address": "127.0.0.1", "master_port": free_port(), "world_size": 2}
+        info = NCCLTrainerInitInfo(rank=rank, packed_buffer_size_bytes=2**20, **address)
+    weights = export_weights(source.model, source.groups, config=config_of(case))
+    return WeightTransferTrainerFactory.trainer_init(
+        info, client=client, source=MegatronWeightSource(weights)
+    ).send_weights
+
+
+def train(name, url):
+    case, prompt = CASES[name], tokens()[0].tolist()
+    source = trainer_of(case)
+    send = connect(case, source, url)
+    for seed in (1, 2):
+        source.randomise(seed, tied=case.model_type == "llama")
+        for tensor in source.model[0].parameters():
+            tensor.data /= 4 if tensor.ndim > 1 else 1  # or attention would magnify fp8's error
+        expected = source.logits()[0, :-1].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+        before = example.largest_gap(engine_log_probabilities(url, prompt), expected)
+        dist.barrier()
+        report = send()
+        dist.barrier()
+        after = example.largest_gap(engine_log_probabilities(url, prompt), expected)
+        example.say(f"{name}: the gap fell from {before:.2f} to {after:.1e}; {report or 'sent'}")
+        assert before > 0.6 and after < (0.3 if case.fp8 else 0.01)
+
+
+def launch(name):
+    case = CASES[name]
+    options = [
+        *("--weight-transfer-config", f'{{"backend": "{case.backend}"}}'),
+        *("--skip-tokenizer-init", "--load-format", "dummy", "--attention-backend", "TRITON_ATTN"),
+        *("--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", str(2**26)),
+        *("--dtype", "bfloat16" if case.fp8 else "float32"),
+    ]
+    environment = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+    environment |= {"NCCL_HOSTID": case.host, "PORT": str(free_port())}
+    if case.backend == "ipc":  # over HTTP, its handles are pickled
+        environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, environment):
+        config_of(case).save_pretrained(folder)
+        with example.vllm_server(folder, *options) as url:
+            one_gpu = Path(__file__).parents[1] / "benchmarks/one_gpu.sh"
+            subprocess.run([one_gpu, "2", __file__, name, url], check=True, timeout=300)
+    print(f"{name}: passed")
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        torch.cuda.set_device(0)
+        dist.init_process_group("nccl")
+        with megatron_on_cpu():
+            train(*sys.argv[1:])
+        dist.destroy_process_group()
+    else:
+        for name in sys.argv[1:] or CASES:
+            launch(name)
