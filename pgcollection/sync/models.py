@@ -260,6 +260,8 @@ def _hugging_face_info(name: str, tensor: torch.Tensor) -> TensorInfo:
     info = TensorInfo(name, tuple(local.shape) or (1,), dtype_of(local.dtype), obstacle=obstacle)
     if not isinstance(tensor, DTensor):
         return info
+    if tensor.device_mesh.get_coordinate() is None:
+        return info._replace(obstacle="this rank is outside its mesh. Pass target=None here")
     splits = compat.dtensor_splits(tensor)
     if splits is None:
         return info._replace(obstacle=f"its placements {tensor.placements} are not supported")

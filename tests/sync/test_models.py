@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -90,12 +90,27 @@ def test_to_sharded_tensors_and_dtensors():
     assert_same_bits(plain, expected)
 
 
+@on_ranks
+def test_a_dtensor_whose_mesh_leaves_this_rank_out_is_refused():
+    source, model = qwen2_moe()
+    mesh = DeviceMesh(tokens().device.type, [0, 1])
+    target = {
+        name: distribute_tensor(tensor.detach(), mesh, [Shard(0)])
+        for name, tensor in tensors(model).items()
+    }
+    with pytest.raises(LayoutError, match=r"outside its mesh.*target=None"):
+        make_sync(source, target)
+    sync_once(source, target if mesh.get_coordinate() else None, vocab_size=VOCABULARY)
+
+
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="transformers shards only from torch 2.8")
 @on_ranks
 def test_to_a_model_that_transformers_has_sharded():
     source, model = qwen2_moe()
     # What from_pretrained(distributed_config=...) does, less its need for accelerate.
     config, _, mesh = model.prepare_distribute_model({"tp_size": 2, "fsdp_size": 2})
+    if getattr(mesh, "ndim", 2) == 1:  # transformers 5.17 shards along one axis only
+        config, _, mesh = model.prepare_distribute_model({"fsdp_size": 4})
     model = model.maybe_distribute_model(model, config, mesh)
     assert any(isinstance(parameter, DTensor) for parameter in model.parameters())
     sync = make_sync(source, model, backend="direct")
