@@ -270,8 +270,10 @@ def test_sharing_keeps_ranks_and_keeps_overlapped_traffic_apart(grid, data):
     busy = [shared[name] for name in OVERLAPPED if name in shared and shared[name].size() > 1]
     assert len(set(busy)) == len(busy)
     if MINOR == 21:
+        # A group of one rank starts at once if its field has larger groups on other pipelines.
+        lazy = {g for g in shared.values() if (made[g]["options"] or ())[1:3] == (1, 1)}
         for share, held in ((False, apart), (True, shared)):
-            nccl = {g for g in held.values() if not made[g]["backend"] and g.size() > share}
+            nccl = {g for g in held.values() if not made[g]["backend"]} - lazy
             assert communicator_count(extras.plan, rank, share=share) == len(nccl)
 
 
