@@ -168,8 +168,9 @@ class Transfer:
 
         routing = route_weights(*job, settings.family, settings.vocab_size)
         readers = {} if self._ipc_obstacle else find_readers(locations, job.targets)
+        on_gpus = all(location.uses_nccl for location in locations.values())
         plan = plan_transfer(
-            routing, settings.backend, settings.bucket_bytes, self._m2n_obstacle, readers
+            routing, settings.backend, settings.bucket_bytes, self._m2n_obstacle, readers, on_gpus
         )
         if plan.fallback_reasons and not settings.fallback:
             raise LayoutError(fallback_text(plan, "cannot go by nccl-m2n, and fallback=False"))

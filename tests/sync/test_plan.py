@@ -108,6 +108,18 @@ def test_a_batch_stays_small_however_many_ranks_one_sender_serves():
         assert sum(len(message.hops) for message in messages) <= 128
 
 
+def test_on_gpus_tensors_of_a_middling_size_share_a_message():
+    model = DENSE._replace(hidden=2**14)
+    grid = megatron(checkpoint(model), model)
+
+    def messages(on_gpus):
+        plan = plan_transfer(match(grid, grid), "direct", 2**28, on_gpus=on_gpus)
+        return [message.slices for message in plan.stages[0].traffic.messages]
+
+    (packed,), apart = messages(on_gpus=True), messages(on_gpus=False)
+    assert len(apart) > 10 and sorted(packed) == sorted(item for each in apart for item in each)
+
+
 def test_a_ranks_own_plan_has_its_hops_in_the_jobs_order():
     full = checkpoint(MOE)
     source, target = megatron(full, MOE, tp=2, dp=2, ep=4), hugging_face(full, MOE, dp=3)

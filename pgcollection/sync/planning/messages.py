@@ -17,7 +17,8 @@ from pgcollection.sync.layout.regions import Slice
 from pgcollection.sync.planning.routes import Route
 
 # From this size, a tensor's slices travel alone, so that they can be sent from where they lie.
-_ALONE_BYTES = 256 * 1024
+# Packing costs a GPU little, while NCCL takes a peer's messages one by one.
+_ALONE_BYTES, _ALONE_BYTES_ON_GPUS = 256 * 1024, 16 * 2**20
 # A round has room for this many of the largest messages, so that a rank serves several peers at
 # once, and for this many sends and receives on a rank: NCCL cuts a huge batch at points that
 # differ from rank to rank, and can then deadlock.
@@ -73,19 +74,20 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def schedule(routes: Iterable[Route], budget: int, sent: Counter[int]) -> Traffic:
+def schedule(routes: Iterable[Route], budget: int, sent: Counter[int], on_gpus: bool) -> Traffic:
     """What fills every target shard, in rounds in which no rank handles over ``budget`` bytes.
 
     ``sent`` counts the bytes that each rank has been given to send so far, and is updated.
     """
     local, queues = [], []
+    alone_bytes = _ALONE_BYTES_ON_GPUS if on_gpus else _ALONE_BYTES
     for flow, tensors in _flows(routes).items():
         holders = set(flow.holders)
         if at_hand := tuple(rank for rank in flow.receivers if rank in holders):
             local.append(LocalSlices([item for slices in tensors for item in slices], at_hand))
         if remote := tuple(rank for rank in flow.receivers if rank not in holders):
             most = budget // _FEWEST_MESSAGES // flow.dtype.itemsize
-            contents = _contents(tensors, most, flow.dtype)
+            contents = _contents(tensors, most, alone_bytes // flow.dtype.itemsize)
             queues.append([(flow._replace(receivers=remote), slices) for slices in contents])
     messages: list[SliceMessage] = []
     for turn in zip_longest(*queues):  # one from each flow, so that all ranks are kept busy
@@ -117,11 +119,11 @@ def _overlaps(have: tuple[Box, ...], need: tuple[Box, ...]) -> list[tuple[int, i
     return [(i, j, box) for i, j, box in pairs if box]
 
 
-def _contents(tensors: list[list[Slice]], most: int, dtype: DType) -> Iterator[list[Slice]]:
-    """The slices of each message. Small tensors share one."""
+def _contents(tensors: list[list[Slice]], most: int, alone: int) -> Iterator[list[Slice]]:
+    """The slices of each message. Tensors of fewer than ``alone`` elements share one."""
     small: list[Slice] = []
     for slices in tensors:
-        if sum(volume(box) for _, box in slices) * dtype.itemsize >= _ALONE_BYTES:
+        if sum(volume(box) for _, box in slices) >= alone:
             yield from _fill(slices, most)
         else:
             small += slices

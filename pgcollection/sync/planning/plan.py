@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from math import prod
 from typing import NamedTuple, TypeVar
 
@@ -53,13 +53,14 @@ def plan_transfer(
     bucket_bytes: int,
     m2n_obstacle: str | None = None,
     ipc_readers: Mapping[int, Ranks] | None = None,
+    on_gpus: bool = False,
 ) -> TransferPlan:
     """Plan a whole job's sync.
 
     ``m2n_obstacle`` is why M2N cannot be used at all, if so. ``ipc_readers`` has, for each source
     rank that shares its GPU with target ranks, those ranks. They read its tensors and act for it.
     """
-    planner = _TransferPlanner(routing, bucket_bytes, ipc_readers or {})
+    planner = _TransferPlanner(routing, bucket_bytes, ipc_readers or {}, on_gpus)
     stages, reasons = _stages(planner, routing, backend, m2n_obstacle, by_ipc=bool(ipc_readers))
     if ipc_readers:
         backends = _ipc_backends(routing, stages, ipc_readers)
@@ -82,7 +83,7 @@ def plan_transfer(
 
 class _TransferPlanner:
     def __init__(
-        self, routing: Routing, bucket_bytes: int, ipc_readers: Mapping[int, Ranks]
+        self, routing: Routing, bucket_bytes: int, ipc_readers: Mapping[int, Ranks], on_gpus: bool
     ) -> None:
         self.routes = _through_readers(routing.routes, ipc_readers)
         # A third each: the bucket that is in use, the one being filled, and its messages.
@@ -90,13 +91,13 @@ class _TransferPlanner:
         self.has_buckets = any(layout.buffered for layout in routing.targets.values())
         self.budget = self.share if self.has_buckets else bucket_bytes
         self.target_ranks = tuple(sorted(routing.targets))
-        self.sent: Counter[int] = Counter()
+        self.schedule = partial(schedule, sent=Counter[int](), on_gpus=on_gpus)
 
     def direct(self, units: Sequence[_Unit]) -> list[Stage]:
         stages = []
         for weights in self._stage_contents(units, self.has_buckets):
             routes = [self.routes[name] for name in weights]
-            stages.append(Stage("direct", weights, schedule(routes, self.budget, self.sent)))
+            stages.append(Stage("direct", weights, self.schedule(routes, self.budget)))
         return stages
 
     def broadcast(self, units: Sequence[_Unit]) -> list[Stage]:
@@ -108,7 +109,7 @@ class _TransferPlanner:
         for turn, weights in enumerate(self._stage_contents(units, in_buckets=True)):
             root = self.target_ranks[turn % len(self.target_ranks)]
             routes = [_to_root(self.routes[name], root) for name in weights]
-            traffic = schedule(routes, self.share, self.sent)
+            traffic = self.schedule(routes, self.share)
             stages.append(Stage("broadcast", weights, traffic, root=root))
         return stages
 
