@@ -1,4 +1,4 @@
-"""A real vLLM server on one GPU gets two sets of weights from two NCCL ranks on the same GPU.
+"""A real vLLM server on one GPU gets its weights from NCCL ranks on the same GPU.
 
 `make test-vllm-gpu` runs it, with examples/ on the path. To run only some cases, name them.
 A server that poses as the first trainer rank's host shares its GPU (see benchmarks/one_gpu.sh).
@@ -35,14 +35,16 @@ class Case(NamedTuple):
     backend: str
     host: str
     model_type: str = "llama"
+    dtype: str = "float32"
     fp8: bool = False
 
 
 CASES = {
+    "example": Case("pgcollection", "rank0"),
     "ours-by-ipc": Case("pgcollection", "rank0"),
-    "ours-by-nccl": Case("pgcollection", "engine", "qwen3_moe"),
-    "ours-in-fp8": Case("pgcollection", "engine", fp8=True),
-    "vllm-ipc": Case("ipc", "rank0", "qwen3_moe"),
+    "ours-by-nccl": Case("pgcollection", "engine", "qwen3_moe", "bfloat16"),
+    "ours-in-fp8": Case("pgcollection", "engine", dtype="bfloat16", fp8=True),
+    "vllm-ipc": Case("ipc", "rank0"),
     "vllm-nccl": Case("nccl", "engine"),
 }
 
@@ -103,26 +105,31 @@ def train(name, url):
         dist.barrier()
         after = example.largest_gap(engine_log_probabilities(url, prompt), expected)
         example.say(f"{name}: the gap fell from {before:.2f} to {after:.1e}; {report or 'sent'}")
-        assert before > 0.6 and after < (0.3 if case.fp8 else 0.01)
+        assert before > 0.6 and after < (0.01 if case.dtype == "float32" else 0.3)
 
 
 def launch(name):
     case = CASES[name]
     options = [
         *("--weight-transfer-config", f'{{"backend": "{case.backend}"}}'),
-        *("--skip-tokenizer-init", "--load-format", "dummy", "--attention-backend", "TRITON_ATTN"),
+        *("--dtype", case.dtype, "--attention-backend", "TRITON_ATTN"),
         *("--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", str(2**26)),
-        *("--dtype", "bfloat16" if case.fp8 else "float32"),
     ]
     environment = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
     environment |= {"NCCL_HOSTID": case.host, "PORT": str(free_port())}
+    environment["TRITON_F32_DEFAULT"] = "ieee"  # or attention would round to tf32
     if case.backend == "ipc":  # over HTTP, its handles are pickled
         environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
     with tempfile.TemporaryDirectory() as folder, patch.dict(os.environ, environment):
-        config_of(case).save_pretrained(folder)
-        with example.vllm_server(folder, *options) as url:
+        if name == "example":
+            checkpoint, trainer = example.download(), ["3", example.__file__, "--url"]
+        else:
+            config_of(case).save_pretrained(folder)
+            checkpoint, trainer = folder, ["2", __file__, name]
+            options += ["--skip-tokenizer-init", "--load-format", "dummy"]
+        with example.vllm_server(checkpoint, *options) as url:
             one_gpu = Path(__file__).parents[1] / "benchmarks/one_gpu.sh"
-            subprocess.run([one_gpu, "2", __file__, name, url], check=True, timeout=300)
+            subprocess.run([one_gpu, *trainer, url], check=True, timeout=300)
     print(f"{name}: passed")
 
 
