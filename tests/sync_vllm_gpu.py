@@ -112,7 +112,7 @@ def launch(name):
     case = CASES[name]
     options = [
         *("--weight-transfer-config", f'{{"backend": "{case.backend}"}}'),
-        *("--dtype", case.dtype, "--attention-backend", "TRITON_ATTN"),
+        *("--dtype", case.dtype, "--attention-backend", "TRITON_ATTN", "--moe-backend", "triton"),
         *("--gpu-memory-utilization", "0.05", "--kv-cache-memory-bytes", str(2**26)),
     ]
     environment = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
