@@ -1,6 +1,7 @@
 """A real vLLM server on one GPU gets its weights from NCCL ranks on the same GPU.
 
 `make test-vllm-gpu` runs it, with examples/ on the path. To run only some cases, name them.
+docs/vllm.md says which of them have run.
 A server that poses as the first trainer rank's host shares its GPU (see benchmarks/one_gpu.sh).
 """
 
