@@ -82,7 +82,7 @@ test-sync-gpu: $(VENV)/.test
 
 # Servers of vLLM's own build, with our transfer backend and with theirs. It needs one GPU.
 test-vllm-gpu: $(VLLM_ENV)-gpu/.installed
-	PATH=$(abspath $(VLLM_ENV)-gpu/bin):$$PATH PYTHONPATH=examples python tests/sync_vllm_gpu.py
+	PATH=$(abspath $(VLLM_ENV)-gpu/bin):$$PATH PYTHONPATH=examples python tests/sync_vllm_gpu.py $(CASES)
 
 $(VLLM_ENV)-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

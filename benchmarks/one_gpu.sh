@@ -8,6 +8,7 @@ ranks=$1
 shift
 export NCCL_SOCKET_IFNAME=lo GLOO_SOCKET_IFNAME=lo NCCL_NET=Socket NCCL_IB_DISABLE=1
 export OMP_NUM_THREADS=1
+# setpriv ends the ranks if a timeout kills torchrun, which starts each in a session of its own.
 exec python3 -m torch.distributed.run --nproc-per-node "$ranks" \
   --master-addr 127.0.0.1 --master-port "${PORT:-29500}" --no-python \
-  bash -c 'NCCL_HOSTID="rank$RANK" LOCAL_RANK=0 exec python3 "$@"' rank "$@"
+  bash -c 'NCCL_HOSTID="rank$RANK" LOCAL_RANK=0 exec setpriv --pdeathsig KILL python3 "$@"' rank "$@"

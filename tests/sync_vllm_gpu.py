@@ -1,6 +1,6 @@
 """A real vLLM server on one GPU gets its weights from NCCL ranks on the same GPU.
 
-`make test-vllm-gpu` runs it, with examples/ on the path. To run only some cases, name them.
+`make test-vllm-gpu` runs it. To run only some cases, add `CASES="vllm-ipc example"`.
 docs/vllm.md says which of them have run.
 A server that poses as the first trainer rank's host shares its GPU (see benchmarks/one_gpu.sh).
 """
@@ -30,6 +30,8 @@ from sync_ranks import EXPERTS, Grid, tokens
 from sync_vllm_server import engine_log_probabilities
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+# In bf16, right weights differ by 0.02, and experts with gate and up swapped by 0.14 or more.
+LARGEST_GAP = {"float32": 0.01, "bfloat16": 0.06}
 
 
 class Case(NamedTuple):
@@ -41,12 +43,12 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "example": Case("pgcollection", "rank0"),
     "ours-by-ipc": Case("pgcollection", "rank0"),
-    "ours-by-nccl": Case("pgcollection", "engine", "qwen3_moe", "bfloat16"),
     "ours-in-fp8": Case("pgcollection", "engine", dtype="bfloat16", fp8=True),
+    "ours-by-nccl": Case("pgcollection", "engine", "qwen3_moe", "bfloat16"),
     "vllm-ipc": Case("ipc", "rank0"),
-    "vllm-nccl": Case("nccl", "engine"),
+    "vllm-nccl": Case("nccl", "engine"),  # vLLM's own needs NCCL 2.29.7
+    "example": Case("pgcollection", "rank0"),
 }
 
 
@@ -106,7 +108,7 @@ def train(name, url):
         dist.barrier()
         after = example.largest_gap(engine_log_probabilities(url, prompt), expected)
         example.say(f"{name}: the gap fell from {before:.2f} to {after:.1e}; {report or 'sent'}")
-        assert before > 0.6 and after < (0.01 if case.dtype == "float32" else 0.3)
+        assert before > 0.6 and after < (0.3 if case.fp8 else LARGEST_GAP[case.dtype])
 
 
 def launch(name):
