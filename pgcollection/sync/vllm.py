@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from pgcollection.compat.torch.c10d import serve_store
 from pgcollection.sync.agreement import agree_on_settings, peers_of_grid
 from pgcollection.sync.backends.communicator import Deadline
 from pgcollection.sync.export import ExportedWeights
@@ -325,8 +326,6 @@ def _repack_tied_layers(model: torch.nn.Module) -> None:
 def _serve_store(host: str, timeout: timedelta) -> dist.TCPStore:
     """Listens on ``host`` alone, whereas torch would listen on every interface."""
     family = socket.getaddrinfo(host, 0)[0][0]
-    listener = socket.create_server((host, 0), family=family)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    store = serve_store(socket.create_server((host, 0), family=family))
+    store.set_timeout(timeout)
+    return store

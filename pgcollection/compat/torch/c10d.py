@@ -29,9 +29,9 @@ def default_store() -> dist.Store:
     return distributed_c10d._get_default_store()
 
 
-def serve_store(listener: socket.socket) -> dist.Store:
+def serve_store(listener: socket.socket) -> dist.TCPStore:
     """Host a store on a socket that is bound already, and take that socket over."""
-    host, port = listener.getsockname()
+    host, port = listener.getsockname()[:2]  # IPv6 adds two fields
     options: Any = {"wait_for_workers": False, "master_listen_fd": listener.detach()}
     try:
         return dist.TCPStore(host, port, is_master=True, **options)
