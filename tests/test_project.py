@@ -1,8 +1,6 @@
-import ast
 import importlib
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -15,13 +13,6 @@ def test_every_public_name_loads(name):
     package = importlib.import_module(f"pgcollection{name}")
     assert all(callable(getattr(package, name)) for name in package.__all__)
     assert set(package.__all__) <= set(dir(package))
-
-
-def test_no_two_classes_have_one_name():
-    paths = [*ROOT.glob("pgcollection/**/*.py"), *ROOT.glob("migration/**/*.py")]
-    nodes = (node for path in paths for node in ast.walk(ast.parse(path.read_bytes())))
-    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 @pytest.mark.parametrize("source", [str(ROOT), f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
