@@ -19,10 +19,10 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from pgcollection.sync.checkpoint.export import ExportedWeights, export_weights
+    from pgcollection.sync.checkpoint.importer import import_weights
     from pgcollection.sync.errors import LayoutError, SyncError
-    from pgcollection.sync.export import ExportedWeights, export_weights
     from pgcollection.sync.family import Family
-    from pgcollection.sync.importer import import_weights
     from pgcollection.sync.weight_sync import SyncReport, WeightSync
 else:
     __getattr__, __dir__ = on_first_use(
@@ -30,10 +30,10 @@ else:
         {
             "LayoutError": "sync.errors",
             "SyncError": "sync.errors",
-            "ExportedWeights": "sync.export",
-            "export_weights": "sync.export",
+            "ExportedWeights": "sync.checkpoint.export",
+            "export_weights": "sync.checkpoint.export",
             "Family": "sync.family",
-            "import_weights": "sync.importer",
+            "import_weights": "sync.checkpoint.importer",
             "SyncReport": "sync.weight_sync",
             "WeightSync": "sync.weight_sync",
         },

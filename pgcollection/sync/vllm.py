@@ -17,7 +17,7 @@ import torch.distributed as dist
 from pgcollection.compat.torch.c10d import serve_store
 from pgcollection.sync.agreement import agree_on_settings, peers_of_grid
 from pgcollection.sync.backends.communicator import Deadline
-from pgcollection.sync.export import ExportedWeights
+from pgcollection.sync.checkpoint.export import ExportedWeights
 from pgcollection.sync.family import Family
 from pgcollection.sync.models import Model
 from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from pgcollection.sync import LayoutError, SyncError, export_weights, import_weights, importer
+from pgcollection.sync import LayoutError, SyncError, export_weights, import_weights
+from pgcollection.sync.checkpoint import importer
 from sync_families import assert_close, logits_of, tiny_config, transformers_model
 from sync_ranks import (
     EXPERTS,
@@ -43,7 +44,7 @@ def test_an_export_goes_layer_by_layer_within_its_memory(most_for_direct):
     source = Grid(pp=2, vp=2, ep=2).with_gpt(**EXPERTS, num_layers=4)
     expected, bucket = checkpoint_of(source, config=MIXTRAL), 30_000
     with (
-        patch("pgcollection.sync.export._MOST_RANKS_FOR_DIRECT", most_for_direct),
+        patch("pgcollection.sync.checkpoint.export._MOST_RANKS_FOR_DIRECT", most_for_direct),
         PeakMemory() as memory,
     ):
         weights = export_weights(source.model, source.groups, config=MIXTRAL, bucket_bytes=bucket)
@@ -124,8 +125,8 @@ def test_a_failed_save_leaves_the_earlier_checkpoint_and_a_good_one_replaces_it(
                 ("Path.replace", OSError("disk full")),
             ):
                 with (
-                    patch(f"pgcollection.sync.checkpoint_writer.{name}", side_effect=outcomes),
-                    patch("pgcollection.sync.checkpoint_writer._flush"),
+                    patch(f"pgcollection.sync.checkpoint.writer.{name}", side_effect=outcomes),
+                    patch("pgcollection.sync.checkpoint.writer._flush"),
                     pytest.raises(SyncError, match=r"on rank 0.*disk full"),
                 ):
                     weights.save(folder)

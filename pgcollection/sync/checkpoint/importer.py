@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from pgcollection.sync import agreement
 from pgcollection.sync.backends.copies import RegionViews, padding_views
-from pgcollection.sync.checkpoint_writer import CONFIG, INDEX, SINGLE_FILE, weight_files
+from pgcollection.sync.checkpoint.writer import CONFIG, INDEX, SINGLE_FILE, weight_files
 from pgcollection.sync.config import SCALE_SUFFIX, read_given_config
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.family import Family

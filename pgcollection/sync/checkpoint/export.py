@@ -13,7 +13,7 @@ import torch
 
 from pgcollection.compat.torch import c10d
 from pgcollection.sync.agreement import attempt, peers_of_grid, refuse_together
-from pgcollection.sync.checkpoint_writer import CheckpointWriter
+from pgcollection.sync.checkpoint.writer import CheckpointWriter
 from pgcollection.sync.config import read_given_config
 from pgcollection.sync.delivery import delivered_as
 from pgcollection.sync.family import Family
