@@ -7,9 +7,16 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-import hang_cases
-from hang_tools import diagnose, kill_when, preflight, run_until_it_dies, sides, verdicts
 from pgcollection.diagnose import record
+from tests.diagnose import hang_cases
+from tests.diagnose.hang_tools import (
+    diagnose,
+    kill_when,
+    preflight,
+    run_until_it_dies,
+    sides,
+    verdicts,
+)
 
 LINES = Path(hang_cases.__file__).read_text().splitlines()
 # case: (kind, groups, what the lines at its call sites hold, each side)

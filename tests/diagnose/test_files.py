@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hang_tools import command, diagnose, sides, verdicts
+from tests.diagnose.hang_tools import command, diagnose, sides, verdicts
 
 DATA = Path(__file__).parent / "data"
 FAULT = [("op-mismatch", ["pp"])]

@@ -14,9 +14,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import hang_cases
-from hang_tools import DEADLINE, diagnose, kill_when, run_until_it_dies, sides, verdicts
 from pgcollection.testing import run_on_ranks
+from tests.diagnose import hang_cases
+from tests.diagnose.hang_tools import (
+    DEADLINE,
+    diagnose,
+    kill_when,
+    run_until_it_dies,
+    sides,
+    verdicts,
+)
 
 NCCL = Path(__file__).parent / "data" / "nccl"
 VERDICTS = {

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import hang_megatron
-from hang_tools import DEADLINE, command, diagnose, sides, verdicts
 from pgcollection.diagnose.sources.logs.scan import MarkerIndex
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.diagnose import hang_megatron
+from tests.diagnose.hang_tools import DEADLINE, command, diagnose, sides, verdicts
 
 DATA = Path(__file__).parent / "data"
 LOGS = DATA / "logs"

@@ -9,7 +9,10 @@ from megatron.core import parallel_state
 
 import moe_hang
 import pgcollection
-from hang_tools import (
+from pgcollection.compat.megatron.moe_losses import has_length_fault
+from pgcollection.diagnose import record
+from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.diagnose.hang_tools import (
     DEADLINE,
     diagnose,
     needs_gloo_average,
@@ -18,9 +21,6 @@ from hang_tools import (
     sides,
     verdicts,
 )
-from pgcollection.compat.megatron.moe_losses import has_length_fault
-from pgcollection.diagnose import record
-from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tiny_gpt import Trainer
 
 

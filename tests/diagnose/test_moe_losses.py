@@ -10,7 +10,6 @@ from megatron.core.transformer.moe.moe_utils import (
 )
 from megatron.core.transformer.moe.moe_utils import save_to_aux_losses_tracker
 
-from hang_tools import DEADLINE, needs_gloo_average
 from pgcollection import patch_megatron, reduce_moe_losses
 from pgcollection.compat.megatron.moe_losses import (
     TrackedLoss,
@@ -20,6 +19,7 @@ from pgcollection.compat.megatron.moe_losses import (
     tracked_losses,
 )
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.diagnose.hang_tools import DEADLINE, needs_gloo_average
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

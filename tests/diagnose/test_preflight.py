@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from hang_tools import command, preflight, sides, verdicts
+from tests.diagnose.hang_tools import command, preflight, sides, verdicts
 
 PRELUDE = """\
 import os, sys, time, torch

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from hang_tools import DEADLINE, command, preflight, verdicts
+from tests.diagnose.hang_tools import DEADLINE, command, preflight, verdicts
 
 PRELUDE = """\
 import datetime, glob, os, pathlib, sys, time, torch

@@ -15,11 +15,19 @@ import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce as imported_earlier
 
-from hang_tools import DEADLINE, command, diagnose, kill_when, run_until_it_dies, sides, verdicts
 from pgcollection.compat.torch.c10d_calls import OPERATORS
 from pgcollection.diagnose import record
 from pgcollection.diagnose.recording.trace_writer import TraceWriter
 from pgcollection.testing import run_on_ranks
+from tests.diagnose.hang_tools import (
+    DEADLINE,
+    command,
+    diagnose,
+    kill_when,
+    run_until_it_dies,
+    sides,
+    verdicts,
+)
 
 
 def lines(directory, kind, rank=0):

@@ -1,7 +1,7 @@
 """Megatron jobs that train one healthy step and then go wrong in one known way.
 
-    torchrun --nproc-per-node N tests/hang_megatron.py CASE        # Gloo; examples/ on PYTHONPATH
-    benchmarks/one_gpu.sh N tests/hang_megatron.py CASE            # NCCL
+    torchrun --nproc-per-node N tests/diagnose/hang_megatron.py CASE   # Gloo; examples/ on the path
+    benchmarks/one_gpu.sh N tests/diagnose/hang_megatron.py CASE       # NCCL
 
 The logs under tests/diagnose/data/logs come from these, with paths and host names replaced.
 """
