@@ -73,8 +73,8 @@ def _tiles(operand):
 @contextmanager
 def _as_if_on_a_gpu():
     with (
-        patch("pgcollection.compat.m2n._check_device"),
-        patch("pgcollection.compat.m2n.torch") as fake_torch,
+        patch("pgcollection.sync.backends.m2n_binding._check_device"),
+        patch("pgcollection.sync.backends.m2n_binding.torch") as fake_torch,
     ):
         fake_torch.cuda.current_stream.return_value = SimpleNamespace(cuda_stream=0x57)
         yield

@@ -5,12 +5,12 @@ from itertools import groupby
 
 import torch
 
-from pgcollection.compat.m2n import M2NBinding
 from pgcollection.sync.backends.broadcast import BroadcastBackend
 from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.backends.copies import Tensors, bucket_geometry, padding_views
 from pgcollection.sync.backends.direct import DirectBackend
 from pgcollection.sync.backends.m2n import M2NBackend
+from pgcollection.sync.backends.m2n_binding import M2NBinding
 from pgcollection.sync.backends.protocol import Backend, RankContext
 from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.layout.regions import Geometry, Memory

@@ -11,13 +11,13 @@ from contextlib import contextmanager, suppress
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.m2n import M2NBinding
-from pgcollection.compat.torch.tensor_memory import gpu_identity
 from pgcollection.ranks.agreement import Peers, Votes
 from pgcollection.sync import agreement
 from pgcollection.sync.backends.communicator import Communicator, Deadline
 from pgcollection.sync.backends.cuda_ipc import CudaIpc, Location, find_readers
 from pgcollection.sync.backends.m2n import connect_m2n
+from pgcollection.sync.backends.m2n_binding import M2NBinding
+from pgcollection.sync.backends.tensor_memory import gpu_identity
 from pgcollection.sync.delivery import Delivery
 from pgcollection.sync.errors import LayoutError, SyncError, listing
 from pgcollection.sync.executor import PlanExecutor

@@ -15,8 +15,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.torch import tensor_memory
 from pgcollection.sync import SyncError, WeightSync
+from pgcollection.sync.backends import tensor_memory
 from pgcollection.sync.backends.cuda_ipc import Location
 from pgcollection.sync.transfer import Transfer
 from pgcollection.testing import megatron_on_cpu, run_on_ranks

@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.torch.raising_groups import RaisingGroup, Transmission
+from pgcollection.sync.backends.raising_groups import RaisingGroup, Transmission
 from pgcollection.sync.layout.inventory import Ranks
 
 _POLL_SECONDS = 20e-6

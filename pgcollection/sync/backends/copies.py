@@ -7,7 +7,7 @@ from operator import methodcaller
 
 import torch
 
-from pgcollection.compat.torch.tensor_memory import copy_all
+from pgcollection.sync.backends.tensor_memory import copy_all
 from pgcollection.sync.layout.boxes import Shape
 from pgcollection.sync.layout.inventory import DType, TensorInfo
 from pgcollection.sync.layout.pieces import Layout

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.torch import tensor_memory
+from pgcollection.sync.backends import tensor_memory
 from pgcollection.sync.layout.inventory import Ranks
 from pgcollection.sync.layout.regions import Geometry
 from pgcollection.sync.watch import geometry_of

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from pgcollection.compat.m2n import M2NBinding, M2NUnavailable, Operand
 from pgcollection.ranks.agreement import Peers
 from pgcollection.sync.agreement import collect
 from pgcollection.sync.backends.copies import FlatBuffer, Tensors, torch_dtype
+from pgcollection.sync.backends.m2n_binding import M2NBinding, M2NUnavailable, Operand
 from pgcollection.sync.backends.protocol import RankContext
 from pgcollection.sync.layout.regions import Slice
 from pgcollection.sync.planning.meshes import RankMesh, Reshard

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from pgcollection.compat.m2n import M2NBinding
 from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.backends.copies import Bucket, Tensors
+from pgcollection.sync.backends.m2n_binding import M2NBinding
 from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.layout.regions import Memory
 from pgcollection.sync.planning.plan import Stage, TransferPlan
