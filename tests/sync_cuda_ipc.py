@@ -53,7 +53,7 @@ def main():
         context.Process(target=engine, args=(theirs, host), daemon=True).start()
 
     from pgcollection.testing import megatron_on_cpu
-    from sync_ranks import Grid, assert_same_bits, checkpoint_of, make_sync
+    from tests.sync.ranks import Grid, assert_same_bits, checkpoint_of, make_sync
 
     dist.init_process_group("nccl")
     ports = [None]

@@ -25,9 +25,9 @@ import vllm_sync as example
 from pgcollection.sync import export_weights
 from pgcollection.sync.vllm import MegatronWeightSource, VllmSync
 from pgcollection.testing import megatron_on_cpu
-from sync_families import QWEN_EXPERTS, tiny_config
-from sync_ranks import EXPERTS, Grid, tokens
 from sync_vllm_server import engine_log_probabilities
+from tests.sync.families import QWEN_EXPERTS, tiny_config
+from tests.sync.ranks import EXPERTS, Grid, tokens
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 # In bf16, right weights differ by 0.02, and experts with gate and up swapped by 0.14 or more.

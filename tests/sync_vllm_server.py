@@ -15,8 +15,8 @@ import vllm_sync as example
 from pgcollection.sync import SyncError
 from pgcollection.sync.vllm import VllmSync
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
-from sync_families import QWEN_EXPERTS, tiny_config, transformers_model
-from sync_ranks import EXPERTS, Grid, tokens
+from tests.sync.families import QWEN_EXPERTS, tiny_config, transformers_model
+from tests.sync.ranks import EXPERTS, Grid, tokens
 
 
 def engine_log_probabilities(url, prompt):

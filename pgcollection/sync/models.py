@@ -13,10 +13,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from pgcollection.compat.megatron import weights as compat
+from pgcollection.compat.megatron.parameters import hides_parameter_gather, wrappers
 from pgcollection.sync.config import SCALE_SUFFIX
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.family import plain_name
+from pgcollection.sync.layout import modules
 from pgcollection.sync.layout.inventory import (
     Architecture,
     DType,
@@ -54,14 +55,14 @@ def read_model(role: str, model: object, groups: object, skip: Sequence[str]) ->
             raise LayoutError(f"{role} is None although this rank is in {role}_groups")
         return None
     chunks = chunks_of(model)
-    if chunks and all(compat.language_model(core(chunk)) for chunk in chunks):
+    if chunks and all(modules.language_model(core(chunk)) for chunk in chunks):
         return _megatron(role, chunks, groups, skip)
     if role == "source":
         raise LayoutError(
             f"source must be a Megatron model or a list of its chunks, not {type(model).__name__}"
         )
     if isinstance(model, nn.Module):
-        named = list(compat.saved_tensors(core(model)))
+        named = list(modules.saved_tensors(core(model)))
         config = getattr(core(model), "config", None)
         return _hugging_face(named, groups, skip)._replace(config=config)
     if isinstance(model, Mapping):
@@ -86,12 +87,12 @@ def read_model(role: str, model: object, groups: object, skip: Sequence[str]) ->
 def chunks_of(model: object) -> list[nn.Module]:
     """The module, or the modules of a list; nothing for any other kind of model."""
     chunks = list(model) if isinstance(model, list | tuple | nn.ModuleList) else [model]
-    modules = [chunk for chunk in chunks if isinstance(chunk, nn.Module)]
-    return modules if len(modules) == len(chunks) else []
+    found = [chunk for chunk in chunks if isinstance(chunk, nn.Module)]
+    return found if len(found) == len(chunks) else []
 
 
 def core(model: nn.Module) -> nn.Module:
-    return list(compat.wrappers(model))[-1]
+    return list(wrappers(model))[-1]
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -137,7 +138,7 @@ def _megatron(
 ) -> LocalModel:
     if groups is None:
         raise LayoutError(f"{role} is a Megatron model, so {role}_groups must be its collection")
-    found = [model for chunk in chunks if (model := compat.language_model(core(chunk)))]
+    found = [model for chunk in chunks if (model := modules.language_model(core(chunk)))]
     prefix, first = found[0]
     config = first.config
     if not hasattr(config, "num_attention_heads"):
@@ -150,22 +151,22 @@ def _megatron(
     tp, pp, ep, expt_tp = _megatron_places(role, first, groups)
     infos, tensors = [], []
     for chunk, (own_prefix, model) in zip(chunks, found, strict=True):
-        if compat.hides_parameter_gather(chunk, model):
+        if hides_parameter_gather(chunk, model):
             raise LayoutError(
                 f"{role} is inside a DistributedDataParallel with overlap_param_gather, so its "
                 "parameters may be stale. Pass the wrapper, so that the all-gather can be finished"
             )
-        compat.widen_router_biases(model)
+        modules.widen_router_biases(model)
         seen = set()
-        named = compat.megatron_tensors(core(chunk), pipelined=pp.size > 1)
+        named = modules.megatron_tensors(core(chunk), pipelined=pp.size > 1)
         for name, tensor in without_skipped(named, skip, own_prefix):
-            obstacle = compat.obstacle(name, tensor, config)
+            obstacle = modules.obstacle(name, tensor, config)
             if name in seen:
                 obstacle = "two tensors have this name, once their wrappers' names are left out"
             seen.add(name)
             shape, dtype = tuple(tensor.shape) or (1,), dtype_of(tensor.dtype)
             infos.append(
-                TensorInfo(name, shape, dtype, *compat.partition(tensor), obstacle=obstacle)
+                TensorInfo(name, shape, dtype, *modules.partition(tensor), obstacle=obstacle)
             )
             tensors.append(tensor)
     inventory = Inventory(
@@ -212,7 +213,7 @@ def _architecture(model: MegatronModule) -> Architecture:
         output_gate=config.attention_output_gate,
         zero_centered_norms=config.layernorm_zero_centered_gamma,
         interleaved_rotary=config.rotary_interleaved,
-        hybrid=compat.is_a(model, "HybridModel", "MambaModel"),
+        hybrid=modules.is_a(model, "HybridModel", "MambaModel"),
         vocabulary=getattr(model, "vocab_size", None),
     )
     if not config.multi_latent_attention:
@@ -256,13 +257,13 @@ def _hugging_face(named: NamedTensors, groups: object, skip: Sequence[str]) -> L
 
 def _hugging_face_info(name: str, tensor: torch.Tensor) -> TensorInfo:
     local = local_part(tensor)
-    obstacle = compat.obstacle(name, local, config=None)
+    obstacle = modules.obstacle(name, local, config=None)
     info = TensorInfo(name, tuple(local.shape) or (1,), dtype_of(local.dtype), obstacle=obstacle)
     if not isinstance(tensor, DTensor):
         return info
     if tensor.device_mesh.get_coordinate() is None:
         return info._replace(obstacle="this rank is outside its mesh. Pass target=None here")
-    splits = compat.dtensor_splits(tensor)
+    splits = modules.dtensor_splits(tensor)
     if splits is None:
         return info._replace(obstacle=f"its placements {tensor.placements} are not supported")
     return info._replace(

@@ -14,8 +14,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from pgcollection.compat.megatron import weights as compat
+from pgcollection.compat.megatron.parameters import finish_parameter_gather
 from pgcollection.sync.errors import LayoutError
+from pgcollection.sync.layout.modules import cache_refreshers, registries
 from pgcollection.sync.layout.regions import Geometry
 from pgcollection.sync.models import LocalModel, chunks_of, local_part, read_model
 
@@ -46,7 +47,7 @@ class WatchedModel:
     def finish_parameter_gather(self) -> None:
         """Collective among the ranks of a Megatron model."""
         for chunk in chunks_of(self._given):
-            compat.finish_parameter_gather(chunk)
+            finish_parameter_gather(chunk)
 
     def refresh_caches(self) -> None:
         for refresh in self._refreshers:
@@ -76,7 +77,7 @@ class WatchedModel:
                 )
             return []
         self.in_inference_mode = any(tensor.is_inference() for tensor in tensors)
-        self._refreshers = compat.cache_refreshers(modules) if model.inventory.architecture else []
+        self._refreshers = cache_refreshers(modules) if model.inventory.architecture else []
         self._fingerprint = _ModelSnapshot(self._given, modules, model.tensors)
         return tensors
 
@@ -88,7 +89,7 @@ class _ModelSnapshot:
         self, given: object, modules: Sequence[nn.Module], tensors: Sequence[torch.Tensor]
     ) -> None:
         self._given = given
-        of_tensors, of_modules = compat.registries(modules)
+        of_tensors, of_modules = registries(modules)
         self._empty = [registry for registry in of_tensors + of_modules if not registry]
         self._of_tensors = [given] if isinstance(given, Mapping) else list(filter(None, of_tensors))
         self._of_modules = list(filter(None, of_modules))

@@ -20,7 +20,7 @@ from pgcollection.sync.backends import tensor_memory
 from pgcollection.sync.backends.cuda_ipc import Location
 from pgcollection.sync.transfer import Transfer
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
-from sync_ranks import (
+from tests.sync.ranks import (
     Grid,
     assert_same_bits,
     checkpoint_of,

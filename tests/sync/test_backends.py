@@ -12,7 +12,7 @@ import torch.distributed as dist
 from pgcollection.sync import LayoutError
 from pgcollection.sync.backends.communicator import Communicator
 from sync_m2n import real_binding, stand_in
-from sync_ranks import (
+from tests.sync.ranks import (
     ALL_BACKENDS,
     EXPERTS,
     VOCABULARY,

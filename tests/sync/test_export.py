@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from pgcollection.sync import LayoutError, SyncError, export_weights, import_weights
 from pgcollection.sync.checkpoint import importer
-from sync_families import assert_close, logits_of, tiny_config, transformers_model
-from sync_ranks import (
+from tests.sync.families import assert_close, logits_of, tiny_config, transformers_model
+from tests.sync.ranks import (
     EXPERTS,
     Grid,
     PeakMemory,

@@ -19,7 +19,7 @@ from pgcollection.sync import LayoutError, SyncError, WeightSync
 from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.planning.routes import route_weights
 from pgcollection.testing import megatron_on_cpu
-from sync_ranks import (
+from tests.sync.ranks import (
     EXPERTS,
     Grid,
     assert_same_bits,

@@ -12,7 +12,7 @@ from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from pgcollection.sync import Family, LayoutError, export_weights, import_weights
-from sync_families import (
+from tests.sync.families import (
     QWEN_EXPERTS,
     assert_close,
     check_family,
@@ -20,7 +20,7 @@ from sync_families import (
     tiny_config,
     transformers_model,
 )
-from sync_ranks import (
+from tests.sync.ranks import (
     EXPERTS,
     Grid,
     assert_same_bits,

@@ -12,8 +12,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from pgcollection.sync import LayoutError, export_weights, import_weights
 from pgcollection.sync.config import BlockScaling, read_config
 from pgcollection.sync.fp8 import FP8, quantise
-from sync_families import QWEN_EXPERTS, tiny_config
-from sync_ranks import EXPERTS, Grid, checkpoint_of, on_ranks, shared_folder, sync_once
+from tests.sync.families import QWEN_EXPERTS, tiny_config
+from tests.sync.ranks import EXPERTS, Grid, checkpoint_of, on_ranks, shared_folder, sync_once
 
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [8, 16], "activation_scheme": "dynamic"}
 QWEN3_MOE = EXPERTS | {"qk_layernorm": True}

@@ -6,7 +6,7 @@ import pytest
 from pgcollection.sync import Family, LayoutError
 from pgcollection.sync.layout.inventory import DType, GroupRank, Inventory, Split
 from pgcollection.sync.planning.routes import route_weights
-from sync_arrays import (
+from tests.sync.arrays import (
     DENSE,
     MOE,
     Simulation,

@@ -12,8 +12,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import weight_sync as example
 from pgcollection import use_process_groups
 from pgcollection.sync import Family, LayoutError, WeightSync
-from sync_families import QWEN_EXPERTS, assert_close, tiny_config, transformers_model
-from sync_ranks import (
+from tests.sync.families import QWEN_EXPERTS, assert_close, tiny_config, transformers_model
+from tests.sync.ranks import (
     EXPERTS,
     VOCABULARY,
     Grid,

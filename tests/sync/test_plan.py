@@ -14,7 +14,7 @@ from pgcollection.sync.layout.regions import copies_between
 from pgcollection.sync.planning.messages import aligned
 from pgcollection.sync.planning.plan import BACKENDS, plan_transfer
 from pgcollection.sync.planning.routes import route_weights
-from sync_arrays import (
+from tests.sync.arrays import (
     DENSE,
     MOE,
     Simulation,

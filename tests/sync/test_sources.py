@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from pgcollection.sync import Family, LayoutError, SyncError
-from sync_families import tiny_config, transformers_model
-from sync_ranks import Grid, assert_same_bits, checkpoint_of, make_sync, on_ranks, sync_once
+from tests.sync.families import tiny_config, transformers_model
+from tests.sync.ranks import Grid, assert_same_bits, checkpoint_of, make_sync, on_ranks, sync_once
 
 LAYER = "decoder.layers.*."
 

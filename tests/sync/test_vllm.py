@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 from pgcollection.sync import LayoutError, SyncError, export_weights
-from sync_families import assert_close, logits_of, tiny_config, transformers_model
-from sync_ranks import EXPERTS, Grid, assert_same_bits, checkpoint_of, on_ranks
+from tests.sync.families import assert_close, logits_of, tiny_config, transformers_model
+from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, checkpoint_of, on_ranks
 
 base = pytest.importorskip("vllm.distributed.weight_transfer.base")
 ours = import_module("pgcollection.sync.vllm")

@@ -16,8 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from pgcollection.compat.megatron import weights
-
 # For a word in the name of a layer's class, how the names of its sharded tensors begin.
 _SHARDED_IN = {
     "ColumnParallel": ("weight", "bias"),
@@ -28,6 +26,7 @@ _SHARDED_IN = {
 }
 # A tensor with no memory has its mere offset for an address, which is quicker to ask for.
 _LARGEST_OFFSET = 1 << 40
+_DDP_HOOK = "DistributedDataParallel._make_forward_pre_hook."
 
 
 @dataclasses.dataclass(slots=True)
@@ -54,15 +53,44 @@ def local_tensors(model: nn.Module | Sequence[nn.Module]) -> Iterator[LocalTenso
             f"the model must be a module or a list of modules, not {type(model).__name__}"
         )
     for chunk in chunks:  # First, so that a rank which fails below has joined every gather.
-        weights.finish_parameter_gather(chunk)
+        finish_parameter_gather(chunk)
     for number, chunk in enumerate(chunks):
-        *_, core = weights.wrappers(chunk)
-        if weights.hides_parameter_gather(chunk, core):
+        *_, core = wrappers(chunk)
+        if hides_parameter_gather(chunk, core):
             raise ValueError(
                 "with overlap_param_gather the parameters are stale after a step. Pass the "
                 "DistributedDataParallel that wraps the model"
             )
         yield from _walk(core, f"model[{number}]." if len(chunks) > 1 else "")
+
+
+def wrappers(model: nn.Module) -> Iterator[nn.Module]:
+    """The model, then what it wraps (DDP, Float16Module, torch.compile), down to the core."""
+    inner: nn.Module | None = model
+    while inner is not None:
+        yield inner
+        inner = inner._modules.get("module", inner._modules.get("_orig_mod"))
+
+
+def hides_parameter_gather(model: nn.Module, inner: nn.Module) -> bool:
+    """Whether a DDP that overlaps the all-gather wraps ``inner``, and is not among the wrappers."""
+    if any(hasattr(wrapper, "bucket_groups") for wrapper in wrappers(model)):
+        return False
+    hooks = inner._forward_pre_hooks.values()
+    return any(getattr(hook, "__qualname__", "").startswith(_DDP_HOOK) for hook in hooks)
+
+
+def finish_parameter_gather(model: nn.Module) -> None:
+    """With ``overlap_param_gather``, a step leaves parameters stale until the next forward."""
+    ddp: Any = next((w for w in wrappers(model) if hasattr(w, "bucket_groups")), None)
+    if ddp is None or not ddp.ddp_config.overlap_param_gather:
+        return
+    for group in ddp.bucket_groups + ddp.expert_parallel_bucket_groups:
+        if getattr(group, "param_sync_via_bucket_group", True):
+            dispatched = group.param_gather_dispatched
+            group.finish_param_sync(skip_next_bucket_dispatch=True)
+            # Left set, it would make the next forward skip the gather of a step yet to be taken.
+            group.param_gather_dispatched = dispatched
 
 
 def _walk(core: nn.Module, chunk_name: str) -> Iterator[LocalTensor]:

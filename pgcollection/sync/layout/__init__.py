@@ -1,1 +1,1 @@
-"""What each rank holds of each weight. Nothing here imports torch."""
+"""What each rank holds of each weight. Only `modules` imports torch."""

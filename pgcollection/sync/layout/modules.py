@@ -12,15 +12,6 @@ if TYPE_CHECKING:
     from megatron.core.transformer.module import MegatronModule
 
 _Registry = Mapping[str, torch.Tensor | nn.Module | None]
-_DDP_HOOK = "DistributedDataParallel._make_forward_pre_hook."
-
-
-def wrappers(model: nn.Module) -> Iterator[nn.Module]:
-    """The model, then what it wraps (DDP, Float16Module, torch.compile), down to the core."""
-    inner: nn.Module | None = model
-    while inner is not None:
-        yield inner
-        inner = inner._modules.get("module", inner._modules.get("_orig_mod"))
 
 
 def is_a(model: nn.Module, *classes: str) -> bool:
@@ -126,27 +117,6 @@ def widen_router_biases(core: MegatronModule) -> None:
         for module in core.modules():
             if hasattr(type(module), "_maintain_float32_expert_bias"):
                 module._maintain_float32_expert_bias()
-
-
-def hides_parameter_gather(model: nn.Module, inner: nn.Module) -> bool:
-    """Whether a DDP that overlaps the all-gather wraps ``inner``, and is not among the wrappers."""
-    if any(hasattr(wrapper, "bucket_groups") for wrapper in wrappers(model)):
-        return False
-    hooks = inner._forward_pre_hooks.values()
-    return any(getattr(hook, "__qualname__", "").startswith(_DDP_HOOK) for hook in hooks)
-
-
-def finish_parameter_gather(model: nn.Module) -> None:
-    """With ``overlap_param_gather``, a step leaves parameters stale until the next forward."""
-    ddp: Any = next((w for w in wrappers(model) if hasattr(w, "bucket_groups")), None)
-    if ddp is None or not ddp.ddp_config.overlap_param_gather:
-        return
-    for group in ddp.bucket_groups + ddp.expert_parallel_bucket_groups:
-        if getattr(group, "param_sync_via_bucket_group", True):
-            dispatched = group.param_gather_dispatched
-            group.finish_param_sync(skip_next_bucket_dispatch=True)
-            # Left set, it would make the next forward skip the gather of a step yet to be taken.
-            group.param_gather_dispatched = dispatched
 
 
 def cache_refreshers(modules: Sequence[Any]) -> list[Callable[[], object]]:

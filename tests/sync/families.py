@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from pgcollection.sync import export_weights, import_weights
-from sync_ranks import (
+from tests.sync.ranks import (
     VOCABULARY,
     Grid,
     assert_same_bits,
@@ -25,7 +25,7 @@ QWEN_EXPERTS = {
 
 
 def tiny_config(model_type, **options):
-    """A transformers config with the sizes of `sync_ranks.LLAMA`."""
+    """A transformers config with the sizes of `ranks.LLAMA`."""
     sizes = {
         "vocab_size": VOCABULARY,
         "hidden_size": 32,
