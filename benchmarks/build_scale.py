@@ -19,6 +19,7 @@ import megatron.core
 import torch.distributed as dist
 from tabulate import tabulate
 from torch.distributed.device_mesh import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 with warnings.catch_warnings(action="ignore"):
     from megatron.core import parallel_state
@@ -26,7 +27,6 @@ with warnings.catch_warnings(action="ignore"):
 
 from pgcollection import build_process_group_collection, plan_grid
 from pgcollection.compat.megatron import release
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.grid.options import Options
 from pgcollection.grid.schedule import schedule
 
@@ -109,14 +109,14 @@ WAYS = {
 
 
 def run(way, world, traced):
-    with fake_world(0, world):
-        build = WAYS[way](world)
-        gc.freeze()  # Or a collection would walk all of torch's objects, and copy their pages.
-        if traced:
-            tracemalloc.start()
-        start = time.process_time()
-        build()
-        return tracemalloc.get_traced_memory()[1] if traced else time.process_time() - start
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world)
+    build = WAYS[way](world)
+    gc.freeze()  # Or a collection would walk all of torch's objects, and copy their pages.
+    if traced:
+        tracemalloc.start()
+    start = time.process_time()
+    build()
+    return tracemalloc.get_traced_memory()[1] if traced else time.process_time() - start
 
 
 def forked(*call):

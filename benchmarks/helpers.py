@@ -10,14 +10,15 @@ default warning filters.
 import timeit
 import warnings
 
+import torch.distributed as dist
 from tabulate import tabulate
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 with warnings.catch_warnings(action="ignore"):
     from megatron.core import parallel_state
     from megatron.core.process_groups_config import ProcessGroupCollection
 
 from pgcollection import initialize_model_parallel, require_process_groups, resolve_process_groups
-from pgcollection.compat.torch.fake import fake_world
 
 FIELDS = ("tp", "pp", "cp", "dp_cp")
 STATEMENTS = {
@@ -49,12 +50,12 @@ def nanoseconds(groups, names):
 def main():
     warnings.showwarning = lambda *args, **kwargs: None
     rows = []
-    with fake_world(0, 8):
-        groups = initialize_model_parallel(2, 2, create_gloo_process_groups=False)
-        for count in (1, 2, 4):
-            cost = nanoseconds(groups, FIELDS[:count])
-            ratios = (cost[name] / cost["accessor"] for name in ("require", "resolve"))
-            rows.append([count, *cost.values(), *ratios, cost["fallback"] / cost["use_mpu"]])
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+    groups = initialize_model_parallel(2, 2, create_gloo_process_groups=False)
+    for count in (1, 2, 4):
+        cost = nanoseconds(groups, FIELDS[:count])
+        ratios = (cost[name] / cost["accessor"] for name in ("require", "resolve"))
+        rows.append([count, *cost.values(), *ratios, cost["fallback"] / cost["use_mpu"]])
     ratio_names = ["require / accessor", "resolve / accessor", "fallback / use_mpu"]
     formats = [".0f"] * (1 + len(STATEMENTS)) + [".2f"] * 3
     print(

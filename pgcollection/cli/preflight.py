@@ -23,12 +23,12 @@ def main(argv: list[str]) -> int:
     script.set_path()
     with ExitStack() as stack:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-            from pgcollection.compat.torch import dry_run
+            from pgcollection.diagnose.preflight import fake_backend
             from pgcollection.diagnose.preflight.ranks import PreflightJob
             from pgcollection.diagnose.preflight.rounds import preflight
 
-            dry_run.import_ahead()
-            dry_run.import_megatron_ahead()
+            fake_backend.import_ahead()
+            fake_backend.import_megatron_ahead()
             if options.megatron_on_cpu:
                 from pgcollection.testing import megatron_on_cpu
 

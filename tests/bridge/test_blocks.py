@@ -24,8 +24,8 @@ from pgcollection import (
     destroy_process_group_collection,
     use_process_groups,
 )
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.testing import run_on_ranks
+from tests.fake_backend import fake_world
 
 tp_size = parallel_state.get_tensor_model_parallel_world_size
 

@@ -22,8 +22,8 @@ from grid_oracle import reset_globals
 from pgcollection import GridError, build_process_group_collection, use_process_groups
 from pgcollection.bridge import partial_grid
 from pgcollection.compat.torch.c10d import default_store
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.fake_backend import fake_world
 from tiny_gpt import Trainer
 
 

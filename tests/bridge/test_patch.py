@@ -29,8 +29,8 @@ from pgcollection import (
     build_process_group_collection,
     patch_megatron,
 )
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.fake_backend import fake_world
 
 use_mpu_process_groups = ProcessGroupCollection.use_mpu_process_groups
 

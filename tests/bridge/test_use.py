@@ -23,7 +23,7 @@ from pgcollection import (
 )
 from pgcollection.compat.megatron import model_state
 from pgcollection.compat.megatron.globals import snapshot
-from pgcollection.compat.torch.fake import fake_world
+from tests.fake_backend import fake_world
 
 tp_size = parallel_state.get_tensor_model_parallel_world_size
 

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce as imported_earlier
 
-from pgcollection.compat.torch.c10d_calls import OPERATORS
 from pgcollection.diagnose import record
+from pgcollection.diagnose.recording.c10d_calls import OPERATORS
 from pgcollection.diagnose.recording.trace_writer import TraceWriter
 from pgcollection.testing import run_on_ranks
 from tests.diagnose.hang_tools import (

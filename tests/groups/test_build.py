@@ -22,10 +22,10 @@ from pgcollection import (
     validate_process_groups,
 )
 from pgcollection.compat.torch import c10d
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.grid.sharing import communicator_count
 from pgcollection.groups.extras import created_in, each_group, fields_in
 from pgcollection.testing import new_group_with_same_ranks, run_on_ranks
+from tests.fake_backend import fake_world
 
 build = build_process_group_collection
 LARGE = {

@@ -8,8 +8,8 @@ import multimodal
 from grid_oracle import STOCK_ARGUMENTS, recorded_calls
 from grid_strategies import grids
 from pgcollection import GridError, build_process_group_collection, to_hyper_comm_grid
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.fake_backend import fake_world
 
 DENSE = ["tp", "dp", "pp", ["dp", "cp"], ["tp", "cp"]]
 EXPERT = ["expt_tp", "ep", "expt_dp", "pp", ["ep", "expt_tp"], ["expt_tp", "ep", "pp"]]

@@ -21,8 +21,8 @@ from pgcollection import (
     use_process_groups,
     validate_process_groups,
 )
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.testing import forbid_global_process_groups, megatron_on_cpu, run_on_ranks
+from tests.fake_backend import fake_world
 from tiny_gpt import Trainer
 
 

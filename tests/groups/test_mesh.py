@@ -15,8 +15,8 @@ from pgcollection import (
     to_device_mesh,
     validate_process_groups,
 )
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.testing import run_on_ranks
+from tests.fake_backend import fake_world
 
 
 @pytest.mark.parametrize("order", ["tp-dp", "dp-tp"])

@@ -14,9 +14,9 @@ from megatron.core import parallel_state
 import pgcollection
 from grid_oracle import MINOR, STOCK_ARGUMENTS, described, observe, recorded_calls, reset_globals
 from grid_strategies import grids
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.grid.table import ROWS
 from pgcollection.testing import run_on_ranks
+from tests.fake_backend import fake_world
 
 EXAMPLES = int(os.environ.get("PARITY_EXAMPLES", "150"))
 CONFIG_NAMES = sorted({row.config for row in ROWS})

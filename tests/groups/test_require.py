@@ -14,9 +14,9 @@ import pgcollection
 from grid_oracle import recorded_calls, reset_globals
 from pgcollection import ProcessGroupFallbackWarning, require_process_groups, resolve_process_groups
 from pgcollection.compat.megatron import release
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.groups import warning
 from pgcollection.testing import run_on_ranks
+from tests.fake_backend import fake_world
 
 
 @pytest.fixture

@@ -24,8 +24,8 @@ from group_checks import assert_grid_wired, assert_plain_new_group_works
 from pgcollection import GridError, patch_megatron, use_process_groups, validate_process_groups
 from pgcollection import build_process_group_collection as build
 from pgcollection.compat.megatron import layout, release
-from pgcollection.compat.torch.fake import fake_world
 from pgcollection.testing import run_on_ranks
+from tests.fake_backend import fake_world
 
 ROOT = Path(__file__).parents[2]
 FIRST_STEP = "    if get_embedding_ranks is None:\n"

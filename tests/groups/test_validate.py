@@ -18,7 +18,7 @@ from pgcollection import (
     ensure_expt_dp,
     validate_process_groups,
 )
-from pgcollection.compat.torch.fake import fake_world
+from tests.fake_backend import fake_world
 
 
 @contextlib.contextmanager

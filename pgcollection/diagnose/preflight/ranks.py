@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from pgcollection.compat.torch import taint
-from pgcollection.compat.torch.dry_run import megatron_on_path, on_fake_backend
+from pgcollection.diagnose.preflight import taint
+from pgcollection.diagnose.preflight.fake_backend import megatron_on_path, on_fake_backend
 from pgcollection.diagnose.preflight.files import FileView, Journal
 from pgcollection.diagnose.preflight.store import ReplayedStore
 from pgcollection.diagnose.preflight.values import Exchange, MadeUpValues

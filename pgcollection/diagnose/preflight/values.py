@@ -14,11 +14,11 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.torch import taint
-from pgcollection.compat.torch.c10d_calls import name_of
-from pgcollection.compat.torch.live_calls import LiveCall
 from pgcollection.diagnose.model import Site
+from pgcollection.diagnose.preflight import taint
 from pgcollection.diagnose.preflight.store import StoreWrites
+from pgcollection.diagnose.recording.c10d_calls import name_of
+from pgcollection.diagnose.recording.live_calls import LiveCall
 from pgcollection.diagnose.sites import current_site
 
 # Scripts decide by integers and a few floats. Activations must not use up the room for those.

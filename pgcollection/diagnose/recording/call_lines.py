@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from pgcollection.compat.torch.live_calls import LiveCall
 from pgcollection.diagnose.model import POINT_TO_POINT
+from pgcollection.diagnose.recording.live_calls import LiveCall
 from pgcollection.diagnose.recording.trace_writer import ChannelFields, encode
 
 

@@ -16,16 +16,17 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch.distributed as dist
 
-from pgcollection.compat.torch import c10d, c10d_calls
-from pgcollection.compat.torch.live_calls import GroupFacts, LiveCall, StandIn
+from pgcollection.compat.torch import c10d
 from pgcollection.diagnose.errors import MAX_MESSAGE_CHARACTERS, is_own_error
 from pgcollection.diagnose.model import Site, compact, is_nccl
+from pgcollection.diagnose.recording import c10d_calls
 from pgcollection.diagnose.recording.call_lines import (
     RecordedGroup,
     all_to_all_splits,
     compared_tensors,
     encode_call,
 )
+from pgcollection.diagnose.recording.live_calls import GroupFacts, LiveCall, StandIn
 from pgcollection.diagnose.recording.trace_writer import (
     DEFAULT_MAX_BYTES,
     MIN_MAX_BYTES,

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.torch.live_calls import REDUCTIONS, LiveCall
+from pgcollection.diagnose.recording.live_calls import REDUCTIONS, LiveCall
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 """Other classes may never reach a backend, as when compiling."""

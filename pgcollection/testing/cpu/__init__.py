@@ -44,10 +44,10 @@ def megatron_on_cpu() -> Iterator[None]:
         ```
     """
     # Only now: `run_on_ranks` imports this module, and should not cost an import of Megatron.
-    from pgcollection.compat.megatron.cpu import cuda_stand_ins
     from pgcollection.compat.megatron.hyper_comm_grid import bridge_without_nccl
-    from pgcollection.compat.megatron.training import training_stand_ins
-    from pgcollection.compat.megatron.without_te import transformer_engine_stand_ins
+    from pgcollection.testing.cpu.cuda import cuda_stand_ins
+    from pgcollection.testing.cpu.training import training_stand_ins
+    from pgcollection.testing.cpu.without_te import transformer_engine_stand_ins
 
     # Unlike is_available(), device_count() does not start the driver.
     on_cpu = _process.is_gloo_rank or torch.cuda.device_count() == 0

@@ -22,8 +22,14 @@ from torch._C import DispatchKeySet
 from torch._ops import OpOverload
 from torch.distributed import distributed_c10d as c10d
 
-from pgcollection.compat.torch import c10d_methods
-from pgcollection.compat.torch.live_calls import REDUCTIONS, GroupFacts, LiveCall, Observer, StandIn
+from pgcollection.diagnose.recording import c10d_methods
+from pgcollection.diagnose.recording.live_calls import (
+    REDUCTIONS,
+    GroupFacts,
+    LiveCall,
+    Observer,
+    StandIn,
+)
 
 # operator: (our name, the argument that is read, the argument that is written)
 OPERATORS = {
