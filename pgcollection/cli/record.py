@@ -1,8 +1,8 @@
-"""``torchrun ... -m pgcollection record --to DIR script.py``"""
+"""``torchrun ... -m pgcollection record --to DIR script.py``, and the same for ``run --record``."""
 
 import argparse
 import os
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from pgcollection.diagnose.recording.trace_writer import DEFAULT_MAX_BYTES, MIN_MAX_BYTES, set_aside
@@ -16,27 +16,43 @@ def main(argv: list[str]) -> int:
         "`pgcollection diagnose`.",
         allow_abbrev=False,
     )
-    parser.add_argument("--to", required=True, metavar="DIR", type=Path, help="gets a file a rank")
-    parser.add_argument(
-        "--max-bytes",
-        type=int,
-        default=DEFAULT_MAX_BYTES,
-        metavar="N",
-        help="how much of its newest calls a rank keeps (default: %(default)s)",
-    )
+    add_recording_options(parser, "--to", required=True)
     add_script_arguments(parser)
     options = parser.parse_args(argv)
     script = script_from(options, parser)
-    if options.max_bytes < MIN_MAX_BYTES:
-        parser.error(f"--max-bytes must be {MIN_MAX_BYTES} or more, got {options.max_bytes}")
     script.set_path()
-    return run_to_exit(script, recorder(parser, options.to, options.max_bytes))
+    return run_to_exit(script, recording_from(options, parser))
 
 
-def recorder(
-    parser: argparse.ArgumentParser, directory: Path, max_bytes: int = DEFAULT_MAX_BYTES
+def add_recording_options(parser: argparse.ArgumentParser, flag: str, *, required: bool) -> None:
+    """``flag`` is the command's name for the option that gives the directory."""
+    parser.add_argument(
+        flag,
+        dest="traces",
+        required=required,
+        type=Path,
+        metavar="DIR",
+        help="record each rank's calls in a file there, for `pgcollection diagnose`",
+    )
+    parser.add_argument(
+        "--max-bytes",
+        type=int,
+        metavar="N",
+        help=f"how much of its newest calls a rank keeps (default: {DEFAULT_MAX_BYTES})",
+    )
+
+
+def recording_from(
+    options: argparse.Namespace, parser: argparse.ArgumentParser
 ) -> AbstractContextManager[object]:
-    """Make the directory ready, and give what records into it. `pgcollection run` uses it too."""
+    """Make the directory ready, and give what records into it."""
+    directory, max_bytes = options.traces, options.max_bytes
+    if directory is None:
+        if max_bytes is not None:
+            parser.error("--max-bytes limits a recording: add --record DIR")
+        return nullcontext()
+    if max_bytes is not None and max_bytes < MIN_MAX_BYTES:
+        parser.error(f"--max-bytes must be {MIN_MAX_BYTES} or more, got {max_bytes}")
     try:
         directory.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -49,4 +65,4 @@ def recorder(
 
     from pgcollection.diagnose import record  # Torch takes seconds; --help should not.
 
-    return record(directory, max_bytes=max_bytes)
+    return record(directory, max_bytes=max_bytes or DEFAULT_MAX_BYTES)

@@ -5,9 +5,8 @@ import atexit
 import contextlib
 import os
 import sys
-from pathlib import Path
 
-from pgcollection.cli.record import recorder
+from pgcollection.cli.record import add_recording_options, recording_from
 from pgcollection.compat.imports import when_imported
 from pgcollection.ranks.script import add_script_arguments, run_to_exit, script_from
 
@@ -19,7 +18,7 @@ def main(argv: list[str]) -> int:
     script.set_path()
     if options.megatron_on_cpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    recording = recorder(parser, options.record) if options.record else contextlib.nullcontext()
+    recording = recording_from(options, parser)
     # Closed last of all, since the script's threads and exit handlers may use Megatron too.
     patches = contextlib.ExitStack()
     atexit.register(patches.close)
@@ -54,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("--share-communicators", action="store_true", help="save GPU memory and start-up time")
-    add("--record", type=Path, metavar="DIR", help="record the calls for `pgcollection diagnose`")
     add("--megatron-on-cpu", action="store_true", help="let the CPU stand in for the GPU")
+    add_recording_options(parser, "--record", required=False)
     add_script_arguments(parser)
     return parser
