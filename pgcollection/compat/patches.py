@@ -1,0 +1,186 @@
+"""The one way to replace another project's function, or to use one of its private names.
+
+A feature declares what it needs at the top of its module. Declaring imports nothing:
+
+    _FEATURE = Feature("as_whole_job")
+    _SAVE = _FEATURE.needs("megatron.core.dist_checkpointing.serialization:save")
+
+    with _SAVE.intercept(handler):
+        ...
+
+A name that is gone raises `MissingName` where it is used, so it costs that feature alone. One test
+looks up everything in `DECLARED`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from pgcollection.compat.imports import when_imported
+from pgcollection.grid.errors import GridError
+
+#: Called as ``handler(proceed, *args, **kwargs)``, where ``proceed`` is the function as it was.
+Handler = Callable[..., Any]
+
+#: The targets of every module that has been imported.
+DECLARED: list[Target] = []
+
+
+class MissingName(GridError):
+    """The installed release of another project lacks a name that a feature needs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    #: As a user knows it, such as ``"use_process_groups"``.
+    name: str
+
+    def needs(self, *paths: str, releases: str = "") -> Target:
+        """Declare a name.
+
+        Args:
+            *paths: ``"module:name"`` or ``"module:Class.name"``. Give several for a name that has
+                moved: the first that exists counts. The name may be an instance's attribute.
+            releases: Where only some releases have it, those, such as ``">=0.18"``. This tells the
+                test what to expect. The feature itself asks `Target.exists`.
+        """
+        target = Target(self.name, paths, releases)
+        DECLARED.append(target)
+        return target
+
+    def check(self) -> None:
+        """Raise, before the feature has changed anything, if a name of every release is gone."""
+        for target in DECLARED:
+            if target.feature == self.name and not target.releases:
+                target.locate()
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    feature: str
+    paths: tuple[str, ...]
+    releases: str
+
+    def exists(self) -> bool:
+        return any(_find(path) for path in self.paths)
+
+    def is_imported(self) -> bool:
+        """Whether it exists in a module that the program has imported already."""
+        return any(_module_of(path) in sys.modules and _find(path) for path in self.paths)
+
+    def locate(self) -> tuple[Any, str]:
+        """The module or class that has it, and its name there."""
+        for path in self.paths:
+            if found := _find(path):
+                return found
+        raise self._missing()
+
+    def get(self) -> Any:
+        owner, name = self.locate()
+        # Not getattr for a module, which the guard would take for a read of the global grid.
+        if isinstance(owner, ModuleType) and name in vars(owner):
+            return vars(owner)[name]
+        return getattr(owner, name)
+
+    def set(self, value: object) -> None:
+        setattr(*self.locate(), value)
+
+    def of(self, instance: object) -> Any:
+        """This attribute, or this bound method, of an instance."""
+        for path in self.paths:
+            with contextlib.suppress(AttributeError):
+                return getattr(instance, path.replace(":", ".").rpartition(".")[2])
+        raise self._missing()
+
+    def intercept(self, handler: Handler) -> contextlib.AbstractContextManager[None]:
+        """Send a Python function's calls through ``handler``, by whatever name they reach it.
+
+        Interceptions stack, and may end in any order. Each call is a graph break to torch.compile.
+        """
+        return intercept_function(self.get(), handler)
+
+    @contextlib.contextmanager
+    def intercept_when_imported(self, handler: Handler) -> Iterator[None]:
+        """`intercept`, from the time that the program itself imports the first path's module."""
+        with contextlib.ExitStack() as stack:
+
+            def start() -> None:
+                if not self.releases or self.exists():
+                    stack.enter_context(self.intercept(handler))
+
+            with when_imported(_module_of(self.paths[0]), start):
+                yield
+
+    def replace(self, value: object) -> contextlib.AbstractContextManager[object]:
+        """Bind the name to ``value``, for what is no Python function. Earlier imports miss it."""
+        return replace_attribute(*self.locate(), value)
+
+    def _missing(self) -> MissingName:
+        project = _module_of(self.paths[0]).partition(".")[0]
+        names = " or ".join(path.replace(":", ".") for path in self.paths)
+        return MissingName(
+            f"{self.feature} needs {names}, which the installed {project} lacks. Upgrade "
+            f"pgcollection, or install a release of {project} that has it."
+        )
+
+
+def intercept_function(function: Any, handler: Handler) -> contextlib.AbstractContextManager[None]:
+    """`Target.intercept`, for a function that was reached from a declared name."""
+    from pgcollection.compat.intercept import intercept  # Only now, for it imports torch.
+
+    return intercept(function, handler)
+
+
+def replace_attribute(
+    owner: object, name: str, value: object
+) -> contextlib.AbstractContextManager[object]:
+    """`Target.replace`, on an object that was reached from a declared name. It may add a name."""
+    from unittest.mock import patch  # Only now, for it imports asyncio.
+
+    return patch.object(owner, name, value, create=True)
+
+
+def _module_of(path: str) -> str:
+    return path.partition(":")[0]
+
+
+def _find(path: str) -> tuple[Any, str] | None:
+    module, _, attributes = path.partition(":")
+    *parents, name = attributes.split(".")
+    owner: Any = sys.modules.get(module)
+    if owner is None and _can_import(module):
+        owner = importlib.import_module(module)
+    for parent in parents:
+        owner = getattr(owner, parent, None)
+    if owner is not None and _has(owner, name):
+        return owner, name
+    return None
+
+
+@functools.cache
+def _can_import(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError:
+        return False
+    return True
+
+
+def _has(owner: object, name: str) -> bool:
+    if name in getattr(owner, "__dict__", ()) or hasattr(owner, name):
+        return True
+    # An instance's attribute is a field of its class, or is named by one of its methods.
+    for cls in getattr(owner, "__mro__", ()):
+        methods = [inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each)]
+        named = [method.__code__.co_names for method in methods if inspect.isfunction(method)]
+        if any(name in names for names in [inspect.get_annotations(cls), *named]):
+            return True
+    return False
