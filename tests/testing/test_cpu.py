@@ -8,7 +8,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import random as megatron_random
-from megatron.core.transformer import MLATransformerConfig
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.dot_product_attention import DotProductAttention
+from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.moe import moe_utils
 
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
@@ -104,6 +106,61 @@ def test_parts_of_unequal_sizes_are_gathered_as_on_nccl():
 
     with megatron_on_cpu():
         assert run_on_ranks(gather, 3) == [(rows.tolist(), rows.tolist())] * 3
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize(
+    "lists", [([2, 2], [2, 1]), ([3, 1], [3, 2]), ([1, 1], [2, 2])], ids=["mixed", "uneven", "even"]
+)
+def test_ranks_that_disagree_on_the_parts_of_an_all_gather_all_raise(lists):
+    def gather():
+        sizes = lists[dist.get_rank()]
+        with pytest.raises(RuntimeError, match=r"members send \[\d, \d\] elements, but"):
+            dist.all_gather(list(map(torch.empty, sizes)), torch.ones(sizes[dist.get_rank()]))
+
+    with megatron_on_cpu():
+        run_on_ranks(gather, 2)
+
+
+def test_bf16_trains_at_a_length_for_which_megatron_would_pick_its_fused_softmax():
+    def losses():
+        parallel_state.initialize_model_parallel()
+        with mock.patch("tiny_gpt.SEQUENCE_LENGTH", 32):
+            return train(2, bf16=True, masked_softmax_fusion=True)
+
+    with megatron_on_cpu():
+        [(first, second)] = run_on_ranks(losses, 1)
+    assert second[0] < first[0]
+
+
+def test_context_parallel_attention_gives_the_results_and_gradients_of_the_whole_sequence():
+    def attend(cp, positions):
+        config = TransformerConfig(
+            num_layers=1,
+            hidden_size=8,
+            num_attention_heads=2,
+            attention_dropout=0,
+            context_parallel_size=cp,
+        )
+        groups = ProcessGroupCollection.use_mpu_process_groups()
+        attention = DotProductAttention(
+            config, 1, attn_mask_type=AttnMaskType.causal, attention_type="", pg_collection=groups
+        )
+        whole = torch.randn(3, 8, 1, 2, 4, generator=torch.Generator().manual_seed(0))
+        inputs = whole[:, positions].requires_grad_()
+        output = attention(*inputs, None)
+        output.square().sum().backward()
+        return output.detach(), inputs.grad
+
+    def compare():
+        parallel_state.initialize_model_parallel(context_parallel_size=2)
+        megatron_random.model_parallel_cuda_manual_seed(0)
+        own = [[0, 1, 6, 7], [2, 3, 4, 5]][dist.get_rank()]
+        output, gradient = attend(1, list(range(8)))
+        torch.testing.assert_close(attend(2, own), (output[own], gradient[:, own]))
+
+    with megatron_on_cpu():
+        run_on_ranks(compare, 2)
 
 
 def test_the_rng_tracker_forks_and_restores_the_random_state():

@@ -44,8 +44,8 @@ def megatron_on_cpu() -> Iterator[None]:
         ```
     """
     # Only now: `run_on_ranks` imports this module, and should not cost an import of Megatron.
-    from pgcollection.compat.megatron.hyper_comm_grid import bridge_without_nccl
     from pgcollection.testing.cpu.cuda import cuda_stand_ins
+    from pgcollection.testing.cpu.gloo import gloo_for_nccl
     from pgcollection.testing.cpu.training import training_stand_ins
     from pgcollection.testing.cpu.without_te import transformer_engine_stand_ins
 
@@ -55,7 +55,7 @@ def megatron_on_cpu() -> Iterator[None]:
         stack.enter_context(transformer_engine_stand_ins())
         if on_cpu:
             stack.enter_context(cuda_stand_ins())
-            stack.enter_context(bridge_without_nccl())
+            stack.enter_context(gloo_for_nccl())
         stack.enter_context(training_stand_ins(on_cpu))
         _process.open_blocks += 1
         try:

@@ -1,64 +1,74 @@
 """What ``megatron.training.pretrain`` needs on a CPU, or without Transformer Engine."""
 
 import argparse
-import importlib
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
-from torch.utils.data import DataLoader
 
 from pgcollection.compat.imports import when_imported
-from pgcollection.compat.intercept import intercept
 from pgcollection.compat.overlay import Overlay
+from pgcollection.compat.patches import Feature
 
-_ARGUMENTS, _INITIALIZE = "megatron.training.arguments", "megatron.training.initialize"
+_FEATURE = Feature("megatron_on_cpu")
+# Checkouts of every release have `megatron.training`, but not their wheels.
+VALIDATE_ARGS = _FEATURE.needs("megatron.training.arguments:validate_args", releases=">=0.21")
+_TORCH_OF_INITIALIZE = _FEATURE.needs("megatron.training.initialize:torch", releases=">=0.21")
+COMPILE_HELPERS = _FEATURE.needs("megatron.core.datasets.utils:compile_helpers")
+_START_LOADER = _FEATURE.needs("torch.utils.data:DataLoader.__iter__")
+
+#: In a hybrid model's pattern, all but attention, MLP and MoE layers and the separators.
+GPU_LAYERS = re.compile(r"[^*+\-E|/]")
 
 
-class _Need(NamedTuple):
-    """An argument that cannot work as it stands."""
+class Need(NamedTuple):
+    """An argument that must be off, or have this value."""
 
     argument: str
     remedy: str
-    #: The values that do work. An argument that the installed Megatron lacks counts as None.
-    working: tuple[object, ...] = (None, False)
+    value: object = None
+    also_works: object = None
+
+    def is_met(self, args: argparse.Namespace) -> bool:
+        given = getattr(args, self.argument, None)
+        return given in (None, self.value or False, self.also_works)
 
 
-_NEED_TRANSFORMER_ENGINE = (
-    _Need("transformer_impl", "pass --transformer-impl local", (None, "local")),
-    _Need("no_persist_layer_norm", "pass --no-persist-layer-norm", (None, True)),
-    _Need("gradient_accumulation_fusion", "pass --no-gradient-accumulation-fusion"),
-    _Need("apply_rope_fusion", "pass --no-rope-fusion"),
-    _Need("context_parallel_size", "pass --context-parallel-size 1", (None, 1)),
-    _Need("fp8", "leave out --fp8-format"),
-    _Need("fp4", "leave out --fp4-format"),
-    _Need("tp_comm_overlap", "leave out --tp-comm-overlap"),
-    _Need("te_rng_tracker", "leave out --te-rng-tracker"),
-    _Need("moe_permute_fusion", "leave out --moe-permute-fusion"),
-    _Need("moe_router_fusion", "leave out --moe-router-fusion"),
-    _Need("use_precision_aware_optimizer", "leave out --use-precision-aware-optimizer"),
+NEED_TRANSFORMER_ENGINE = (
+    Need("transformer_impl", "pass --transformer-impl local", "local"),
+    Need("no_persist_layer_norm", "pass --no-persist-layer-norm", True),
+    Need("gradient_accumulation_fusion", "pass --no-gradient-accumulation-fusion"),
+    Need("apply_rope_fusion", "pass --no-rope-fusion"),
+    Need("fp8", "leave out --fp8-format"),
+    Need("fp4", "leave out --fp4-format"),
+    Need("tp_comm_overlap", "leave out --tp-comm-overlap"),
+    Need("te_rng_tracker", "leave out --te-rng-tracker"),
+    Need("moe_permute_fusion", "leave out --moe-permute-fusion"),
+    Need("moe_router_fusion", "leave out --moe-router-fusion"),
+    Need("use_precision_aware_optimizer", "leave out --use-precision-aware-optimizer"),
 )
-_NEED_GPU = (
-    _Need("cuda_graph_impl", "pass --cuda-graph-impl none", (None, "none")),
-    _Need("enable_cuda_graph", "leave out --enable-cuda-graph"),
-    _Need("nccl_ub", "leave out --use-nccl-ub"),
-    _Need("use_sharp", "leave out --use-sharp"),
-    _Need("use_megatron_fsdp", "leave out --use-megatron-fsdp"),
-    _Need("use_torch_fsdp2", "leave out --use-torch-fsdp2"),
-    _Need("async_save", "leave out --async-save"),
-    _Need("profile", "leave out --profile"),
-    _Need("optimizer_cpu_offload", "leave out --optimizer-cpu-offload"),
-    _Need(
+NEED_GPU = (
+    Need("cuda_graph_impl", "pass --cuda-graph-impl none", "none"),
+    Need("enable_cuda_graph", "leave out --enable-cuda-graph"),
+    Need("nccl_ub", "leave out --use-nccl-ub"),
+    Need("use_sharp", "leave out --use-sharp"),
+    Need("use_megatron_fsdp", "leave out --use-megatron-fsdp"),
+    Need("use_torch_fsdp2", "leave out --use-torch-fsdp2"),
+    Need("async_save", "leave out --async-save"),
+    Need("profile", "leave out --profile"),
+    Need("optimizer_cpu_offload", "leave out --optimizer-cpu-offload"),
+    Need(
         "pipeline_model_parallel_comm_backend", "leave out --pipeline-model-parallel-comm-backend"
     ),
-    _Need(
+    Need(
         "moe_token_dispatcher_type",
         "pass --moe-token-dispatcher-type alltoall",
-        (None, "allgather", "alltoall"),
+        "alltoall",
+        also_works="allgather",
     ),
 )
 
@@ -66,9 +76,9 @@ _NEED_GPU = (
 @contextmanager
 def training_stand_ins(on_cpu: bool) -> Iterator[None]:
     """They wait for the program to import ``megatron.training``, which not every wheel has."""
-    needs = [*_NEED_GPU] if on_cpu else []
+    needs = [*NEED_GPU] if on_cpu else []
     if find_spec("transformer_engine") is None:
-        needs += _NEED_TRANSFORMER_ENGINE
+        needs += NEED_TRANSFORMER_ENGINE
 
     def validate_args(
         proceed: Callable[..., object], args: argparse.Namespace, *rest: object, **options: object
@@ -76,26 +86,22 @@ def training_stand_ins(on_cpu: bool) -> Iterator[None]:
         _check_flags(args, needs)
         return proceed(args, *rest, **options)
 
-    def check_flags_first() -> None:
-        arguments = importlib.import_module(_ARGUMENTS)
-        stack.enter_context(intercept(arguments.validate_args, validate_args))
-
     def let_initialize() -> None:
-        datasets = importlib.import_module("megatron.core.datasets.utils")
         # A wheel comes with the helper built, and without the Makefile that this would run.
-        if not os.path.exists(os.path.join(os.path.dirname(datasets.__file__ or ""), "Makefile")):
-            stack.enter_context(patch.object(datasets, "compile_helpers", lambda: None))
+        datasets, _ = COMPILE_HELPERS.locate()
+        if not os.path.exists(os.path.join(os.path.dirname(datasets.__file__), "Makefile")):
+            stack.enter_context(COMPILE_HELPERS.replace(lambda: None))
         if on_cpu:
             # It builds no grid unless it sees a GPU. torch itself must go on seeing none.
             cuda = Overlay(torch.cuda, is_available=lambda: True, device_count=lambda: 1)
-            stack.enter_context(patch(f"{_INITIALIZE}.torch", Overlay(torch, cuda=cuda)))
-            stack.enter_context(intercept(DataLoader.__iter__, _keep_random_state))
+            stack.enter_context(_TORCH_OF_INITIALIZE.replace(Overlay(torch, cuda=cuda)))
+            stack.enter_context(_START_LOADER.intercept(_keep_random_state))
 
     # Not the package: its own import may be what brought in megatron.core, and so this block.
     with (
         ExitStack() as stack,
-        when_imported(_ARGUMENTS, check_flags_first),
-        when_imported(_INITIALIZE, let_initialize),
+        VALIDATE_ARGS.intercept_when_imported(validate_args),
+        when_imported("megatron.training.initialize", let_initialize),
     ):
         yield
 
@@ -106,10 +112,10 @@ def _keep_random_state(proceed: Callable[..., Any], loader: object) -> Any:
         return proceed(loader)
 
 
-def _check_flags(args: argparse.Namespace, needs: list[_Need]) -> None:
+def _check_flags(args: argparse.Namespace, needs: list[Need]) -> None:
     """Name them all at once: Megatron would fail on one at a time, deep inside and minutes in."""
-    remedies = [n.remedy for n in needs if getattr(args, n.argument, None) not in n.working]
-    if needs and set(getattr(args, "hybrid_layer_pattern", None) or "") - set("*+-E|/"):
+    remedies = [need.remedy for need in needs if not need.is_met(args)]
+    if needs and GPU_LAYERS.search(getattr(args, "hybrid_layer_pattern", None) or ""):
         remedies.append("pass a --hybrid-layer-pattern of attention, MLP and MoE layers: * + - E")
     if remedies:
         headline = "These settings need a GPU or Transformer Engine. Under megatron_on_cpu:"

@@ -1,27 +1,36 @@
 """What Megatron's local layers lack, on any device, when Transformer Engine is not installed."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
-from unittest.mock import patch
+from typing import Any
 
 import torch
 
 from pgcollection.compat.imports import when_imported
-from pgcollection.compat.intercept import intercept
+from pgcollection.compat.patches import Feature, replace_attribute
 
-if TYPE_CHECKING:
-    from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-    from megatron.core.transformer.dot_product_attention import DotProductAttention
-    from megatron.core.transformer.transformer_config import TransformerConfig
-
-_HYBRID_SPECS = "megatron.core.models.hybrid.hybrid_layer_specs"
+_FEATURE = Feature("megatron_on_cpu")
+_LAYERS, _HYBRID = "megatron.core.transformer", "megatron.core.models.hybrid"
+_NEW_NORM = _FEATURE.needs(
+    "megatron.core.ops.norm.torch_norm:WrappedTorchNorm.__new__",
+    f"{_LAYERS}.torch_norm:WrappedTorchNorm.__new__",
+)
+_NEW_ATTENTION = _FEATURE.needs(f"{_LAYERS}.dot_product_attention:DotProductAttention.__init__")
+_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+_GET_STATE = _FEATURE.needs(f"{_OPTIMIZER}.state_dict")
+_LOAD_STATE = _FEATURE.needs(f"{_OPTIMIZER}.load_state_dict")
+_ROUTER_GEMM = _FEATURE.needs(f"{_LAYERS}.moe.moe_utils:te_general_gemm", releases=">=0.21")
+_IS_INFERENCE_LINEAR = _FEATURE.needs(
+    f"{_LAYERS}.multi_token_prediction:is_inference_column_parallel_linear", releases=">=0.21"
+)
+_LATENT_HAS_TE = _FEATURE.needs(f"{_LAYERS}.multi_latent_attention:HAVE_TE")
+_QUANTIZED = _FEATURE.needs(f"{_LAYERS}.multi_latent_attention:QuantizedTensor", releases=">=0.21")
+_HYBRID_SPEC = _FEATURE.needs(f"{_HYBRID}.hybrid_layer_specs:hybrid_stack_spec", releases=">=0.18")
+_HYBRID_NORM = _FEATURE.needs(f"{_HYBRID}.hybrid_block:TENorm", releases=">=0.18,<0.21")
 
 
 @contextmanager
@@ -29,109 +38,111 @@ def transformer_engine_stand_ins() -> Iterator[None]:
     """Make Megatron's models train, save and resume without it."""
     with ExitStack() as stack:
         if find_spec("transformer_engine") is None:
-            _allow_sequence_parallel_norm(stack)
-            _define_router_gemm(stack)
-            _answer_inference_layer_check(stack)
-            _allow_latent_attention(stack)
-            _let_adam_resume(stack)
-            stack.enter_context(when_imported(_HYBRID_SPECS, lambda: _use_local_layers(stack)))
+            _settle_missing_imports(stack)
+            stack.enter_context(_NEW_NORM.intercept(_new_norm))
+            stack.enter_context(_NEW_ATTENTION.intercept(_new_attention))
+            stack.enter_context(_GET_STATE.intercept(_optimizer_state))
+            stack.enter_context(_LOAD_STATE.intercept(_load_optimizer_state))
+            specs = f"{_HYBRID}.hybrid_layer_specs"
+            stack.enter_context(when_imported(specs, lambda: _use_local_layers(stack)))
         yield
 
 
-def _allow_sequence_parallel_norm(stack: ExitStack) -> None:
+def _settle_missing_imports(stack: ExitStack) -> None:
+    """Where an import fails, Megatron leaves mocks and gaps that its own code then trips over."""
+    stack.enter_context(_LATENT_HAS_TE.replace(False))
+    if not _ROUTER_GEMM.exists():  # It is compared with None.
+        moe_utils = import_module(f"{_LAYERS}.moe.moe_utils")
+        stack.enter_context(replace_attribute(moe_utils, "te_general_gemm", None))
+    if _IS_INFERENCE_LINEAR.exists():  # This and the next ask `isinstance` about a mock.
+        stack.enter_context(_IS_INFERENCE_LINEAR.replace(lambda layer: False))
+    if _QUANTIZED.exists() and not isinstance(_QUANTIZED.get(), type):
+        stack.enter_context(_QUANTIZED.replace(()))
+
+
+def _new_norm(
+    proceed: Callable[..., Any], cls: type, config: Any, *args: Any, **kwargs: Any
+) -> Any:
     """The torch norm refuses sequence parallelism, yet needs only its gradients summed over TP."""
-    try:
-        wrapper = import_module("megatron.core.ops.norm.torch_norm").WrappedTorchNorm
-    except ModuleNotFoundError:  # Before 0.21.
-        wrapper = import_module("megatron.core.transformer.torch_norm").WrappedTorchNorm
-    build = wrapper.__new__
-
-    def build_marked(
-        cls: type, config: TransformerConfig, *args: object, **kwargs: object
-    ) -> object:
-        accepted = copy.copy(config)
-        accepted.sequence_parallel = False
-        norm = build(cls, accepted, *args, **kwargs)
-        for parameter in norm.parameters():
-            parameter.sequence_parallel = config.sequence_parallel
-        return norm
-
-    stack.enter_context(patch.object(wrapper, "__new__", staticmethod(build_marked)))
+    accepted = copy.copy(config)
+    accepted.sequence_parallel = False
+    norm = proceed(cls, accepted, *args, **kwargs)
+    for parameter in norm.parameters():
+        parameter.sequence_parallel = config.sequence_parallel
+    return norm
 
 
-def _define_router_gemm(stack: ExitStack) -> None:
-    """0.16 tests ``te_general_gemm is not None`` without having defined the name."""
-    moe_utils = import_module("megatron.core.transformer.moe.moe_utils")
-    if not hasattr(moe_utils, "te_general_gemm"):
-        stack.enter_context(patch.object(moe_utils, "te_general_gemm", None, create=True))
+def _new_attention(
+    proceed: Callable[..., None],
+    self: Any,
+    config: Any,
+    *args: object,
+    k_channels: int = 0,
+    v_channels: int = 0,
+    **kwargs: object,
+) -> None:
+    """The local attention knows neither context parallelism nor latent attention's widths."""
+    is_causal = getattr(kwargs.get("attn_mask_type"), "name", None) == "causal"
+    if config.context_parallel_size == 1 or not is_causal:
+        proceed(self, config, *args, **kwargs)
+    else:
+        whole = copy.copy(config)
+        whole.context_parallel_size = 1
+        proceed(self, whole, *args, **kwargs)
+        self.forward = _over_the_whole_sequence(self.forward, self.pg_collection.cp)
+    if v_channels:
+        self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
 
 
-def _answer_inference_layer_check(stack: ExitStack) -> None:
-    """From 0.20, MTP asks ``isinstance`` about inference layers whose classes are then mocks."""
-    mtp = import_module("megatron.core.transformer.multi_token_prediction")
-    if hasattr(mtp, "is_inference_column_parallel_linear"):
-        stack.enter_context(
-            patch.object(mtp, "is_inference_column_parallel_linear", lambda _: False)
-        )
+def _over_the_whole_sequence(forward: Callable[..., Any], cp: Any) -> Callable[..., Any]:
+    """Gather the sequence, attend causally, and keep this rank's part."""
+    from megatron.core.tensor_parallel import gather_from_sequence_parallel_region as gather
+
+    def attend(query: Any, key: Any, value: Any, attention_mask: Any, **kwargs: Any) -> Any:
+        # To balance causal work, rank r holds the r-th chunk from the front and that from the back.
+        chunks = torch.arange(len(query) * cp.size(), device=query.device).view(2 * cp.size(), -1)
+        positions = [torch.cat([chunks[rank], chunks[-1 - rank]]) for rank in range(cp.size())]
+        in_order = torch.cat(positions).argsort()
+        whole = [gather(part, group=cp)[in_order] for part in (query, key, value)]
+        return forward(*whole, None, **kwargs)[positions[cp.rank()]]
+
+    return attend
 
 
-def _allow_latent_attention(stack: ExitStack) -> None:
-    """Its values are narrower than its keys, which the local attention cannot be told."""
-    attention = import_module("megatron.core.transformer.dot_product_attention").DotProductAttention
-    initialize = attention.__init__
-
-    def with_channels(
-        self: DotProductAttention,
-        *args: object,
-        k_channels: int = 0,
-        v_channels: int = 0,
-        **kwargs: object,
-    ) -> None:
-        initialize(self, *args, **kwargs)
-        if v_channels:
-            self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
-
-    stack.enter_context(patch.object(attention, "__init__", with_channels))
-    latent = import_module("megatron.core.transformer.multi_latent_attention")
-    stack.enter_context(patch.object(latent, "HAVE_TE", False))  # 0.16 mistakes its mocks for it.
-    if not isinstance(getattr(latent, "QuantizedTensor", type), type):  # It asks `isinstance`.
-        stack.enter_context(patch.object(latent, "QuantizedTensor", ()))
-
-
-def _let_adam_resume(stack: ExitStack) -> None:
+def _has_torch_adam(optimizer: Any) -> bool:
     """The distributed optimizer mishandles the ``step`` that torch's Adam keeps in each state."""
-    module = import_module("megatron.core.optimizer.distrib_optimizer")
-    if getattr(module, "HAVE_APEX_OR_TE", True):
+    return isinstance(getattr(optimizer, "optimizer", None), torch.optim.Adam | torch.optim.AdamW)
+
+
+def _optimizer_state(proceed: Callable[..., object], self: Any) -> object:
+    """It asserts on a state that is still empty, as it is when a checkpoint is loaded."""
+    if not _has_torch_adam(self) or self.optimizer.state:
+        return proceed(self)
+    with replace_attribute(self.optimizer, "state", {None: {"step": torch.zeros(())}}):
+        return proceed(self)
+
+
+def _load_optimizer_state(
+    proceed: Callable[..., None], self: Any, *args: Any, **kwargs: Any
+) -> None:
+    """It gives all parameters one ``step``, which Adam would then advance once for each.
+
+    Before 0.21 it also overwrites that with zero, and copies into tensors that need gradients.
+    """
+    with torch.no_grad():
+        proceed(self, *args, **kwargs)
+    if not _has_torch_adam(self):
         return
-
-    def state_dict(proceed: Callable[..., object], self: DistributedOptimizer) -> object:
-        """It asserts on a state that is still empty, as it is when a checkpoint is loaded."""
-        if self.optimizer.state:
-            return proceed(self)
-        with patch.object(self.optimizer, "state", {None: {"step": torch.zeros(())}}):
-            return proceed(self)
-
-    def load_state_dict(
-        proceed: Callable[..., object], self: DistributedOptimizer, *args: object, **kwargs: object
-    ) -> None:
-        """It gives all parameters one tensor, which Adam would then advance once for each.
-
-        Before 0.21 it also overwrites that with zero, and copies into tensors that need gradients.
-        """
-        with torch.no_grad():
-            proceed(self, *args, **kwargs)
-        for group in self.optimizer.param_groups:
-            for parameter in group["params"] if "step" in group else ():
-                self.optimizer.state[parameter]["step"] = torch.tensor(float(group["step"]))
-
-    stack.enter_context(intercept(module.DistributedOptimizer.state_dict, state_dict))
-    stack.enter_context(intercept(module.DistributedOptimizer.load_state_dict, load_state_dict))
+    for group in self.optimizer.param_groups:
+        for parameter in group["params"] if "step" in group else ():
+            self.optimizer.state[parameter]["step"] = torch.tensor(float(group["step"]))
 
 
 def _use_local_layers(stack: ExitStack) -> None:
     """``HybridModel`` has no local spec. Its layers are the halves of a GPT layer, which has."""
-    layers = import_module(_HYBRID_SPECS).hybrid_stack_spec.submodules
-    local_spec = import_module("megatron.core.models.gpt.gpt_layer_specs").get_gpt_layer_local_spec
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec as local_spec
+
+    layers = _HYBRID_SPEC.get().submodules
     attention = ("input_layernorm", "self_attention", "self_attn_bda")
     mlp = ("pre_mlp_layernorm", "mlp", "mlp_bda")
     halves = {
@@ -144,16 +155,15 @@ def _use_local_layers(stack: ExitStack) -> None:
         if layer := getattr(layers, name, None):
             local = {part: getattr(gpt_layer.submodules, part) for part in parts}
             half = dataclasses.replace(layer.submodules, **local)
-            stack.enter_context(patch.object(layer, "submodules", half))
+            stack.enter_context(replace_attribute(layer, "submodules", half))
     norm = local_spec().submodules.input_layernorm
     linear = local_spec().submodules.self_attention.submodules.linear_qkv
     for mtp_layer in layers.mtp_block_spec.submodules.layer_specs:
         for part in vars(mtp_layer.submodules):
             if part.endswith(("norm", "_proj")):
                 local_part = norm if part.endswith("norm") else linear
-                stack.enter_context(patch.object(mtp_layer.submodules, part, local_part))
+                stack.enter_context(replace_attribute(mtp_layer.submodules, part, local_part))
     if hasattr(layers, "final_norm"):
-        stack.enter_context(patch.object(layers, "final_norm", norm))
-    else:  # Before 0.21 the stack names the class itself.
-        stack_module = import_module("megatron.core.models.hybrid.hybrid_block")
-        stack.enter_context(patch.object(stack_module, "TENorm", norm))
+        stack.enter_context(replace_attribute(layers, "final_norm", norm))
+    else:
+        stack.enter_context(_HYBRID_NORM.replace(norm))
