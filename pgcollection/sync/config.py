@@ -1,14 +1,30 @@
 """What a sync needs to know of a Hugging Face config, which is an object or its JSON as a dict."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from pgcollection.sync.comparison import rope
+from pgcollection.sync.comparison.table import CONFIG_KEYS
 from pgcollection.sync.errors import LayoutError
-from pgcollection.sync.layout.inventory import Architecture
 
 #: Appended to the name of an fp8 tensor, it names the tensor of its scales.
 SCALE_SUFFIX = "_scale_inv"
+
+# The modules with a matrix that engines keep in full precision, whatever the config lists.
+_NEVER_QUANTISED = re.compile(
+    r"embed|(^|\.)(lm_head|head|score|wte|wpe|gate|router|shared_expert_gate|moe_statics"
+    r"|eh_proj|input_proj)$"
+)
+# Engines compute these as one matrix, which is quantised whole or not at all.
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
 
 
 class BlockScaling(NamedTuple):
@@ -19,33 +35,49 @@ class BlockScaling(NamedTuple):
     power_of_two: bool = False
     left_out: tuple[str, ...] = ()  # modules that are not quantised
 
-    def leaves_out(self, name: str) -> bool:
-        """transformers reads each entry as a module's name, and as a regular expression."""
-        return any(
-            f".{module}." in f".{name}." or re.match(rf"(?:{module})(?:(?<=\.)|\.)", name)
-            for module in self.left_out
-        )
+    def quantises(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether vLLM expects this tensor in fp8. Its ignore list holds whole names only."""
+        module = module_of(name, shape)
+        if module is None or _NEVER_QUANTISED.search(module):
+            return False
+        if module.endswith(".experts"):  # naming any part of any expert leaves out all of them
+            return not any(module in entry for entry in self.left_out)
+        parent, _, own = module.rpartition(".")
+        fused = next((name for name, parts in _FUSED.items() if own in (name, *parts)), own)
+        if f"{parent}.{fused}" in self.left_out:
+            return False
+        parts = [f"{parent}.{part}" for part in _FUSED.get(fused, ())]
+        listed = [part for part in parts if part in self.left_out]
+        # Latent attention may have no q_a_proj, and then nothing is fused.
+        if listed and listed != parts and listed != [f"{parent}.kv_a_proj_with_mqa"]:
+            raise LayoutError(
+                f"the config's quantization_config leaves out {listed[0]}, but not all of "
+                f"{', '.join(_FUSED[fused])}, which engines fuse. List all of them or none"
+            )
+        return module not in self.left_out and not (own == fused and listed)
 
     def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         *stack, rows, columns = shape
         return *stack, -(-rows // self.rows), -(-columns // self.columns)
 
 
+def module_of(name: str, shape: tuple[int, ...]) -> str | None:
+    """The engine's module that holds a matrix, or else None. A layer's experts are one."""
+    layer, experts, _ = name.partition(".experts.")
+    if experts and len(shape) > 1 and not name.endswith("bias"):
+        return f"{layer}.experts"
+    return name.removesuffix(".weight") if len(shape) == 2 and name.endswith(".weight") else None
+
+
 class HuggingFaceConfig(NamedTuple):
     """A field is None where the config does not say."""
 
     model_type: str | None = None
+    text_model_type: str | None = None  # that of a multimodal model's language model
     vocab_size: int | None = None
-    hidden_size: int | None = None
-    num_attention_heads: int | None = None
-    num_key_value_heads: int | None = None
-    head_dim: int | None = None
-    intermediate_size: int | None = None
-    moe_intermediate_size: int | None = None
-    num_hidden_layers: int | None = None
-    num_experts: int | None = None
     tie_word_embeddings: bool | None = None
     fp8: BlockScaling | None = None
+    stated: str = ""  # see `stated_settings`
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "HuggingFaceConfig":
@@ -55,46 +87,18 @@ class HuggingFaceConfig(NamedTuple):
             return config._replace(fp8=BlockScaling(rows, columns, power_of_two, tuple(left_out)))
         return config
 
-    def differences(self, model: Architecture, *, for_callable: bool) -> Iterator[str]:
-        """Where the Megatron model is another model. Its shapes alone may well fit.
-
-        A callable has no tensors whose number and shapes could be checked, so the config stands in.
-        """
-        sizes = {"hidden_size": model.hidden, "num_attention_heads": model.heads}
-        if not model.kv_rank:
-            sizes["num_key_value_heads"] = model.kv_heads
-        if for_callable:
-            sizes["num_hidden_layers"] = model.blocks
-            if not model.kv_rank:
-                sizes["head_dim"] = model.head_dim
-            if model.experts:
-                sizes |= {"num_experts": model.experts, "moe_intermediate_size": model.expert_ffn}
-            else:
-                sizes["intermediate_size"] = model.ffn
-        for name, size in sizes.items():
-            if (stated := getattr(self, name)) not in (None, size):
-                yield f"{name}: the config says {stated}, but the Megatron model has {size}"
-
 
 def read_config(config: object) -> HuggingFaceConfig:
     """Raises LayoutError for a quantisation that cannot be produced."""
-    text = _get(config, "text_config") or config  # the language model of a multimodal one
-    model_type, tied = _get(config, "model_type"), _get(config, "tie_word_embeddings")
+    fields = fields_of(config)
+    text = fields_of(fields.get("text_config"))
     return HuggingFaceConfig(
-        model_type if isinstance(model_type, str) and model_type else None,
-        _size(text, "vocab_size"),
-        _size(text, "hidden_size"),
-        _size(text, "num_attention_heads"),
-        _size(text, "num_key_value_heads"),
-        _size(text, "head_dim"),
-        _size(text, "intermediate_size"),
-        _size(text, "moe_intermediate_size"),
-        _size(text, "num_hidden_layers"),
-        _size(text, "num_experts")
-        or _size(text, "num_local_experts")
-        or _size(text, "n_routed_experts"),
-        tied if isinstance(tied, bool) else None,
-        _block_scaling(_get(config, "quantization_config")),
+        _typed(fields, "model_type", str) or None,
+        _typed(text, "model_type", str) or None,
+        _typed(text or fields, "vocab_size", int),
+        _typed(fields, "tie_word_embeddings", bool),
+        _block_scaling(fields_of(fields.get("quantization_config")), text or fields),
+        stated_settings(fields),
     )
 
 
@@ -109,43 +113,51 @@ def read_given_config(config: object) -> HuggingFaceConfig:
     return found
 
 
-def _block_scaling(quantization: object) -> BlockScaling | None:
+def stated_settings(config: object) -> str:
+    """The language model's keys that bear on its output, as JSON. Empty without a model type."""
+    fields = fields_of(config)
+    if not _typed(fields, "model_type", str):
+        return ""
+    text = rope.flattened(fields_of(fields.get("text_config")) or fields)
+    stated = {key: value for key, value in text.items() if key in CONFIG_KEYS}
+    stated["model_type"] = text.get("model_type") or fields["model_type"]
+    return json.dumps(stated | {"is_whole": is_whole(fields)}, sort_keys=True, default=repr)
+
+
+def is_whole(fields: Mapping[str, Any]) -> bool:
+    """A key that transformers did not write has its default. One that a user left out is open."""
+    return "transformers_version" in fields or "architectures" in fields
+
+
+def fields_of(config: object) -> dict[str, Any]:
+    if hasattr(config, "to_dict"):
+        return dict(config.to_dict())
+    return dict(config if isinstance(config, Mapping) else getattr(config, "__dict__", {}))
+
+
+def _block_scaling(quantization: dict[str, Any], text: dict[str, Any]) -> BlockScaling | None:
     if not quantization:
         return None
-    method, block = _get(quantization, "quant_method"), _get(quantization, "weight_block_size")
-    is_dynamic = _get(quantization, "activation_scheme") in (None, "dynamic")
-    if (
-        method != "fp8"
-        or not block
-        or not is_dynamic
-        or _get(quantization, "fmt") not in (None, "e4m3")
-    ):
+    method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
+    supported = {
+        "activation_scheme": "dynamic",
+        "fmt": "e4m3",
+        "expert_dtype": "fp8",
+        "store_dtype": "fp8",
+    }
+    options = {"expert_dtype": text.get("expert_dtype")} | quantization
+    others = [key for key, value in supported.items() if options.get(key) not in (None, value)]
+    if method != "fp8" or not block or others:
+        because = "".join(f", as its {key} is {options[key]!r}" for key in others)
         raise LayoutError(
             f"the config's quantization_config ({getattr(method, 'value', method)}) is not "
-            "supported. Only fp8 (e4m3) with a weight_block_size and dynamic activations is. For "
-            "a target that takes plain weights, pass a config without quantization_config"
+            f"supported{because}. Only fp8 (e4m3) with a weight_block_size and dynamic activations "
+            "is. For a target that takes plain weights, pass a config without quantization_config"
         )
-    left_out = [
-        module
-        for key in ("modules_to_not_convert", "ignored_layers")
-        for module in _get(quantization, key) or ()
-    ]
-    for module in left_out:
-        try:
-            re.compile(module)
-        except re.error as error:
-            raise LayoutError(
-                f"the config's quantization_config leaves out {module!r}, which is neither a "
-                f"module's name nor a regular expression: {error}"
-            ) from error
+    left_out = options.get("ignored_layers") or options.get("modules_to_not_convert") or ()
     rows, columns = block
-    return BlockScaling(rows, columns, _get(quantization, "scale_fmt") == "ue8m0", tuple(left_out))
+    return BlockScaling(rows, columns, options.get("scale_fmt") == "ue8m0", tuple(left_out))
 
 
-def _size(config: object, name: str) -> int | None:
-    value = _get(config, name)
-    return value if type(value) is int else None
-
-
-def _get(config: object, name: str) -> Any:
-    return config.get(name) if isinstance(config, Mapping) else getattr(config, name, None)
+def _typed(fields: Mapping[str, Any], key: str, kind: type) -> Any:
+    return fields[key] if type(fields.get(key)) is kind else None

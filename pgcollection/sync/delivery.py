@@ -13,6 +13,8 @@ from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.models import Loader, NamedTensors
 
+_MOST_NAMES = 8
+
 
 class Delivery:
     """One run's. If the callable fails, the error is kept and the rank goes on receiving."""
@@ -35,8 +37,7 @@ class Delivery:
             self._quantise_in_place(received)
         elif received and self.error is None:
             try:
-                named = self._named(received)
-                self._loaded_any |= not _reports_nothing(self._loader(named), len(received))
+                self._loaded_any |= not _reports_nothing(self._loader(self._named(received)))
             except Exception as error:
                 self.error = error
 
@@ -78,7 +79,7 @@ def delivered_as(info: TensorInfo) -> Iterator[tuple[str, tuple[torch.Size, torc
         yield info.name, (torch.Size(info.shape), torch_dtype(info.dtype))
 
 
-def _reports_nothing(result: object, count: int) -> bool:
+def _reports_nothing(result: object) -> bool:
     """Engines return the names that they loaded, and ``load_state_dict`` those that it did not."""
     is_lazy = inspect.isgenerator(result) or inspect.isasyncgen(result)
     if is_lazy or inspect.isawaitable(result) or (isinstance(result, Future) and not result.done()):
@@ -89,7 +90,13 @@ def _reports_nothing(result: object, count: int) -> bool:
             "were not loaded when it returned. Wait for the result inside the callable"
         )
     if isinstance(result, Future):
-        return _reports_nothing(result.result(), count)
+        return _reports_nothing(result.result())
     if isinstance(result, set | frozenset | list):
         return not result
-    return len(getattr(result, "unexpected_keys", ())) >= count
+    if unexpected := list(getattr(result, "unexpected_keys", ())):
+        examples = ", ".join(unexpected[:_MOST_NAMES])
+        raise ValueError(
+            f"it reported {len(unexpected)} unexpected keys, such as {examples}. "
+            "Pass the model itself as the target, or leave them out with skip="
+        )
+    return False

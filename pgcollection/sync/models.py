@@ -14,7 +14,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from pgcollection.compat.megatron.parameters import hides_parameter_gather, wrappers
-from pgcollection.sync.config import SCALE_SUFFIX
+from pgcollection.sync.comparison.megatron import read_settings
+from pgcollection.sync.config import SCALE_SUFFIX, stated_settings
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.family import plain_name
 from pgcollection.sync.layout import modules
@@ -64,7 +65,9 @@ def read_model(role: str, model: object, groups: object, skip: Sequence[str]) ->
     if isinstance(model, nn.Module):
         named = list(modules.saved_tensors(core(model)))
         config = getattr(core(model), "config", None)
-        return _hugging_face(named, groups, skip)._replace(config=config)
+        found = _hugging_face(named, groups, skip)
+        inventory = found.inventory._replace(settings=stated_settings(config))
+        return found._replace(inventory=inventory, config=config)
     if isinstance(model, Mapping):
         for name, tensor in model.items():
             if not (isinstance(name, str) and isinstance(tensor, torch.Tensor)):
@@ -77,7 +80,8 @@ def read_model(role: str, model: object, groups: object, skip: Sequence[str]) ->
         )
     if callable(model):
         config = getattr(getattr(model, "__self__", None), "config", None)
-        return LocalModel(Inventory("callable"), loader=model, config=config)
+        inventory = Inventory("callable", settings=stated_settings(config))
+        return LocalModel(inventory, loader=model, config=config)
     raise LayoutError(
         "target must be a Megatron or transformers model, a mapping of names to tensors, or a "
         f"callable, not {type(model).__name__}"
@@ -169,8 +173,9 @@ def _megatron(
                 TensorInfo(name, shape, dtype, *modules.partition(tensor), obstacle=obstacle)
             )
             tensors.append(tensor)
+    settings = read_settings([model for _, model in found])
     inventory = Inventory(
-        "megatron", tuple(infos), tp, pp, ep, expt_tp, _architecture(first), prefix
+        "megatron", tuple(infos), tp, pp, ep, expt_tp, _architecture(first), prefix, settings
     )
     return LocalModel(inventory, tensors)
 

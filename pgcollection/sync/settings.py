@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pgcollection import __version__
 from pgcollection.grid.ranges import name_ranks
+from pgcollection.sync.comparison.table import named_by, problems_of
 from pgcollection.sync.family import Family
 from pgcollection.sync.planning.plan import BACKENDS
 
@@ -22,6 +23,7 @@ class SyncSettings(NamedTuple):
     vocab_size: int | None = None
     family: Family | None = None
     timeout: timedelta = TIMEOUT  # this one may differ from rank to rank
+    allow_different: str | Sequence[str] = ()
 
     def problems(self) -> Iterator[str]:
         if self.backend not in BACKENDS:
@@ -41,10 +43,12 @@ class SyncSettings(NamedTuple):
             yield f"family must be a Family, not {type(self.family).__name__}"
         if usable_timeout(self.timeout) is not self.timeout:
             yield f"timeout must be a positive datetime.timedelta, not {self.timeout!r}"
+        yield from problems_of(self.allow_different)
 
     def shared(self) -> dict[str, str]:
         """What the ranks compare. Separate jobs may even have different releases installed."""
         texts = {name: repr(value) for name, value in self._asdict().items() if name != "timeout"}
+        texts["allow_different"] = repr(sorted(named_by(self.allow_different)))
         return texts | {"pgcollection's version": __version__}
 
 

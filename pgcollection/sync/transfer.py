@@ -18,11 +18,12 @@ from pgcollection.sync.backends.cuda_ipc import CudaIpc, Location, find_readers
 from pgcollection.sync.backends.m2n import connect_m2n
 from pgcollection.sync.backends.m2n_binding import M2NBinding
 from pgcollection.sync.backends.tensor_memory import gpu_identity
+from pgcollection.sync.comparison.differences import same_model
 from pgcollection.sync.delivery import Delivery
 from pgcollection.sync.errors import LayoutError, SyncError, listing
 from pgcollection.sync.executor import PlanExecutor
 from pgcollection.sync.planning.plan import TransferPlan, plan_transfer
-from pgcollection.sync.planning.routes import is_plainly_llama_or_qwen, route_weights
+from pgcollection.sync.planning.routes import route_weights
 from pgcollection.sync.settings import SyncSettings, usable_timeout
 from pgcollection.sync.watch import WatchedModel, check_separate
 
@@ -166,7 +167,8 @@ class Transfer:
         locations = {peer: Location(*fields) for peer, fields in gathered}
         key = peers.decide(None, lambda _: f"pgcollection/sync/{uuid.uuid4().hex}")
 
-        routing = route_weights(*job, settings.family, settings.vocab_size)
+        with same_model(*job, settings.family, settings.allow_different):
+            routing = route_weights(*job, settings.family, settings.vocab_size)
         readers = {} if self._ipc_obstacle else find_readers(locations, job.targets)
         on_gpus = all(location.uses_nccl for location in locations.values())
         plan = plan_transfer(
@@ -177,9 +179,6 @@ class Transfer:
 
         self.plan, self.config = plan.for_rank(rank), job.config
         self.target_layout = routing.targets.get(rank)
-        self.guesses_names = routing.checkpoint is not None and not (
-            job.config.model_type or settings.family or is_plainly_llama_or_qwen(routing)
-        )
         lenders = [lender for lender, ranks in readers.items() if rank in ranks]
         self._source_layouts = {n: routing.sources[n] for n in (rank, *lenders) if n in job.sources}
         store = dist.PrefixStore(key, self._store)
@@ -236,7 +235,7 @@ class Transfer:
                 self._delivery.deliver(received)
             del received
             yield True
-        self._target.refresh_caches()
+        self._target.make_stay(target)
         self.deadline.wait_for_stream(self._gpu() or _CPU)
 
     def _current_executor(self) -> PlanExecutor:

@@ -4,7 +4,7 @@ Trainers and engines replace, offload and free their tensors between runs. Readi
 thousands of tensors takes longer than copying it, so a run only compares a fingerprint.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -16,9 +16,10 @@ from torch.distributed.tensor import DTensor
 
 from pgcollection.compat.megatron.parameters import finish_parameter_gather
 from pgcollection.sync.errors import LayoutError
-from pgcollection.sync.layout.modules import cache_refreshers, registries
+from pgcollection.sync.layout.modules import registries
 from pgcollection.sync.layout.regions import Geometry
 from pgcollection.sync.models import LocalModel, chunks_of, local_part, read_model
+from pgcollection.sync.written import caching_modules, make_stay
 
 
 class WatchedModel:
@@ -34,7 +35,7 @@ class WatchedModel:
         self.reads = 0
         self.in_inference_mode = False  # engines often make their tensors in it
         self._sharded_modules: list[FSDPModule] = []
-        self._refreshers: list[Callable[[], object]] = []
+        self._caching_modules: list[nn.Module] = []
         self._fingerprint: _ModelSnapshot | None = None
 
     def tensors(self, *, need_memory: bool = True) -> list[torch.Tensor]:
@@ -49,9 +50,10 @@ class WatchedModel:
         for chunk in chunks_of(self._given):
             finish_parameter_gather(chunk)
 
-    def refresh_caches(self) -> None:
-        for refresh in self._refreshers:
-            refresh()
+    def make_stay(self, written: Sequence[torch.Tensor]) -> None:
+        """Call it once the tensors of a target have been written."""
+        if self.model and self.model.inventory.kind == "megatron":
+            make_stay(self._caching_modules, written)
 
     def _read(self, need_memory: bool) -> list[torch.Tensor]:
         self.reads += self._given is not None
@@ -77,7 +79,7 @@ class WatchedModel:
                 )
             return []
         self.in_inference_mode = any(tensor.is_inference() for tensor in tensors)
-        self._refreshers = cache_refreshers(modules) if model.inventory.architecture else []
+        self._caching_modules = caching_modules(modules)
         self._fingerprint = _ModelSnapshot(self._given, modules, model.tensors)
         return tensors
 

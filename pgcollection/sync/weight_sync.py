@@ -72,6 +72,7 @@ class WeightSync:
         skip: Shell patterns for the names of tensors to leave out, of the source or the target.
         config: The target's transformers config, or its ``config.json`` as a dict. It chooses the
             family and the quantisation. One rank is enough; the default is the target's own.
+        allow_different: Config keys, such as ``"rope_theta"``, in which the target may differ.
         store: A store that processes of different jobs share. They need no default process group.
         rank: This process's number among those that share ``store``.
         world_size: The number of those processes.
@@ -118,6 +119,7 @@ class WeightSync:
         family: Family | None = None,
         skip: str | Sequence[str] = (),
         config: object = None,
+        allow_different: str | Sequence[str] = (),
         store: dist.Store | None = None,
         rank: int | None = None,
         world_size: int | None = None,
@@ -138,7 +140,9 @@ class WeightSync:
             store,
             WatchedModel("source", source, source_groups, skip),
             WatchedModel("target", target, target_groups, skip),
-            SyncSettings(backend, fallback, bucket_bytes, vocab_size, family, timeout),
+            SyncSettings(
+                backend, fallback, bucket_bytes, vocab_size, family, timeout, allow_different
+            ),
             config,
             nccl,
         )
@@ -173,13 +177,6 @@ class WeightSync:
         if self._transfer.plan.fallback_reasons:
             text = fallback_text(self._transfer.plan, "fall back from nccl-m2n to another backend")
             warnings.warn(text, RuntimeWarning, stacklevel=3)
-        if self._transfer.guesses_names:
-            warnings.warn(
-                "The source is not plainly a Llama or a Qwen, yet the callable will get their "
-                "names, which an engine for another family may ignore. Pass the model's config=.",
-                RuntimeWarning,
-                stacklevel=3,
-            )
 
 
 def _peers_across_jobs(

@@ -24,7 +24,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pgcollection import build_process_group_collection, use_process_groups
-from pgcollection.sync import WeightSync
+from pgcollection.sync import Family, WeightSync
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tiny_gpt import _seed
 
@@ -239,6 +239,8 @@ def sync_once(source, target, target_groups=None, **options):
 def checkpoint_of(source, **options):
     """On every rank, the whole weights under their Hugging Face names."""
     whole = {}
+    if "config" not in options:
+        options.setdefault("family", Family())
     sync_once(source, whole.update, **options)
     return whole
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgcollection.sync import SyncError, WeightSync
+from pgcollection.sync import Family, SyncError, WeightSync
 from pgcollection.sync.backends import tensor_memory
 from pgcollection.sync.backends.cuda_ipc import Location
 from pgcollection.sync.transfer import Transfer
@@ -86,7 +86,7 @@ def test_an_engine_dies_and_a_new_sync_reaches_its_replacement(when, tmp_path):
             if runs:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        sync = join(tmp_path, target=load, bucket_bytes=8192)
+        sync = join(tmp_path, target=load, config={"model_type": "llama"}, bucket_bytes=8192)
         runs.append(sync.run())
         (tmp_path / "synced").touch()
         if when == "in a run":
@@ -95,7 +95,7 @@ def test_an_engine_dies_and_a_new_sync_reaches_its_replacement(when, tmp_path):
     def second_engine():  # it starts while the trainer still runs the old sync
         wait_for(tmp_path / "synced")
         weights = {}
-        join(tmp_path, target=weights.update).run()
+        join(tmp_path, target=weights.update, config={"model_type": "llama"}).run()
         torch.save(weights, tmp_path / "weights.pt")
 
     def train():
@@ -181,7 +181,9 @@ def test_targets_read_the_sources_on_their_gpu_and_keep_only_memory_that_stays(g
     source, got = Grid(range(2), tp=2).with_gpt(), {}
     with shared_folder() as folder, as_if_on_gpus(gpus) as opened:
         move_to_files(source, folder)
-        sync = make_sync(source, None if source.here else got.update, bucket_bytes=30_000)
+        sync = make_sync(
+            source, None if source.here else got.update, family=Family(), bucket_bytes=30_000
+        )
         mapped, kept = [], []
         for step in range(5):
             if step == 3 and dist.get_rank() == 1:  # as when it is offloaded and loaded again

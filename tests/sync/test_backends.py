@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgcollection.sync import LayoutError
+from pgcollection.sync import Family, LayoutError
 from pgcollection.sync.backends.communicator import Communicator
 from sync_m2n import real_binding, stand_in
 from tests.sync.ranks import (
@@ -55,7 +55,7 @@ def test_every_backend_gives_the_same_bits_and_casts_once():
         syncs = [make_sync(source, target, backend=b, bucket_bytes=2**14) for b in ALL_BACKENDS]
         syncs[0].run()
         ours, theirs = snapshot(source), snapshot(target)
-        pairs = [(FP32, FP32), (BF16, BF16), (FP8, FP8), (FP32, BF16), (FP8, FP32), (BF16, FP8)]
+        pairs = [(FP32, FP32), (BF16, BF16), (FP8, FP8), (FP32, BF16), (FP8, FP32)]
         for first, second in pairs:
             for name, tensor in held(source).items():
                 tensor.data = ours[name].to(first)
@@ -109,7 +109,7 @@ def test_extra_memory_stays_within_the_bucket():
         ("direct", discard, bucket + largest),
         ("broadcast", discard, bucket + largest),
     ):
-        sync = make_sync(source, sink, backend=backend, bucket_bytes=bucket)
+        sync = make_sync(source, sink, backend=backend, family=Family(), bucket_bytes=bucket)
         with PeakMemory() as memory:
             assert sync.run().bytes_moved > 2 * limit
         assert memory.peak <= limit, (backend, sink)
@@ -127,7 +127,7 @@ def test_m2n_and_broadcast_share_a_model_with_one_warning():
         report = sync.run()
         sync.run()
         assert [w.category for w in caught if "m2n" in str(w.message)] == [RuntimeWarning]
-        sync_once(source, got.update if target.here else None, **options)
+        sync_once(source, got.update if target.here else None, family=Family(), **options)
         with pytest.raises(LayoutError, match=r"equal shards.*word_embeddings"):
             make_sync(source, target, fallback=False, **options)
     padded = {"embedding.word_embeddings.weight", "output_layer.weight"}

@@ -163,7 +163,7 @@ def test_a_config_whose_shapes_the_checkpoint_would_not_have_is_refused():
     for source, config, size in (
         (dense, LLAMA, "intermediate_size"),
         (dense, LLAMA, "head_dim"),
-        (mixture, MIXTRAL, "moe_intermediate_size"),
+        (mixture, MIXTRAL, "intermediate_size"),
     ):
         with pytest.raises(LayoutError, match=f"{size}: the config says 64"):
             export_weights(source.model, source.groups, config=config | {size: 64})

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from megatron.core.transformer.module import Float16Module
 
-from pgcollection.sync import LayoutError, SyncError, WeightSync
+from pgcollection.sync import Family, LayoutError, SyncError, WeightSync
 from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.planning.routes import route_weights
 from pgcollection.testing import megatron_on_cpu
@@ -153,7 +153,7 @@ def test_a_failing_callable_is_raised_on_every_rank_and_the_next_run_works():
             raise MemoryError("no room")
         engine.weights.update(pairs)
 
-    sync = make_sync(source, load, bucket_bytes=20_000)
+    sync = make_sync(source, load, family=Family(), bucket_bytes=20_000)
     with pytest.raises(SyncError, match=r"(?s)partly written.*no room.*rank 1"):
         sync.run()
     engine.full = False

@@ -1,6 +1,5 @@
 """Every built-in family gives Megatron's logits in transformers, and what has none is refused."""
 
-import warnings
 from functools import partial
 from importlib.util import find_spec
 
@@ -123,7 +122,7 @@ MEGATRON_GATED = {"attention_output_gate": True, "qk_layernorm": True, "adapt": 
 # Each model type with its config's options, a grid, and the options of the same model in Megatron.
 CASES = [
     ("llama", {}, {"tp": 4}, {}),
-    ("mistral", {}, {"pp": 2}, {}),
+    ("mistral", {"sliding_window": None}, {"pp": 2}, {}),
     (
         "qwen2",
         {"tie_word_embeddings": True},
@@ -267,34 +266,10 @@ def test_every_expert_of_an_mtp_layer_is_exported_and_imported():
     assert_same_bits(checkpoint_of(other, config=tiny_config("deepseek_v3", **DEEPSEEK)), exported)
 
 
-@on_ranks
-def test_without_a_config_a_callable_gets_qwens_names_and_one_warning_if_in_doubt():
-    def warnings_of(source, **options):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            names = checkpoint_of(source, **options).keys()
-        return names, [str(w.message) for w in caught if "config=" in str(w.message)]
-
-    grid = Grid(ep=2)
-    qwen2_moe = EXPERTS | SHARED | {"moe_shared_expert_gate": True}
-    for plain in ({}, {"add_qkv_bias": True}, qwen2_moe, EXPERTS | {"qk_layernorm": True}):
-        grid.sizes["expert_model_parallel_size"] = 2 if "num_moe_experts" in plain else 1
-        assert not warnings_of(grid.with_gpt(**plain))[1]
-    for glm_or_mixtral in (SIGMOID_EXPERTS | {"qk_layernorm": True}, EXPERTS):
-        names, caught = warnings_of(grid.with_gpt(**glm_or_mixtral))
-        assert "model.layers.1.mlp.experts.3.up_proj.weight" in names
-        assert len(caught) == 1
-    names, caught = warnings_of(grid, config={"model_type": "mixtral"})
-    assert "model.layers.1.block_sparse_moe.experts.3.w3.weight" in names
-    assert not caught
-
-
 @needs_hybrid
 @on_ranks
 def test_a_hybrid_model_needs_a_config_and_layers_that_pair_up():
     source = Grid(tp=2).with_gpt(hybrid="*-*-", num_layers=4)
-    with pytest.warns(RuntimeWarning, match="config="):
-        assert "model.layers.3.mlp.up_proj.weight" in checkpoint_of(source)
     assert "model.layers.1.mlp.up_proj.weight" in checkpoint_of(source, config=tiny_config("llama"))
     with pytest.raises(LayoutError, match=r"layers\.2\.mlp.*no Hugging Face name"):
         checkpoint_of(source.with_gpt(hybrid="*--*", num_layers=4), config=tiny_config("llama"))

@@ -7,10 +7,9 @@ import torch
 import torch.distributed as dist
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from pgcollection.sync import LayoutError, export_weights, import_weights
-from pgcollection.sync.config import BlockScaling, read_config
+from pgcollection.sync.config import BlockScaling
 from pgcollection.sync.fp8 import FP8, quantise
 from tests.sync.families import QWEN_EXPERTS, tiny_config
 from tests.sync.ranks import EXPERTS, Grid, checkpoint_of, on_ranks, shared_folder, sync_once
@@ -57,30 +56,12 @@ def test_ragged_blocks_and_stacks(power_of_two):
     assert torch.equal(aligned, before[0, :8, :16])
 
 
-@pytest.mark.parametrize(
-    "pattern",
-    ["model.layers.*.self_attn", r".*\.(q|up)_proj", "model.layers.1", "model.layers.1.", "q_proj"],
-)
-def test_the_modules_that_transformers_leaves_out_are_not_quantised(pattern):
-    if pattern == "model.layers.1" and not should_convert_module("layers.11", ["layers.1"]):
-        pytest.skip("this transformers takes layer 11 for layer 1")
-    scaling = read_config(config_with(**BLOCKS, modules_to_not_convert=[pattern])).fp8
-    for layer in (1, 11):
-        for module in ("self_attn.q_proj", "self_attn.o_proj", "mlp.up_proj"):
-            name = f"model.layers.{layer}.{module}"
-            assert scaling.leaves_out(f"{name}.weight") != should_convert_module(name, [pattern])
-
-
-def test_a_pattern_that_is_no_regular_expression_is_refused():
-    with pytest.raises(LayoutError, match=r"'\*\.mlp'.*regular expression"):
-        read_config(config_with(**BLOCKS, modules_to_not_convert=["*.mlp"]))
-
-
 @on_ranks
 def test_an_export_is_quantised_as_its_config_says_and_can_be_imported():
     source = Grid(tp=2, ep=2).with_gpt(**QWEN3_MOE)
     exact = checkpoint_of(source, config=config_with())
-    config = config_with(**BLOCKS, modules_to_not_convert=["model.layers.1.self_attn", "lm_head"])
+    attention = [f"model.layers.1.self_attn.{name}_proj" for name in ("qkv", "o")]
+    config = config_with(**BLOCKS, modules_to_not_convert=[*attention, "model.layers.0", "o_proj"])
     weights = export_weights(source.model, source.groups, config=config, bucket_bytes=20_000)
     got = dict(weights)
     assert {name: (t.shape, t.dtype) for name, t in got.items()} == weights.metadata

@@ -180,7 +180,7 @@ def test_a_callable_is_not_given_half_a_model(grid, message):
     """It has no tensors of its own to show what is missing."""
     source = inventories(megatron(checkpoint(MOE), MOE, **grid)[:1])
     with pytest.raises(LayoutError, match=message):
-        route_weights(source, {2: Inventory("callable")})
+        route_weights(source, {2: Inventory("callable")}, family=Family())
 
 
 def test_weights_of_two_dtypes_are_not_stacked_for_a_callable():
@@ -227,7 +227,9 @@ def test_equal_shapes_with_other_meanings_are_refused(option):
         with pytest.raises(LayoutError, match="only the target has it"):
             match(megatron(full, other), target)
     with pytest.raises(LayoutError, match="no Hugging Face name"):
-        route_weights(inventories(megatron(full, other)), {1: Inventory("callable")})
+        route_weights(
+            inventories(megatron(full, other)), {1: Inventory("callable")}, family=Family()
+        )
 
 
 def test_a_dtensor_of_another_shape_is_refused():

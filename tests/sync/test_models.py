@@ -215,7 +215,7 @@ def test_a_pending_parameter_gather_is_finished_and_training_is_undisturbed():
         overlapped = Trainer(grid.groups, overlap=True, **options)
         synced = {}
         grid.model = overlapped.model
-        sync = make_sync(grid, synced.update)
+        sync = make_sync(grid, synced.update, family=Family())
         for _ in range(3):
             assert overlapped.step() == pytest.approx(plain.step(), rel=1e-4)
             stale = [parameter.clone() for parameter in overlapped.model[0].parameters()]
@@ -228,6 +228,7 @@ def test_a_pending_parameter_gather_is_finished_and_training_is_undisturbed():
             source=overlapped.model[0].module,
             source_groups=grid.groups,
             target=synced.update,
+            family=Family(),
             target_groups=None,
         )
 

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pgcollection.sync import Family
 from pgcollection.sync.layout.boxes import cut, volume
 from pgcollection.sync.layout.inventory import DType, Inventory
 from pgcollection.sync.layout.regions import copies_between
@@ -150,7 +151,7 @@ def test_the_narrower_dtype_travels(dtype, ratio):
 def test_a_callable_is_given_each_checkpoint_tensor_once(backend):
     full = checkpoint(model := MOE._replace(tied=True))
     source = inventories(megatron(full, model, tp=2, pp=2, ep=2))
-    routing = route_weights(source, dict.fromkeys((4, 5), Inventory("callable")))
+    routing = route_weights(source, dict.fromkeys((4, 5), Inventory("callable")), family=Family())
     plan = plan_transfer(routing, backend, 1024)
     buckets = [routing.checkpoint.bucket(stage.weights).values() for stage in plan.stages]
     assert sorted(info.name for bucket in buckets for info in bucket) == sorted(full)
@@ -185,7 +186,7 @@ def test_m2n_takes_what_it_can_and_says_why_not_the_rest():
 )
 def test_what_rules_m2n_out(first, dtype, reason):
     grid = megatron(checkpoint(DENSE, vocabulary=200), DENSE)
-    matched = route_weights(inventories(grid), inventories(grid, first, dtype))
+    matched = route_weights(inventories(grid, 0, dtype), inventories(grid, first, dtype))
     assert (
         reason in plan_transfer(matched, "nccl-m2n", 1024).fallback_reasons["output_layer.weight"]
     )

@@ -102,15 +102,15 @@ def test_a_loader_that_has_not_loaded_is_an_error():
         (lambda pairs: Future(), "Future, which is awaitable"),
         (lambda pairs: (pair for pair in pairs), "generator, which is awaitable or lazy"),
         (lambda pairs: set(), "having loaded none.*config="),
-        (lambda pairs: model.load_state_dict(renamed(pairs), strict=False), "having loaded none"),
+        (lambda pairs: model.load_state_dict(renamed(pairs), strict=False), "unexpected keys"),
     ):
         with pytest.raises(SyncError, match=f"{message}.*rank 2"):
-            sync_once(source, loader if dist.get_rank() == 2 else None)
+            sync_once(source, loader if dist.get_rank() == 2 else None, family=Family())
 
     def load_one_stage(pairs):  # as a pipeline stage of an engine does
         return {name for name, _ in pairs if ".layers.1." in name}
 
-    sync_once(source, load_one_stage, bucket_bytes=20_000)
+    sync_once(source, load_one_stage, bucket_bytes=20_000, family=Family())
 
 
 @on_ranks
@@ -170,5 +170,5 @@ def test_the_config_of_a_callables_owner_chooses_the_vocabulary_without_a_model_
             self.update(pairs)
 
     engine = Engine()
-    sync_once(Grid(tp=2).with_gpt(), engine.load)
+    sync_once(Grid(tp=2).with_gpt(), engine.load, family=Family())
     assert engine["lm_head.weight"].shape == (80, 32)

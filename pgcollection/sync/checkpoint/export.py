@@ -42,6 +42,7 @@ def export_weights(
     vocab_size: int | None = None,
     bucket_bytes: int = BUCKET_BYTES,
     timeout: timedelta = TIMEOUT,
+    allow_different: str | Sequence[str] = (),
 ) -> "ExportedWeights":
     """Present a Megatron model as the tensors of a Hugging Face checkpoint.
 
@@ -52,12 +53,15 @@ def export_weights(
         source: A Megatron model, wrapped or not, or the list of its virtual-pipeline chunks.
         source_groups: Its collection.
         config: The checkpoint's transformers config, or its ``config.json`` as a dict. It chooses
-            the family, the unpadded vocabulary and the quantisation.
+            the family, the unpadded vocabulary and the quantisation. What a dict of your own
+            leaves out is taken from the model.
         family: Names and layouts that the built-in tables lack.
         skip: Shell patterns for the Megatron names of tensors to leave out.
         vocab_size: The vocabulary's size without padding, in place of the config's.
         bucket_bytes: The most extra memory that a rank uses, apart from one layer's tensors.
         timeout: The longest that a rank waits for the others at a time.
+        allow_different: Config keys, such as ``"rope_theta"``, in which the model may differ from
+            the config. A saved config gets the model's values.
 
     Returns:
         The weights, to iterate over or to save.
@@ -86,7 +90,9 @@ def export_weights(
         weights.close()
         ```
     """
-    settings = SyncSettings("direct", True, bucket_bytes, vocab_size, family, timeout)
+    settings = SyncSettings(
+        "direct", True, bucket_bytes, vocab_size, family, timeout, allow_different
+    )
     return ExportedWeights(source, source_groups, config, skip, settings)
 
 

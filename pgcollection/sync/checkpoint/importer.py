@@ -1,20 +1,18 @@
 """Fill a Megatron model from a Hugging Face checkpoint, each rank reading only its own slices."""
 
-import json
 import os
-import re
 from collections.abc import Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-from safetensors import SafetensorError, safe_open
 
 from pgcollection.sync import agreement
 from pgcollection.sync.backends.copies import RegionViews, padding_views
-from pgcollection.sync.checkpoint.writer import CONFIG, INDEX, SINGLE_FILE, weight_files
+from pgcollection.sync.checkpoint.folder import REDUNDANT, Checkpoint
+from pgcollection.sync.comparison.differences import same_model
 from pgcollection.sync.config import SCALE_SUFFIX, read_given_config
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.family import Family
@@ -31,13 +29,7 @@ from pgcollection.sync.watch import WatchedModel
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
-# Checkpoints repeat the embedding and the output layer in each multi-token-prediction layer, and
-# old ones hold the rotary frequencies. Megatron stores none of these.
-_REDUNDANT = re.compile(
-    r".*\.layers\.\d+\.(embed_tokens|shared_head\.head)\.weight|.*\.rotary_emb\.inv_freq"
-)
-# Training changes every row of an output layer, so a few tell it from the embedding.
-_ROWS_TO_COMPARE = 64
+_ROWS_AT_ONCE = 4096
 _FLOATS = {
     "F64": DType("float64", 8),
     "F32": DType("float32", 4),
@@ -56,11 +48,12 @@ def import_weights(
     skip: str | Sequence[str] = (),
     vocab_size: int | None = None,
     timeout: timedelta = TIMEOUT,
+    allow_different: str | Sequence[str] = (),
 ) -> None:
     """Load a Hugging Face checkpoint into a Megatron model.
 
     Collective: every rank of the model's grid calls it, and no other. Each rank reads only its own
-    slices. If the model already has an optimizer, call its ``reload_model_params()`` afterwards.
+    slices. An optimizer that the model already has goes on from the new weights.
 
     Args:
         target: A Megatron model, wrapped or not, or the list of its virtual-pipeline chunks.
@@ -71,10 +64,12 @@ def import_weights(
         skip: Shell patterns for the names of tensors to leave out, of the model or the checkpoint.
         vocab_size: The vocabulary's size without padding, in place of the config's.
         timeout: The longest that a rank waits for the others at a time.
+        allow_different: Config keys, such as ``"rope_theta"``, in which the model may differ from
+            the checkpoint.
 
     Raises:
-        LayoutError: On every rank, before anything is written, if the checkpoint cannot be opened
-            or does not fit the model.
+        LayoutError: On every rank, before anything is written, if the checkpoint cannot be opened,
+            or is that of another model.
         SyncError: On every rank, if reading fails or a rank is lost. The model may be partly
             written.
 
@@ -92,11 +87,12 @@ def import_weights(
         export_weights(first.model, groups, config={"model_type": "llama"}).save("checkpoint")
 
         import_weights(second.model, groups, "checkpoint")
-        second.optimizer.reload_model_params()
         ```
     """
     peers = agreement.peers_of_grid("target_groups", target_groups, usable_timeout(timeout))
-    settings = SyncSettings(vocab_size=vocab_size, family=family, timeout=timeout)
+    settings = SyncSettings(
+        vocab_size=vocab_size, family=family, timeout=timeout, allow_different=allow_different
+    )
     agreement.agree_on_settings(peers, settings)
     model = WatchedModel("target", target, target_groups, skip)
     model.finish_parameter_gather()
@@ -107,7 +103,7 @@ def import_weights(
             if model.model is None or model.model.inventory.kind != "megatron":
                 raise LayoutError(f"target must be a Megatron model, not {type(target).__name__}")
             patterns = [skip] if isinstance(skip, str) else skip
-            return tensors, _CheckpointReader(Path(checkpoint), patterns, open_files)
+            return tensors, _CheckpointReader(Checkpoint(Path(checkpoint), open_files), patterns)
 
         prepared, problem = agreement.attempt(prepare)
         agreement.refuse_together(peers, problem)
@@ -117,48 +113,52 @@ def import_weights(
         routing, problem = agreement.attempt(lambda: reader.match(job.sources, settings))
         agreement.refuse_together(peers, problem)
         assert routing is not None
+        share = peers.ranks.index(peers.rank), len(peers.ranks)
+        _, problem = agreement.attempt(lambda: reader.check_tied(routing, *share))
+        agreement.refuse_together(peers, problem)
         with peers.all_or_none("Loading the checkpoint"), torch.no_grad():
             layout, memory = routing.sources[peers.rank], Memory()
             memory.add(layout.pieces, dict(enumerate(model.geometry)))
             reader.fill(memory, dict(enumerate(tensors)), layout, *routing.targets.values())
-            model.refresh_caches()
+            model.make_stay(tensors)
 
 
 class _CheckpointReader:
-    def __init__(self, folder: Path, skip: Sequence[str], open_files: ExitStack) -> None:
-        self._slices: dict[str, Any] = {}
-        try:
-            self.raw_config = json.loads((folder / CONFIG).read_bytes())
-            for name in weight_files(folder):
-                file = open_files.enter_context(safe_open(folder / name, framework="pt"))
-                self._slices |= {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
-            raise LayoutError(
-                f"{folder} must be a folder with {CONFIG}, and {SINGLE_FILE} or the files that "
-                f"{INDEX} lists. Reading it gave {type(error).__name__}: {error}"
-            ) from error
+    def __init__(self, checkpoint: Checkpoint, skip: Sequence[str]) -> None:
+        self._slices, self.raw_config = checkpoint.slices, checkpoint.fields
         self._config = read_given_config(self.raw_config)
         kept = without_skipped(((name, name) for name in self._slices), skip)
         self._stored_names = {
             plain: name
             for plain, name in kept
-            if not (_REDUNDANT.fullmatch(name) or name.endswith(SCALE_SUFFIX))
+            if not (REDUNDANT.fullmatch(name) or name.endswith(SCALE_SUFFIX))
         }
 
     def match(self, models: dict[int, Inventory], settings: SyncSettings) -> Routing:
         """As if the model were exported to the checkpoint. The copies then run the other way."""
         inventory = Inventory("hugging_face", tuple(map(self._describe, self._stored_names)))
         roles = Roles("model", "checkpoint")
-        routing = route_weights(
-            models, {0: inventory}, self._config, settings.family, settings.vocab_size, roles
-        )
-        is_tied = all(layout.tied for layout in routing.sources.values())
-        if is_tied and OUTPUT in routing.routes and not self._output_is_embedding(routing):
-            raise LayoutError(
-                "the model ties its output layer to the embedding, but the checkpoint has one of "
-                "its own. Build the model with share_embeddings_and_output_weights=False"
+        with same_model(models, {}, self._config, settings.family, settings.allow_different):
+            return route_weights(
+                models, {0: inventory}, self._config, settings.family, settings.vocab_size, roles
             )
-        return routing
+
+    def check_tied(self, routing: Routing, rank: int, ranks: int) -> None:
+        """Some tied checkpoints store both matrices. Each rank compares its share of the rows."""
+        if OUTPUT not in routing.routes or not all(own.tied for own in routing.sources.values()):
+            return
+        if self._config.tie_word_embeddings and EMBEDDING in routing.routes:
+            names = (routing.targets[0].name_of(weight) for weight in (EMBEDDING, OUTPUT))
+            embedding, output = (self._slices[self._stored_names[name]] for name in names)
+            rows = routing.routes[OUTPUT].shape[0]
+            starts = range(rank * _ROWS_AT_ONCE, rows, ranks * _ROWS_AT_ONCE)
+            spans = (slice(start, min(start + _ROWS_AT_ONCE, rows)) for start in starts)
+            if all(torch.equal(embedding[span].float(), output[span].float()) for span in spans):
+                return
+        raise LayoutError(
+            "the model ties its output layer to the embedding, but the checkpoint has one of "
+            "its own. Build the model with share_embeddings_and_output_weights=False"
+        )
 
     def fill(
         self, memory: Memory, tensors: dict[int, torch.Tensor], own: Layout, stored: Layout
@@ -170,17 +170,6 @@ class _CheckpointReader:
                     RegionViews([region], memory).of(tensors)[0].copy_(self._read(name, piece, box))
         for padding in padding_views(own, memory).of(tensors):
             padding.zero_()
-
-    def _output_is_embedding(self, routing: Routing) -> bool:
-        """Some tied checkpoints store both, and some untied ones have a config that says tied."""
-        if not (self._config.tie_word_embeddings and EMBEDDING in routing.routes):
-            return False
-        stored = routing.targets[0]
-        embedding, output = (
-            self._slices[self._stored_names[stored.name_of(name)]] for name in (EMBEDDING, OUTPUT)
-        )
-        rows = min(_ROWS_TO_COMPARE, routing.routes[OUTPUT].shape[0])
-        return torch.equal(embedding[:rows].float(), output[:rows].float())
 
     def _describe(self, name: str) -> TensorInfo:
         stored = self._slices[self._stored_names[name]]

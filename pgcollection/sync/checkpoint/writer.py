@@ -13,9 +13,8 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from pgcollection.sync.checkpoint.folder import CONFIG, INDEX, SINGLE_FILE, weight_files
 from pgcollection.sync.models import NamedTensors, dtype_of
-
-CONFIG, INDEX, SINGLE_FILE = "config.json", "model.safetensors.index.json", "model.safetensors"
 
 
 class CheckpointWriter:
@@ -88,13 +87,6 @@ class CheckpointWriter:
     def _new_file(self, name: str) -> Path:
         self._written.append(self._folder / name)
         return self._written[-1]
-
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of a checkpoint's safetensors files, as ``from_pretrained`` finds them."""
-    if (folder / SINGLE_FILE).exists():
-        return [SINGLE_FILE]
-    return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
 
 
 def _flush(path: Path) -> None:

@@ -90,13 +90,15 @@ class Inventory(NamedTuple):
     expt_tp: GroupRank = GroupRank()
     architecture: Architecture | None = None
     prefix: str = ""  # the language model's path in the module that holds it
+    settings: str = ""  # JSON for `comparison`: a Megatron model's, or those of a target's config
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Inventory":
-        kind, tensors, *places, architecture, prefix = fields
+        kind, tensors, *places, architecture, prefix, settings = fields
         tp, pp, ep, expt_tp = (GroupRank(*place) for place in places)
         model = Architecture(*architecture) if architecture else None
-        return cls(kind, tuple(map(_tensor_from_json, tensors)), tp, pp, ep, expt_tp, model, prefix)
+        infos = tuple(map(_tensor_from_json, tensors))
+        return cls(kind, infos, tp, pp, ep, expt_tp, model, prefix, settings)
 
 
 def _tensor_from_json(fields: list[Any]) -> TensorInfo:

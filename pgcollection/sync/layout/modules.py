@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -117,8 +117,3 @@ def widen_router_biases(core: MegatronModule) -> None:
         for module in core.modules():
             if hasattr(type(module), "_maintain_float32_expert_bias"):
                 module._maintain_float32_expert_bias()
-
-
-def cache_refreshers(modules: Sequence[Any]) -> list[Callable[[], object]]:
-    """Recent releases derive some inference state from the weights, and have a hook to redo it."""
-    return [module.refresh_cache for module in modules if hasattr(type(module), "refresh_cache")]

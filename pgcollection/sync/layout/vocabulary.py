@@ -1,10 +1,11 @@
 """The embedding and the output layer: tied or not, and padded differently on each grid."""
 
 from collections.abc import Sequence
+from math import gcd, lcm
 
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.layout.boxes import whole
-from pgcollection.sync.layout.pieces import EMBEDDING, OUTPUT, Layout, Roles, could_be_padding
+from pgcollection.sync.layout.pieces import EMBEDDING, OUTPUT, Layout, Roles
 
 
 def tie(source: Layout) -> None:
@@ -38,8 +39,8 @@ def real_rows(
         if layout.inventory.kind == "hugging_face" and layout.inventory.tp.size == 1
     ]
     real = vocab_size or config_size or max(unpadded, default=min(rows))
-    tp_size = max(layout.inventory.tp.size for layout in holders)
-    if min(rows) < real or not (vocab_size or could_be_padding(max(rows), real, tp_size)):
+    tp_sizes = [layout.inventory.tp.size for layout in holders]
+    if min(rows) < real or not (vocab_size or all(_pads(size, real, tp_sizes) for size in rows)):
         target_rows = " or ".join(map(str, sorted(rows - {source_rows}) or [real]))
         raise LayoutError(
             f"{name} has {source_rows} rows in the {roles.source} and {target_rows} in the "
@@ -47,6 +48,12 @@ def real_rows(
             "written. If both do have one vocabulary, pass its unpadded size as vocab_size=."
         )
     return real
+
+
+def _pads(rows: int, real: int, tp_sizes: Sequence[int]) -> bool:
+    """Whether rounding ``real`` up to a multiple of some divisor of 128 × TP gives ``rows``."""
+    # A model keeps the padding of the grid that it was first trained on, often TP8.
+    return rows - real < gcd(rows, 128 * lcm(8, *tp_sizes))
 
 
 def trim(layout: Layout, name: str, rows: int) -> None:

@@ -1,6 +1,5 @@
 """Match a source with a target: for each weight, which ranks have which box, and which need it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +23,6 @@ from pgcollection.sync.layout.vocabulary import real_rows, tie, trim
 
 #: Each distinct layout of a source or a target, with the ranks that have it.
 _Layouts = list[tuple[Layout, Ranks]]
-_LINEAR_WEIGHT = re.compile(r".*\.linear_\w+\.weight(:\w+)?")
 
 
 class Shard(NamedTuple):
@@ -73,6 +71,15 @@ def route_weights(
             raise LayoutError(f"No rank has a {role}: pass {role}= on the ranks that hold it.")
     if not any(inventory.tensors for inventory in sources.values()):
         raise LayoutError(f"The {roles.source} has no tensors, or skip= leaves out all of them.")
+    if (
+        family is None
+        and not config.model_type
+        and "callable" in {i.kind for i in targets.values()}
+    ):
+        raise LayoutError(
+            "A callable cannot say which names it expects, and an engine ignores those of another "
+            "model. Pass the model's config=, or family=."
+        )
     needs_names = any(inventory.kind != "megatron" for inventory in targets.values())
     table = _choose_family(config, family) if needs_names else family or Family()
     return _Router(sources, table, config, vocab_size, roles).route_to(targets)
@@ -120,8 +127,6 @@ class _Router:
     def route_to(self, targets: Mapping[int, Inventory]) -> Routing:
         models = {rank: own for rank, own in targets.items() if own.kind != "callable"}
         callables = tuple(sorted(targets.keys() - models.keys()))
-        if any(own.kind != "megatron" for own in targets.values()):
-            _refuse(self.config.differences(self.model, for_callable=bool(callables)))
         target = [(self._target_layout(own), ranks) for own, ranks in _distinct(models)]
         _refuse(_problems(self.roles.target, target))
         self._trim_vocabulary(target)
@@ -184,9 +189,8 @@ class _Router:
         layout.tied = bool(self.config.tie_word_embeddings) and OUTPUT in self.weights
         layout.buffered = dict(enumerate(tensors))
         if fp8 := self.config.fp8:
-            for weight in filter(_LINEAR_WEIGHT.fullmatch, wanted):
-                index = layout.pieces[weight][0].view.tensor
-                if not fp8.leaves_out((info := tensors[index]).name):
+            for index, info in enumerate(tensors):
+                if fp8.quantises(info.name, info.shape):
                     layout.buffered[index] = info._replace(scale_shape=fp8.scale_shape(info.shape))
         _refuse(layout.problems)
         return layout
@@ -231,11 +235,11 @@ class _Router:
                         f"{name}: unsharded, it is {list(ours.shape)} in the {source_role} "
                         f"but {list(weight.shape)} in the {target_role}"
                     )
-                elif "float" in ours.dtype.name and "float" not in weight.dtype.name:
+                elif _needs_quantising(ours.dtype, weight.dtype):
                     yield (
                         f"{layout.name_of(name)}: it is {weight.dtype.name} on "
                         f"{name_ranks(ranks)}, and a cast does not quantise. "
-                        "Use a callable that does"
+                        "Give an fp8 tensor block scales, or use a callable that quantises"
                     )
 
     def _left_out(self, target: _Layouts, expected: Sequence[str]) -> Iterator[str]:
@@ -279,25 +283,9 @@ class _Router:
             yield f"{route.weight}: the {target_role}'s ranks hold {needed} of its {size} elements"
 
 
-def is_plainly_llama_or_qwen(routing: Routing) -> bool:
-    """Whether the source's weights leave no doubt that the default names are the right ones."""
-    model = next(iter(routing.sources.values())).inventory.architecture
-    assert model is not None
-
-    def has(text: str) -> bool:
-        return any(text in name for name in routing.routes)
-
-    if (
-        model.hybrid
-        or not model.gated
-        or has("norm.bias")
-        or has(".router.bias")
-        or has("expert_bias")
-    ):
-        return False
-    if has(".shared_experts."):
-        return has(".shared_experts.gate_weight")
-    return has(".q_layernorm.") or not model.experts
+def _needs_quantising(source: DType, target: DType) -> bool:
+    is_narrow = "float" not in target.name or target.itemsize == 1
+    return "float" in source.name and is_narrow and source != target
 
 
 def _depth(weight: str) -> tuple[int, list[int]]:

@@ -1,0 +1,156 @@
+"""Compare a Megatron model with a config or with another. Every rank gets the same result."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from pgcollection.sync.comparison import hugging_face, rope
+from pgcollection.sync.comparison.model_types import model_type_of
+from pgcollection.sync.comparison.table import (
+    OPTIONAL_TENSORS,
+    SETTINGS,
+    SHAPES,
+    Settings,
+    named_by,
+)
+from pgcollection.sync.config import HuggingFaceConfig
+from pgcollection.sync.errors import LayoutError
+from pgcollection.sync.layout.inventory import Inventory
+
+
+class Difference(NamedTuple):
+    name: str
+    line: str
+
+
+@contextmanager
+def same_model(
+    sources: Mapping[int, Inventory],
+    targets: Mapping[int, Inventory],
+    config: HuggingFaceConfig,
+    family: object,
+    allow_different: str | Sequence[str],
+) -> Iterator[None]:
+    """Around the matching of tensors, so that one error tells all that has to change."""
+    found = []
+    for model in models_of(sources.values()):
+        for other in models_of(targets.values()):
+            found += _compare(other, model, ("the target has", "the source has"), shapes=False)
+        kinds = {inventory.kind for inventory in targets.values()}
+        own = {inventory.settings for inventory in targets.values() if inventory.kind != "megatron"}
+        for stated in sorted({config.stated, *own} - {""}) if kinds != {"megatron"} else ():
+            found += against_config(model, stated, family, shapes="callable" in kinds)
+    refusal = refusal_of(found, allow_different, "These are different models; nothing was written:")
+    try:
+        yield
+    except LayoutError as error:
+        if not refusal:
+            raise
+        raise LayoutError(f"{error}\n{refusal}") from None
+    if refusal:
+        raise LayoutError(refusal)
+
+
+def refusal_of(
+    found: Iterable[Difference], allow_different: str | Sequence[str], headline: str
+) -> str | None:
+    allowed = named_by(allow_different)
+    refused = [difference for difference in found if difference.name not in allowed]
+    if not refused:
+        return None
+    names = list(dict.fromkeys(difference.name for difference in refused))
+    lines = dict.fromkeys(difference.line for difference in refused)
+    return "\n  ".join([headline, *lines]) + f"\nIf that is meant, pass allow_different={names}."
+
+
+def models_of(inventories: Iterable[Inventory]) -> list[Settings]:
+    """The Megatron model's settings: once for each set of ranks that tell other values."""
+    texts = {inventory.settings for inventory in inventories if inventory.kind == "megatron"}
+    parts = [json.loads(text) for text in sorted(texts - {""})]
+    joined = _of_all_layers(parts) if parts else {}
+    for part in parts:
+        joined |= part["settings"]
+    variants = {json.dumps(joined | part["settings"]) for part in parts}
+    return [json.loads(text) for text in sorted(variants)]
+
+
+def _of_all_layers(parts: Sequence[dict[str, Any]]) -> Settings:
+    """What no pipeline stage knows by itself. Nothing if one is missing, which the plan reports."""
+    layers = {int(number): kinds for part in parts for number, kinds in part["blocks"].items()}
+    if len(layers) != parts[0]["layers"]:
+        return {}
+    blocks = [kind for number in sorted(layers) for kind in layers[number]]
+    mixers = [kind for kind in blocks if kind.endswith("attention")]
+    present = {name for part in parts for name in part["tensors"]}
+    return {name: name in present for name in OPTIONAL_TENSORS} | {
+        "num_hidden_layers": len(mixers),
+        "layer_types": mixers,
+        "mlp_layer_types": [kind for kind in blocks if kind not in mixers],
+        "hybrid_override_pattern": "".join(hugging_face.LETTERS[kind] for kind in blocks),
+        "sliding_window": None,
+    }
+
+
+def against_config(
+    model: Settings, stated: str, family: object, *, shapes: bool
+) -> list[Difference]:
+    """``stated`` is that of a `HuggingFaceConfig`. ``shapes`` adds what the tensors would show."""
+    fields = json.loads(stated)
+    kind = model_type_of(fields, family)
+    try:
+        if not fields["is_whole"]:
+            fields = hugging_face.completed(fields, kind, model)
+        theirs = hugging_face.settings_of(fields, kind)
+    except (TypeError, LookupError, ArithmeticError, AttributeError) as error:
+        raise LayoutError(f"The config has a missing or malformed value: {error!r}") from error
+    return list(_compare(theirs, model, ("the config says", "the Megatron model has"), shapes))
+
+
+def _compare(
+    theirs: Settings, ours: Settings, sides: tuple[str, str], shapes: bool
+) -> Iterator[Difference]:
+    theirs, ours = _comparable(theirs), _comparable(ours)
+    for name, setting in SETTINGS.items():
+        if name not in theirs or name not in ours or (name in SHAPES and not shapes):
+            continue
+        if name == "rope_local_base_freq" and _has_one_base(theirs) and _has_one_base(ours):
+            continue
+        if not _equal(theirs[name], ours[name]):
+            values = f"{sides[0]} {_shown(theirs[name])}, but {sides[1]} {_shown(ours[name])}"
+            remedy = f"In Megatron, set {setting.option}" if setting.option else _NO_OPTION
+            yield Difference(name, f"{name}: {values}. {remedy}")
+
+
+_NO_OPTION = "Megatron has no option for it, so the model's own code must supply it"
+
+
+def _comparable(settings: Settings) -> Settings:
+    settings = dict(settings)
+    if "rope_scaling" in settings:
+        settings["rope_scaling"] = rope.plain_scaling(settings["rope_scaling"])
+    if not settings.get("sliding_window"):
+        settings.pop("rope_local_base_freq", None)  # that of the layers with a window
+    return settings
+
+
+def _has_one_base(settings: Settings) -> bool:
+    return bool(settings["rope_local_base_freq"] == settings.get("rope_theta"))
+
+
+def _equal(theirs: object, ours: object) -> bool:
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        return theirs.keys() == ours.keys() and all(_equal(theirs[key], ours[key]) for key in ours)
+    if isinstance(theirs, list) and isinstance(ours, list):  # layers may have been left out
+        return all(map(_equal, theirs, ours))
+    if isinstance(theirs, int | float) and isinstance(ours, int | float):
+        return math.isclose(theirs, ours, rel_tol=1e-6)
+    return theirs == ours
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, list) and all(isinstance(kind, str) for kind in value):
+        layers = {kind: [n for n, own in enumerate(value) if own == kind] for kind in value}
+        return " and ".join(f"{kind} in layers {numbers}" for kind, numbers in layers.items())
+    return repr(value)

@@ -1,0 +1,280 @@
+"""Read a Megatron model's settings. Where its modules know better than its config, they count."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pgcollection.compat.patches import Feature
+from pgcollection.sync.comparison.rope import yarn_mscale
+from pgcollection.sync.comparison.table import EXTRAS, OPTIONAL_TENSORS, PLAIN, SETTINGS, Settings
+
+_HOOKS = Feature("The comparison of settings").needs("torch.nn:Module._forward_hooks")
+_ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "relu2": lambda x: F.relu(x) ** 2,
+}
+# Settings that are one field of the TransformerConfig, whose name is their option.
+_OF_EVERY_MODEL = (
+    "hidden_size num_attention_heads attn_output_gate gated_linear_unit swiglu_limit "
+    "glu_linear_offset activation_func_tanh_clamp_scale normalization rms_norm_eps softmax_type "
+    "apply_residual_connection_post_layernorm attn_logit_softcapping qk_l2_norm"
+)
+_OF_LATENT_ATTENTION = "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim"
+_OF_LINEAR_ATTENTION = (
+    "linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads "
+    "linear_num_value_heads"
+)
+_OF_EXPERTS = (
+    "num_experts moe_intermediate_size moe_latent_size num_experts_per_tok scoring_func "
+    "moe_apply_probs_on_input"
+)
+# Each is read once: a trainer that offloads may later unmap the memory of any tensor.
+_frequencies = WeakIdKeyDictionary()
+
+
+def read_settings(chunks: Sequence[Any]) -> str:
+    """What this rank's chunks tell, as JSON. `differences.models_of` joins the ranks'."""
+    model = chunks[0]
+    config = model.config
+    settings = _fields(config, _OF_EVERY_MODEL)
+    settings |= {key: getattr(config, key, plain) for key, plain in EXTRAS.items()}
+    settings |= _attention(config) | _experts(config) | _multipliers(chunks)
+    settings["hidden_act"] = _activation(config)
+    # These two are not compared. They complete a saved config.
+    settings["num_nextn_predict_layers"] = config.mtp_num_layers or 0
+    settings["max_position_embeddings"] = getattr(model, "max_sequence_length", None)
+    settings |= _positions(model, getattr(model, "rotary_pos_emb", None))
+    blocks, names = {}, set()
+    for number, layer in _layers(chunks):
+        blocks[number] = list(_blocks(model, number, layer, settings))
+        names |= {f".{name}" for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
+    text = "\n".join(names)
+    tensors = [name for name, pattern in OPTIONAL_TENSORS.items() if re.search(pattern, text)]
+    local = {"layers": config.num_layers, "blocks": blocks, "tensors": tensors}
+    return json.dumps({"settings": settings, **local}, default=repr)
+
+
+def _fields(config: Any, names: str) -> Settings:
+    """A field that this release of Megatron lacks has its plain value."""
+    options = {name: str(SETTINGS[name].option) for name in names.split()}
+    return {name: getattr(config, option, PLAIN.get(name)) for name, option in options.items()}
+
+
+def _activation(config: Any) -> str:
+    name = _name_of(config.activation_func)
+    is_fused = config.bias_activation_fusion or config.use_te_activation_func
+    return "gelu_pytorch_tanh" if name == "gelu" and is_fused else name  # what those kernels do
+
+
+@lru_cache(maxsize=8)
+def _name_of(activation: Callable[[torch.Tensor], torch.Tensor]) -> str:
+    """Known by its values, since one function goes by many names and wrappers."""
+    inputs = torch.linspace(-4, 4, 32, dtype=torch.float64, device="cpu")
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        outputs = activation(inputs.clone())
+    for name, function in _ACTIVATIONS.items():
+        if outputs.shape == inputs.shape and torch.allclose(outputs, function(inputs), atol=1e-5):
+            return name
+    return getattr(activation, "__name__", type(activation).__name__)
+
+
+def _attention(config: Any) -> Settings:
+    if config.multi_latent_attention:
+        settings = _fields(config, _OF_LATENT_ATTENTION)
+        if epsilon := getattr(config, "attention_latent_norm_epsilon", None):
+            settings["attention_latent_norm_epsilon"] = epsilon
+    else:
+        settings = _fields(config, "num_key_value_heads head_dim")
+        size = getattr(config, "query_pre_attn_scalar", config.kv_channels)
+        settings["softmax_scale"] = config.softmax_scale or size**-0.5
+    if config.experimental_attention_variant == "dsa":
+        settings |= _fields(config, "index_topk")
+    return settings
+
+
+def _experts(config: Any) -> Settings:
+    if not config.num_moe_experts:
+        return {}
+    settings, top_k = _fields(config, _OF_EXPERTS), config.moe_router_topk
+    settings["shared_expert_intermediate_size"] = config.moe_shared_expert_intermediate_size or 0
+    settings["routed_scaling_factor"] = config.moe_router_topk_scaling_factor or 1.0
+    is_softmax = settings["scoring_func"] == "softmax"
+    settings["norm_topk_prob"] = not config.moe_router_pre_softmax if is_softmax else top_k > 1
+    if config.moe_router_load_balancing_type == "sinkhorn":
+        settings |= {"scoring_func": "softmax" if top_k > 1 else "sigmoid", "norm_topk_prob": False}
+    groups, kept = config.moe_router_num_groups, config.moe_router_group_topk
+    if not kept or kept >= groups:
+        return settings | {"n_group": 1, "topk_group": 1}
+    scoring = top_k // kept
+    return settings | {"n_group": groups, "topk_group": kept, "experts_that_score_a_group": scoring}
+
+
+def _multipliers(chunks: Sequence[Any]) -> Settings:
+    config, embedding = chunks[0].config, getattr(chunks[0], "embedding", None)
+    uses_mup = getattr(config, "use_mup", False)
+    settings = {"mup_output_mult": config.mup_output_mult if uses_mup else 1.0}
+    # Gemma's embedding is scaled by a subclass or a hook, and then the factor cannot be read.
+    modules = [chunks[0], *embedding.modules()] if embedding else []
+    has_hooks = any(_HOOKS.of(module) for module in modules)
+    if embedding and not has_hooks and _is_stock(embedding) and _is_stock(chunks[0]):
+        settings["embedding_multiplier"] = config.mup_embedding_mult if uses_mup else 1.0
+    return settings
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return getattr(module.forward, "__module__", "").startswith("megatron.core.")
+
+
+def _layers(chunks: Sequence[Any]) -> Iterator[tuple[int, nn.Module]]:
+    for chunk in chunks:
+        for entry in getattr(getattr(chunk, "decoder", None), "layers", ()):
+            numbers = (vars(module).get("layer_number") for module in entry.modules())
+            if number := next(filter(None, numbers), None):
+                yield number, entry
+
+
+def _blocks(model: Any, number: int, layer: nn.Module, settings: Settings) -> Iterator[str]:
+    """The kind of the layer's attention, then of its MLP. Adds what they tell to ``settings``."""
+    from megatron.core.transformer.utils import is_layer_window_attention
+
+    for path, module in layer.named_modules():
+        name = path.rpartition(".")[2]
+        if name not in ("self_attention", "mixer", "mlp") or not any(
+            True for _ in module.parameters()
+        ):
+            continue
+        if name == "mlp":
+            if not hasattr(module, "router"):
+                settings["intermediate_size"] = model.config.ffn_hidden_size
+            yield "sparse" if hasattr(module, "router") else "dense"
+        elif hasattr(module, "core_attention"):
+            if model.config.multi_latent_attention and hasattr(module, "rotary_pos_emb"):
+                settings |= _positions(model, module.rotary_pos_emb)
+                settings["softmax_scale"] = module.softmax_scale
+            config = getattr(module.core_attention, "config", model.config)
+            slides = is_layer_window_attention(
+                config.window_size, config.window_attn_skip_freq, number
+            )
+            if slides:
+                settings["sliding_window"] = config.window_size[0] + 1  # the token itself counts
+            yield "sliding_attention" if slides else "full_attention"
+        else:
+            if hasattr(module, "d_state"):
+                settings |= {"mamba_num_heads": module.nheads, "mamba_head_dim": module.headdim}
+                settings |= {"ssm_state_size": module.d_state, "n_groups": module.ngroups}
+                settings["conv_kernel"] = module.d_conv
+            elif _is_stock(module):
+                settings |= _fields(model.config, _OF_LINEAR_ATTENTION)
+            yield "linear_attention"
+
+
+def _positions(model: Any, rotary: Any) -> Settings:
+    """Latent attention has rotary embeddings of its own, whatever the model's option says."""
+    config, kind = model.config, getattr(model, "position_embedding_type", None)
+    if rotary is None:
+        is_known = kind in ("none", "learned_absolute") and not config.multi_latent_attention
+        return {"position_embedding_type": kind} if is_known else {}
+    without = config.no_rope_freq or ()
+    settings = {
+        "position_embedding_type": "rope",
+        "rope_interleave": config.rotary_interleaved or config.multi_latent_attention,
+        "no_rope_layers": [1 - flag for flag in without] if any(without) else None,
+    }
+    if kind == "mrope":
+        settings["mrope_section"] = config.mrope_section
+        if _is_stock(rotary):
+            settings["mrope_interleaved"] = False
+    if hasattr(rotary, "inv_freq_inter"):
+        return settings | _yarn(rotary)
+    if frequencies := _read_frequencies(rotary):
+        size = config.qk_pos_emb_head_dim if config.multi_latent_attention else config.kv_channels
+        settings["partial_rotary_factor"] = 2 * len(frequencies) / size
+        is_llama3 = getattr(model, "rotary_scaling", False) and not config.multi_latent_attention
+        settings |= _llama3(frequencies, model.rotary_base) if is_llama3 else _linear(frequencies)
+    if local := _read_frequencies(getattr(rotary, "rope_local", rotary)):  # Megatron-Bridge's Gemma
+        base = _linear(local) if local != frequencies else settings
+        if "rope_theta" in base:
+            settings["rope_local_base_freq"] = base["rope_theta"]
+    return settings
+
+
+def _read_frequencies(rotary: Any) -> list[float]:
+    tensor = getattr(rotary, "inv_freq", None)
+    if tensor is None:
+        return []
+    if tensor not in _frequencies:
+        if tensor.is_meta or not tensor.untyped_storage().nbytes():
+            return []
+        _frequencies[tensor] = tensor.tolist()
+    stretch = getattr(rotary, "seq_len_interpolation_factor", None) or 1
+    return [frequency / stretch for frequency in _frequencies[tensor]]
+
+
+def _linear(frequencies: list[float]) -> Settings:
+    """The base and the scaling, which Megatron's module does not keep, from its frequencies."""
+    first, count = frequencies[0], len(frequencies)
+    settings: Settings = {"rope_scaling": {"rope_type": "linear", "factor": _rounded(1 / first)}}
+    if count > 1:
+        base = settings["rope_theta"] = _rounded((first / frequencies[-1]) ** (count / (count - 1)))
+        if not _close(frequencies, [first * base ** (-n / count) for n in range(count)]):
+            return {"rope_scaling": {"rope_type": "custom"}}
+    return settings
+
+
+def _llama3(frequencies: list[float], base: float) -> Settings:
+    """Each frequency is a blend of the plain one and the scaled one. The lowest tells most."""
+    scaling = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    scaling["original_max_position_embeddings"] = original = (
+        8192  # Megatron has no option for these
+    )
+    plain = [base ** (-n / len(frequencies)) for n in range(len(frequencies))]
+    blends = [min(max((original * frequency / math.tau - 1) / 3, 0), 1) for frequency in plain]
+    if blends[-1] == 1:
+        return _linear(frequencies)
+    factor = (1 - blends[-1]) / (frequencies[-1] / plain[-1] - blends[-1])
+    scaled = [f * (blend + (1 - blend) / factor) for f, blend in zip(plain, blends, strict=True)]
+    if not _close(frequencies, scaled):
+        return {"rope_scaling": {"rope_type": "custom"}}
+    return {"rope_theta": base, "rope_scaling": scaling | {"factor": _rounded(factor)}}
+
+
+def _yarn(rotary: Any) -> Settings:
+    factor, mscales = rotary.scaling_factor, (rotary.mscale, rotary.mscale_all_dim)
+    numerator, denominator = (1, 0) if None in mscales else mscales
+    scaling = {
+        "rope_type": "yarn",
+        "factor": float(factor),
+        "original_max_position_embeddings": rotary.original_max_position_embeddings,
+        "beta_fast": float(rotary.beta_fast),
+        "beta_slow": float(rotary.beta_slow),
+        "truncate": rotary.correction_range_round_to_int,
+    }
+    if numerator and denominator:
+        scaling |= {"mscale": float(numerator), "mscale_all_dim": float(denominator)}
+    elif (numerator, denominator) != (1, 0):
+        scaling["attention_factor"] = yarn_mscale(factor, numerator) / yarn_mscale(
+            factor, denominator
+        )
+    return {"rope_theta": rotary.rotary_base, "rope_scaling": scaling, "partial_rotary_factor": 1.0}
+
+
+def _close(ours: list[float], theirs: list[float]) -> bool:
+    return all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, theirs, strict=True))
+
+
+def _rounded(value: float) -> float:
+    """The number with the fewest digits that float32 arithmetic could have turned into this."""
+    candidates = (float(f"{value:.{digits}g}") for digits in range(1, 9))
+    return next(number for number in candidates if math.isclose(number, value, rel_tol=4e-6))

@@ -1,0 +1,127 @@
+"""Bring every copy that a trainer keeps of its weights up to date, once they have been written.
+
+An optimizer steps a main copy and overwrites the parameter with it. Transformer Engine computes
+with an FP8 copy until the next step. Either would quietly bring the old weights back.
+"""
+
+import gc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from pgcollection.compat.patches import Feature
+
+_FP8_COPIES = Feature("Writing into a model that computes in FP8").needs(
+    "transformer_engine.pytorch.module.base:TransformerEngineBaseModule._fp8_workspaces"
+)
+
+
+def caching_modules(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """Those that keep state which they derive from their weights."""
+    methods = ("init_fp8_metadata", "refresh_cache")
+    return [module for module in modules if any(hasattr(type(module), name) for name in methods)]
+
+
+@torch.no_grad()
+def make_stay(modules: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
+    """``modules`` are a Megatron model's `caching_modules`, and ``tensors`` were written."""
+    for module in modules:
+        if hasattr(module, "init_fp8_metadata"):
+            _requantise(module)
+        if hasattr(module, "refresh_cache"):  # Megatron's own hook, for its inference layers
+            module.refresh_cache()
+    trained = []
+    for tensor in tensors:
+        marks = vars(tensor)
+        # An optimizer that is built later starts from this copy of an FP8 parameter.
+        if "get_high_precision_init_val" in marks:
+            initial = marks["get_high_precision_init_val"]()
+            if initial is not None:
+                initial.copy_(tensor.float().view_as(initial))
+        if "main_grad" in marks or "main_param" in marks:
+            trained.append(tensor)
+    if trained:
+        _update_optimizers(set(trained))
+
+
+def _requantise(module: nn.Module) -> None:
+    """In place, as the layer itself does.
+
+    ``set_is_first_microbatch`` would make the next backward pass overwrite the gradients so far,
+    and dropping the copies would leave CUDA graphs with freed memory.
+    """
+    for name, copy in _FP8_COPIES.of(module).items():
+        copy.quantize_(getattr(module, name))
+
+
+def _update_optimizers(written: set[torch.Tensor]) -> None:
+    """Unlike ``reload_model_params``, this reaches the copies of a precision-aware optimizer, and
+    does not round the main parameters of tensors that were skipped.
+    """
+    for optimizer in _live_optimizers():
+        for parameter, stepped, span in _stepped_tensors(optimizer):
+            if parameter not in written:
+                continue
+            if stepped.dtype != parameter.dtype:  # otherwise it is the parameter, or a view of it
+                stepped.copy_(parameter.float().reshape(-1)[span].view_as(stepped))
+            _update_inner_copies(optimizer.optimizer, stepped)
+
+
+def _stepped_tensors(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, slice]]:
+    """Each parameter, the tensor that is stepped in its place, and which elements that holds."""
+    if not hasattr(optimizer, "gbuf_ranges"):
+        models = _flat(getattr(optimizer, "float16_groups", ()))
+        mains = _flat(getattr(optimizer, "fp32_from_float16_groups", ()))
+        model_of = dict(zip(mains, models, strict=True))
+        for stepped in optimizer.get_parameters():
+            yield model_of.get(stepped, stepped), stepped, slice(None)
+        return
+    spans = {}
+    for buffer in optimizer.gbuf_ranges:
+        for bucket in _flat(buffer.values()):
+            spans |= {parameter: own["param"] for parameter, own in bucket["param_map"].items()}
+    models = _flat(optimizer.model_float16_groups + optimizer.model_fp32_groups)
+    mains = _flat(optimizer.shard_fp32_from_float16_groups + optimizer.shard_fp32_groups)
+    views = _flat(optimizer.shard_float16_groups + optimizer.shard_fp32_groups)
+    for parameter, main, view in zip(models, mains, views, strict=True):
+        span = slice(spans[parameter].start, spans[parameter].end)
+        yield parameter, view if main is None else main, span
+
+
+def _update_inner_copies(optimizer: Any, stepped: torch.Tensor) -> None:
+    if (inner := getattr(optimizer, "param_to_inner_param", {}).get(stepped)) is not None:
+        inner.copy_(stepped)  # the optimizer is offloaded, in part or whole
+    elif (master := optimizer.state.get(stepped, {}).get("master_param")) is not None:
+        if master.dtype == torch.int16:  # only the bits that bf16 lacks
+            master.zero_()
+        else:
+            optimizer.set_scaled_state(stepped, "master_param", stepped.float())
+
+
+def _live_optimizers() -> list[Any]:
+    """A model has no reference to its optimizer, but the garbage collector knows every object."""
+    from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer
+
+    classes = [MegatronOptimizer]
+    for known in classes:
+        classes += known.__subclasses__()
+    if _has_frozen_objects():
+        gc.unfreeze()
+        instances = gc.get_referrers(*classes)
+        gc.freeze()
+    else:
+        instances = gc.get_referrers(*classes)
+    found = [instance for instance in instances if type(instance) in classes]
+    leaves = [optimizer for optimizer in found if not isinstance(optimizer, ChainedOptimizer)]
+    return [optimizer for optimizer in leaves if vars(optimizer).get("optimizer") is not None]
+
+
+def _has_frozen_objects() -> bool:
+    """``gc.freeze`` hides objects from the search. Python 3.12 freezes a few hundred by itself."""
+    return gc.get_freeze_count() > 10_000
+
+
+def _flat(groups: Any) -> list[Any]:
+    return [member for group in groups for member in group]
