@@ -30,6 +30,8 @@ QWEN3_30B_A3B = {  # with 16 of its 48 layers
     "head_dim": 128,
     "num_experts": 128,
     "moe_intermediate_size": 768,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
     "tie_word_embeddings": False,
 }
 SHAPES = {"dense": LLAMA_3_8B, "MoE": QWEN3_30B_A3B}
@@ -53,6 +55,9 @@ def megatron_gpt(shape: Mapping[str, Any], groups: Any) -> torch.nn.Module:
         num_moe_experts=experts,
         moe_ffn_hidden_size=shape.get("moe_intermediate_size"),
         qk_layernorm=bool(experts),
+        moe_router_topk=shape.get("num_experts_per_tok", 2),
+        activation_func=torch.nn.functional.silu,
+        layernorm_epsilon=1e-6,
         gated_linear_unit=True,
         add_bias_linear=False,
         normalization="RMSNorm",
