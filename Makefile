@@ -72,17 +72,17 @@ test-vllm: $(VLLM_ENV)/.installed
 	test -d $(VLLM_ENV)/0.35 || $(VLLM_ENV)/bin/pip install -q --no-deps --target $(VLLM_ENV)/0.35 vllm==0.35.0
 	PYTHONPATH=$(VLLM_ENV)/0.35 $(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_vllm.py
 	PYTHONPATH=examples VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
-		$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python tests/sync_vllm_server.py
+		$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/vllm_servers.py
 
 # CUDA IPC, NCCL across jobs, and the families on NCCL ranks. It needs one GPU.
 test-sync-gpu: $(VENV)/.test
-	PATH=$(abspath $(BIN)):$$PATH PYTHONPATH=examples benchmarks/one_gpu.sh 2 tests/sync_cuda_ipc.py
+	PATH=$(abspath $(BIN)):$$PATH PYTHONPATH=.:examples benchmarks/one_gpu.sh 2 tests/sync/cuda_ipc_on_gpu.py
 	PATH=$(abspath $(BIN)):$$PATH benchmarks/one_gpu.sh 4 -m pytest -q tests/sync/test_families.py \
 		tests/sync/test_export.py::test_tensors_taken_on_side_streams_have_the_last_steps_values
 
 # Servers of vLLM's own build, with our transfer backend and with theirs. It needs one GPU.
 test-vllm-gpu: $(VLLM_ENV)-gpu/.installed
-	PATH=$(abspath $(VLLM_ENV)-gpu/bin):$$PATH PYTHONPATH=examples python tests/sync_vllm_gpu.py $(CASES)
+	PATH=$(abspath $(VLLM_ENV)-gpu/bin):$$PATH PYTHONPATH=.:examples python tests/sync/vllm_on_gpu.py $(CASES)
 
 $(VLLM_ENV)-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

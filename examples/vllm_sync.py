@@ -27,7 +27,6 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from megatron.core.transformer import TransformerConfig
 from transformers import AutoTokenizer
-from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
 
 from pgcollection import build_process_group_collection, use_process_groups
 from pgcollection.sync import import_weights
@@ -47,7 +46,7 @@ def main(checkpoint: str, url: str, tokens: list[int]) -> None:
         imported = largest_gap(before, log_probabilities(model, tokens))
         say(f"after the import, the trainer and the engine differ by {imported:.1e}")
 
-        sync = VllmSync(model, groups, engines=[HTTPVLLMWeightSyncClient(url)], host="127.0.0.1")
+        sync = VllmSync(model, groups, engines=[url], host="127.0.0.1")
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(1, 4):
             loss = -log_probabilities(model, tokens).mean()
@@ -134,7 +133,7 @@ def vllm_server(checkpoint: str, *options: str) -> Iterator[str]:
         *(sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", checkpoint),
         *("--weight-transfer-config", '{"backend": "pgcollection"}'),
         *("--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--enforce-eager"),
-        *("--max-model-len", "256", "--no-enable-prefix-caching", *options),
+        *("--max-model-len", "256", *options),
     ]
     environment = {
         "VLLM_SERVER_DEV_MODE": "1",  # turns on the routes that update weights

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from pgcollection.sync.checkpoint.importer import import_weights
     from pgcollection.sync.errors import LayoutError, SyncError
     from pgcollection.sync.family import Family
-    from pgcollection.sync.weight_sync import SyncReport, WeightSync
+    from pgcollection.sync.report import SyncReport
+    from pgcollection.sync.weight_sync import WeightSync
 else:
     __getattr__, __dir__ = on_first_use(
         __name__,
@@ -34,7 +35,7 @@ else:
             "export_weights": "sync.checkpoint.export",
             "Family": "sync.family",
             "import_weights": "sync.checkpoint.importer",
-            "SyncReport": "sync.weight_sync",
+            "SyncReport": "sync.report",
             "WeightSync": "sync.weight_sync",
         },
     )

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pgcollection import __version__
 from pgcollection.grid.ranges import name_ranks
@@ -44,6 +45,17 @@ class SyncSettings(NamedTuple):
         if usable_timeout(self.timeout) is not self.timeout:
             yield f"timeout must be a positive datetime.timedelta, not {self.timeout!r}"
         yield from problems_of(self.allow_different)
+
+    def as_json(self) -> dict[str, Any]:
+        """For an engine's workers, which get their arguments from the trainer."""
+        family = self.family and asdict(self.family)
+        allowed = sorted(named_by(self.allow_different))
+        return self._asdict() | {"family": family, "timeout": None, "allow_different": allowed}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], timeout: timedelta) -> "SyncSettings":
+        family = fields["family"] and Family(**fields["family"])
+        return cls(**fields | {"family": family, "timeout": timeout})
 
     def shared(self) -> dict[str, str]:
         """What the ranks compare. Separate jobs may even have different releases installed."""

@@ -1,32 +1,38 @@
-"""Weights for vLLM: through its own transfer engines, or with its workers as a sync's target.
+"""Weights for vLLM: with its workers as a sync's target, or through its own transfer engines.
 
-This is the only module that imports vLLM. Install it with ``pip install 'pgcollection[vllm]'``.
+Install vLLM with ``pip install 'pgcollection[vllm]'``.
 """
 
 import socket
-from collections.abc import Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from dataclasses import asdict, dataclass
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
 
 from pgcollection.compat.torch.c10d import serve_store
 from pgcollection.sync.agreement import agree_on_settings, peers_of_grid
-from pgcollection.sync.backends.communicator import Deadline
 from pgcollection.sync.checkpoint.export import ExportedWeights
+from pgcollection.sync.engines.vllm_control import Engine, faults_after, number_workers
+from pgcollection.sync.errors import LayoutError, SyncError, listing
 from pgcollection.sync.family import Family
 from pgcollection.sync.models import Model
+from pgcollection.sync.report import SyncReport
 from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
-from pgcollection.sync.weight_sync import SyncReport, WeightSync
+from pgcollection.sync.transfer import Transfer
+from pgcollection.sync.watch import WatchedModel, Weights
+from pgcollection.sync.watchdog import Watchdog, sound_alarm
 
 try:
     from vllm.distributed.weight_transfer import base
+    from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
-    from vllm.model_executor.model_loader import reload
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"{error}. This needs vLLM 0.32 or later: pip install 'pgcollection[vllm]'",
@@ -38,8 +44,8 @@ if TYPE_CHECKING:
 
 __all__ = ["MegatronWeightSource", "VllmSync"]
 
-_ARRIVED = "workers that have arrived"
-_POLL_SECONDS = 0.05
+# After a failure, a healthy engine answers at once.
+_GRACE_SECONDS = 15
 
 
 class MegatronWeightSource(base.WeightSource):  # type: ignore[misc]
@@ -77,33 +83,35 @@ class MegatronWeightSource(base.WeightSource):  # type: ignore[misc]
 
 
 class VllmSync:
-    """A `WeightSync` from a Megatron model to the workers of running vLLM engines.
+    """A sync from a Megatron model to the workers of running vLLM engines, of any sizes.
 
-    Start each engine with ``--weight-transfer-config '{"backend": "pgcollection"}'``. Its config
-    chooses the family and the quantisation. Collective: every rank of the source's grid makes one.
+    Start each engine with ``--weight-transfer-config '{"backend": "pgcollection"}'``. Each worker
+    gets the shard that its own loader reads. Collective: every rank of the source's grid makes one.
 
     Args:
         source: A Megatron model, wrapped or not, or the list of its virtual-pipeline chunks.
         source_groups: Its collection.
-        engines: One of vLLM's ``VLLMWeightSyncClient`` for each engine, such as its
-            ``HTTPVLLMWeightSyncClient``. Only the grid's first rank uses them.
+        engines: For each engine its URL, or one of vLLM's weight-sync clients (HTTP or Ray). Only
+            the grid's first rank uses them.
         host: The address of the grid's first rank, as the workers and the other ranks reach it.
             That rank listens there, on a free port.
-        workers: The number of worker processes of each engine: its TP × PP × DP.
-        backend: As for `WeightSync`.
+        workers: If given, each engine must have this many worker processes.
+        backend: As for `WeightSync`. With ``"broadcast"``, each worker gets the whole model.
         bucket_bytes: As for `WeightSync`.
         timeout: As for `WeightSync`.
         family: As for `WeightSync`.
-        skip: Shell patterns for the Megatron names of tensors to leave out.
+        skip: Shell patterns for the Megatron names of tensors that the engines keep as they are.
+        config: A transformers config in place of the engines' own, which otherwise chooses the
+            family and the quantisation.
+        allow_different: As for `WeightSync`.
 
     Raises:
-        LayoutError: On every rank, if the engine's config does not fit the source.
+        LayoutError: On every rank, if an engine's config or loader does not fit the source.
         SyncError: On every rank, if an engine refuses or does not answer.
 
     Example:
         ```py
-        engine = HTTPVLLMWeightSyncClient("http://127.0.0.1:8000")
-        sync = VllmSync(model, groups, engines=[engine], host="127.0.0.1")
+        sync = VllmSync(model, groups, engines=["http://127.0.0.1:8000"], host="127.0.0.1")
         print(sync.run())
         sync.close()
         ```
@@ -116,211 +124,164 @@ class VllmSync:
         *,
         engines: Sequence[Any],
         host: str,
-        workers: int = 1,
-        backend: str = "broadcast",
+        workers: int | None = None,
+        backend: str = "direct",
         bucket_bytes: int = BUCKET_BYTES,
         timeout: timedelta = TIMEOUT,
         family: Family | None = None,
         skip: str | Sequence[str] = (),
+        config: object = None,
+        allow_different: str | Sequence[str] = (),
     ) -> None:
-        self._trainers = peers_of_grid("source_groups", source_groups, usable_timeout(timeout))
-        agree_on_settings(
-            self._trainers, SyncSettings(backend, True, bucket_bytes, None, family, timeout)
-        )
-        trainers, rank = len(self._trainers.ranks), self._trainers.ranks.index(self._trainers.rank)
-        self._engines, self._timeout = (engines if rank == 0 else []), timeout
-        invitation, joined = None, []
-        with self._trainers.all_or_none("Reaching vLLM"):
-            if rank == 0 and not (isinstance(engines, Sequence) and engines):
-                raise TypeError(f"engines must be a list of vLLM's clients, not {engines!r}")
-            self._threads = ThreadPoolExecutor(max(len(self._engines), 1))
+        self._job = peers_of_grid("source_groups", source_groups, usable_timeout(timeout))
+        settings = SyncSettings(backend, True, bucket_bytes, None, family, timeout, allow_different)
+        agree_on_settings(self._job, settings)
+        trainers, rank = len(self._job.ranks), self._job.ranks.index(self._job.rank)
+        self._engines: list[Engine] = []
+        self._transfer: Transfer | None = None
+        invitation, join = None, Engine.prepare
+        try:
+            with self._job.all_or_none("Reaching vLLM"):
+                if rank == 0:
+                    store = _serve_store(host, timeout)
+                    self._greet(engines, host, store, timeout)
+                    greetings, ranks = number_workers(store, self._engines, trainers)
+                    _check_sizes(self._engines, workers, host)
+                    invitation = host, store.port, trainers + len(ranks)
+            host, port, world_size = self._job.gather(invitation)[0]
             if rank == 0:
-                store = _serve_store(host, timeout)
-                invitation = _Invitation(
-                    host=host,
-                    port=store.port,
-                    first_rank=trainers,
-                    workers=workers,
-                    world_size=trainers + workers * len(engines),
-                    backend=backend,
-                    bucket_bytes=bucket_bytes,
-                    timeout_seconds=timeout.total_seconds(),
-                    family=asdict(family) if family else None,
+                arguments = {
+                    "ranks": ranks,
+                    "world_size": world_size,
+                    "settings": settings.as_json(),
+                }
+                join = partial(Engine.join, greetings=greetings, **arguments)
+            else:
+                store = dist.TCPStore(host, port, timeout=timeout)
+            self._watchdog = Watchdog(store, rank, range(world_size), timeout)
+            self._trainers = self._watchdog.peers(range(trainers))
+            watched = WatchedModel("source", source, source_groups, skip)
+            no_target = WatchedModel("target", None, None, ())
+            with self._recovering(), self._while_engines(join):
+                self._transfer = Transfer(
+                    self._watchdog, watched, no_target, settings, config, None
                 )
-                joined = self._invite(invitation, store)
-        invitation = _Invitation(**self._trainers.gather(invitation and asdict(invitation))[0])
-        self._sync = WeightSync(
-            source=source,
-            source_groups=source_groups,
-            skip=skip,
-            store=store if rank == 0 else invitation.connect(),
-            rank=rank,
-            **invitation.options(),
-        )
-        with self._trainers.all_or_none("Reaching vLLM"):
-            self._results(joined)
+                self._transfer.connect()
+        except BaseException:
+            self.close()
+            raise
+        self._transfer.warn_of_slow_paths()
 
-    def run(self) -> SyncReport:
-        """Update every engine, between vLLM's start and finish of a weight update. Collective.
+    def run(self, weights: Weights | None = None) -> SyncReport:
+        """Update every engine. Collective.
 
-        Pausing generation and resetting the prefix cache are left to the caller.
+        It checks the weights, pauses generation, updates, resets the prefix cache and resumes.
+        Requests in flight wait, and go on with the new weights. An engine that was paused stays so.
+
+        Args:
+            weights: As for `WeightSync.run`.
 
         Returns:
-            What carried each tensor, the bytes moved and the time taken.
+            What carried each tensor, what each worker got and the time taken.
 
         Raises:
-            LayoutError: On every rank, if the model has changed so that it no longer fits.
-            SyncError: On every rank, if an engine fails or is lost. Make a new sync to go on.
+            LayoutError: On every rank, if the model no longer fits. No engine has been touched.
+            SyncError: On every rank, naming any engine that has failed. The sync is closed then. An
+                engine that may be partly written stays paused until a new sync has updated it.
         """
-        with self._trainers.all_or_none("Starting vLLM's weight update"):
-            self._results([self._threads.submit(e.start_weight_update) for e in self._engines])
-        updates = [self._threads.submit(engine.update_weights, {}) for engine in self._engines]
-        report = self._sync.run()
-        with self._trainers.all_or_none("Finishing vLLM's weight update"):
-            self._results(updates)
-            self._results([self._threads.submit(e.finish_weight_update) for e in self._engines])
-        return report
+        started, transfer = time.perf_counter(), self._transfer
+        if transfer is None:
+            raise SyncError("This sync is closed; make a new one on every rank.")
+        self._watchdog.restart()
+        with self._recovering():
+            self._trainers.barrier()  # or the engines would stand still for a rank that is late
+            with self._while_engines(Engine.prepare):
+                transfer.prepare(weights)
+            self._await(self._start(Engine.begin))
+            with self._while_engines(Engine.update):
+                transfer.run(weights)
+            self._await(self._start(Engine.finish))
+            self._trainers.barrier()
+        transfer.warn_of_slow_paths()
+        return replace(transfer.report, seconds=time.perf_counter() - started)
 
     def close(self) -> None:
-        """Free the trainer's end. Every rank calls it; a second call does nothing."""
-        self._sync.close()
-        self._threads.shutdown(wait=False)
+        """Free both ends of the sync. Every rank calls it; a second call does nothing."""
+        transfer, engines, self._transfer, self._engines = self._transfer, self._engines, None, []
+        if transfer:
+            transfer.close(abort=True)  # nothing is in flight, and an engine may be gone
+        faults_after(engines, Engine.close, _GRACE_SECONDS)
+        for holder_of_the_store in ("_watchdog", "_trainers"):
+            vars(self).pop(holder_of_the_store, None)
 
-    def _invite(self, invitation: "_Invitation", store: dist.Store) -> list[Future[None]]:
-        """Returns once every worker has arrived, and raises as soon as an engine refuses."""
-        calls = []
-        for number, engine in enumerate(self._engines):
-            own = {"first_rank": invitation.first_rank + number * invitation.workers}
-            calls.append(
-                self._threads.submit(engine.init_weight_transfer_engine, asdict(invitation) | own)
-            )
-
-        def all_arrived() -> bool:
-            self._results(wait(calls, _POLL_SECONDS, FIRST_EXCEPTION).done)
-            return store.add(_ARRIVED, 0) == invitation.workers * len(calls)
-
-        try:
-            Deadline(self._timeout).poll(all_arrived)
-        except Exception as error:
+    def _greet(self, clients: object, host: str, store: dist.TCPStore, timeout: timedelta) -> None:
+        if isinstance(clients, str) or not (isinstance(clients, Sequence) and clients):
+            raise TypeError(f"engines must be a list of URLs or of vLLM's clients, not {clients!r}")
+        sync, seconds = uuid4().hex, timeout.total_seconds()
+        for number, client in enumerate(clients):
+            if isinstance(client, str):
+                client = HTTPVLLMWeightSyncClient(client, seconds)
+            self._engines.append(Engine(client, number, store, sync, timeout))
+        greet = partial(Engine.greet, host=host, port=store.port)
+        if faults := faults_after(self._engines, greet, seconds):
             raise RuntimeError(
-                f'{error}. Each engine needs --weight-transfer-config \'{{"backend": '
-                f'"pgcollection"}}\', pgcollection installed, and {invitation.workers} workers '
-                f"that can reach {invitation.host}. Its log may say more."
-            ) from error
-        return calls
-
-    def _results(self, calls: "Sequence[Future[None]] | set[Future[None]]") -> None:
-        for call in calls:
-            call.result(self._timeout.total_seconds())
-
-
-@dataclass
-class _Invitation(base.WeightTransferInitInfo):  # type: ignore[misc]
-    """What a worker needs to join a sync. It travels as JSON."""
-
-    host: str
-    port: int
-    first_rank: int  # of the engine's workers
-    workers: int
-    world_size: int
-    backend: str
-    bucket_bytes: int
-    timeout_seconds: float
-    family: dict[str, Any] | None
-
-    def connect(self) -> dist.Store:
-        return dist.TCPStore(self.host, self.port, timeout=timedelta(seconds=self.timeout_seconds))
-
-    def options(self) -> dict[str, Any]:
-        return {
-            "world_size": self.world_size,
-            "backend": self.backend,
-            "bucket_bytes": self.bucket_bytes,
-            "timeout": timedelta(seconds=self.timeout_seconds),
-            "family": None if self.family is None else Family(**self.family),
-        }
-
-
-@dataclass
-class _NoUpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
-    """The plan already says all that an update needs."""
-
-
-class _WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
-    """The worker's end, which vLLM makes and calls."""
-
-    init_info_cls, update_info_cls = _Invitation, _NoUpdateInfo
-    supports_draft_weight_update = False
-    _sync: WeightSync | None = None
-
-    def init_transfer_engine(self, init_info: _Invitation) -> None:
-        self.shutdown()
-        parallel = self.parallel_config
-        worker = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        if worker >= init_info.workers:
-            raise ValueError(
-                f"This is worker {worker}, but VllmSync has workers={init_info.workers}."
+                listing(
+                    "Each engine must be running with VLLM_SERVER_DEV_MODE=1 and "
+                    """--weight-transfer-config '{"backend": "pgcollection"}', but:""",
+                    faults,
+                )
             )
-        store = init_info.connect()
-        store.add(_ARRIVED, 1)
-        self._sync = WeightSync(
-            target=self.model.load_weights,
-            config=self.model_config.hf_config,
-            store=store,
-            rank=init_info.first_rank + worker,
-            **init_info.options(),
-        )
 
-    def start_weight_update(self) -> None:
-        if self._sync is None:  # before the model is taken apart
-            raise RuntimeError("This engine has not joined a sync. Make a new VllmSync.")
-        if self.device.type == "cpu":
-            _forget_expert_kernels(self.model)
-        getattr(reload, "start_reload", reload.initialize_layerwise_reload)(self.model)
+    def _start(self, call: Callable[[Engine], None]) -> list[Any]:
+        return [engine.start(call) for engine in self._engines]
 
-    def update_weights(self, update_info: dict[str, Any]) -> None:
-        # vLLM's own then waits for a GPU, which a run has done already and a CPU engine lacks.
-        self.receive_weights(self.parse_update_info(update_info))
+    def _await(self, calls: list[Any]) -> None:
+        self._watchdog.poll(lambda: all(call.done() for call in calls), pause=0.001)
+        if fault := next((engine.fault for engine in self._engines if engine.fault), None):
+            raise SyncError(fault)
 
-    def receive_weights(self, update_info: _NoUpdateInfo) -> None:
-        assert self._sync is not None
-        self._sync.run()
+    @contextmanager
+    def _while_engines(self, call: Callable[[Engine], None]) -> Iterator[None]:
+        """The workers take their part in the block's collective step within this call."""
+        calls = self._start(call)
+        yield
+        self._await(calls)
 
-    def finish_weight_update(self) -> None:
-        if hasattr(reload, "finish_reload"):
-            reload.finish_reload(self.model, self.model_config, self.device)
-        else:
-            reload.finalize_layerwise_reload(self.model, self.model_config)
-        if self.device.type == "cpu":
-            _repack_tied_layers(self.model)
-
-    def shutdown(self) -> None:
-        if self._sync:
-            self._sync.close()
-        self._sync = None
+    @contextmanager
+    def _recovering(self) -> Iterator[None]:
+        """After a failure, end each update that was begun, and tell every rank who failed."""
+        try:
+            yield
+        except LayoutError:
+            raise
+        except BaseException as error:
+            cause = sound_alarm(self._watchdog.store, str(error) or repr(error))
+            if self._transfer:
+                self._transfer.close(abort=True)
+            faults = faults_after(self._engines, Engine.abandon, _GRACE_SECONDS)
+            if isinstance(error, Exception):
+                self._job.timeout = timedelta(seconds=2 * _GRACE_SECONDS)
+                with suppress(SyncError):  # a rank of the trainer may be what is lost
+                    faults = self._job.gather(faults)[0]
+            self.close()
+            if not isinstance(error, Exception):
+                raise
+            headline = "The update of vLLM failed. Make a new sync with the engines that are left."
+            raise SyncError(listing(headline, [*faults, cause])) from error
 
 
 def register() -> None:
     """vLLM calls this in its processes, through the ``vllm.general_plugins`` entry point."""
-    WeightTransferEngineFactory.register_engine("pgcollection", _WorkerEngine)
+    worker = "pgcollection.sync.engines.vllm_worker"
+    WeightTransferEngineFactory.register_engine("pgcollection", worker, "WorkerEngine")
 
 
-def _forget_expert_kernels(model: torch.nn.Module) -> None:
-    """On a CPU, vLLM packs the experts only when it makes their kernel, and not after an update."""
-    for module in model.modules():
-        method: Any = getattr(module, "quant_method", None)
-        if getattr(method, "unquantized_backend", None) is not None:
-            method.moe_kernel = None
-
-
-def _repack_tied_layers(model: torch.nn.Module) -> None:
-    """On a CPU, a tied output layer has a packed copy of the embedding, which vLLM leaves stale."""
-    seen = set()
-    for module in model.modules():
-        weight, method = getattr(module, "weight", None), getattr(module, "quant_method", None)
-        if weight is not None and method is not None and id(weight) in seen:
-            method.process_weights_after_loading(module)
-        seen.add(id(weight))
+def _check_sizes(engines: Sequence[Engine], workers: int | None, host: str) -> None:
+    for engine in engines:
+        if not engine.workers:
+            raise RuntimeError(f"No worker of {engine.name} has reached {host}. Its log says why.")
+        if workers not in (None, engine.workers):
+            raise ValueError(f"{engine.name} has {engine.workers} workers, not workers={workers}")
 
 
 def _serve_store(host: str, timeout: timedelta) -> dist.TCPStore:

@@ -7,19 +7,25 @@ thousands of tensors takes longer than copying it, so a run only compares a fing
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from pgcollection.compat.megatron.parameters import finish_parameter_gather
+from pgcollection.compat.megatron.parameters import finish_parameter_gather, wrappers
+from pgcollection.compat.torch import c10d
+from pgcollection.sync.backends.copies import geometry_of
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.layout.modules import registries
 from pgcollection.sync.layout.regions import Geometry
-from pgcollection.sync.models import LocalModel, chunks_of, local_part, read_model
+from pgcollection.sync.models import LocalModel, chunks_of, dtype_of, local_part, read_model
 from pgcollection.sync.written import caching_modules, make_stay
+
+#: Tensors to read in place of a model's, by name: one mapping, or one for each chunk.
+Weights = Mapping[str, torch.Tensor] | Sequence[Mapping[str, torch.Tensor]]
 
 
 class WatchedModel:
@@ -34,20 +40,54 @@ class WatchedModel:
         self.devices: set[torch.device] = set()
         self.reads = 0
         self.in_inference_mode = False  # engines often make their tensors in it
+        self.is_pageable = False  # some tensors are in host memory that is not pinned
         self._sharded_modules: list[FSDPModule] = []
         self._caching_modules: list[nn.Module] = []
         self._fingerprint: _ModelSnapshot | None = None
+        self._origins: list[_Origin] = []
+        self._is_replaced = False  # the last run read other tensors in place of the model's
 
     def tensors(self, *, need_memory: bool = True) -> list[torch.Tensor]:
         """The local tensors as they are now. Raises LayoutError for this rank alone."""
         for module in self._sharded_modules:
             module.reshard()  # or we would write to a gathered copy, which FSDP then drops
-        unchanged = self._fingerprint.tensors_if_unchanged() if self._fingerprint else None
-        return self._read(need_memory) if unchanged is None else unchanged
+        self._is_replaced = False
+        tensors = self._fingerprint.tensors_if_unchanged() if self._fingerprint else None
+        if tensors is None:
+            tensors = self._read(need_memory)
+        if need_memory:
+            self._check_parameter_gather()
+        return tensors
+
+    def tensors_from(self, weights: Weights) -> list[torch.Tensor]:
+        """These in place of the model's, which is not read again, for it may be freed."""
+        if self._given is None:
+            return []
+        if self.model is None:
+            self._read(need_memory=False)
+        assert self.model is not None
+        chunks = chunks_of(self._given)
+        mappings = _one_for_each(chunks, weights)
+        tensors, infos = [], []
+        for origin, info in zip(self._origins, self.model.inventory.tensors, strict=True):
+            tensor = origin.find(chunks, mappings)
+            if (tuple(tensor.shape) or (1,)) != info.shape:
+                raise LayoutError(
+                    f"weights= has {origin.names[0]} with the shape {list(tensor.shape)}, but this "
+                    f"rank's part of it is {list(info.shape)}"
+                )
+            tensors.append(tensor)
+            infos.append(info._replace(dtype=dtype_of(tensor.dtype)))
+        self.model = self.model._replace(
+            inventory=self.model.inventory._replace(tensors=tuple(infos))
+        )
+        self._fingerprint, self._is_replaced = None, True
+        self._describe(tensors)
+        return tensors
 
     def finish_parameter_gather(self) -> None:
         """Collective among the ranks of a Megatron model."""
-        for chunk in chunks_of(self._given):
+        for chunk in () if self._is_replaced else chunks_of(self._given):
             finish_parameter_gather(chunk)
 
     def make_stay(self, written: Sequence[torch.Tensor]) -> None:
@@ -56,32 +96,122 @@ class WatchedModel:
             make_stay(self._caching_modules, written)
 
     def _read(self, need_memory: bool) -> list[torch.Tensor]:
-        self.reads += self._given is not None
         self._fingerprint = None
         chunks = chunks_of(self._given)
         modules = [module for chunk in chunks for module in chunk.modules()]
         self._sharded_modules = [module for module in modules if isinstance(module, FSDPModule)]
         for module in self._sharded_modules:
             module.reshard()
-        model = read_model(self.role, self._given, self._groups, self._skip)
+        try:
+            model = read_model(self.role, self._given, self._groups, self._skip)
+        except LayoutError:
+            raise
+        except Exception:
+            self._check_groups("it has to be read again")
+            raise
         self.model = model and model._replace(tensors=())
         if model is None or any(info.obstacle for info in model.inventory.tensors):
             return []  # the planner refuses an obstacle by name
+        if self.role == "source":
+            self._origins = _origins(chunks, model.tensors)
         tensors = [local_part(tensor) for tensor in model.tensors]
-        self.geometry = [geometry_of(tensor) for tensor in tensors]
-        self.devices = {tensor.device for tensor in tensors}
         for info, tensor in zip(model.inventory.tensors, tensors, strict=False):
-            if not _lacks_memory(tensor):
-                continue
-            if need_memory:
+            if _lacks_memory(tensor) and need_memory:
                 raise LayoutError(
-                    f"the {self.role}'s {info.name} has no memory: it is freed, or meta"
+                    f"the {self.role}'s {info.name} has no memory: it is freed, or meta. "
+                    f"{self._remedy()}"
                 )
-            return []
+            if _lacks_memory(tensor):
+                return []
+        self._describe(tensors)
         self.in_inference_mode = any(tensor.is_inference() for tensor in tensors)
         self._caching_modules = caching_modules(modules)
         self._fingerprint = _ModelSnapshot(self._given, modules, model.tensors)
         return tensors
+
+    def _describe(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.reads += 1
+        self.geometry = [geometry_of(tensor) for tensor in tensors]
+        self.devices = {tensor.device for tensor in tensors}
+        largest = max((t for t in tensors if t.is_cpu), key=torch.numel, default=None)
+        uses_gpu = torch.cuda.is_initialized()
+        self.is_pageable = uses_gpu and largest is not None and not largest.is_pinned()
+
+    def _check_parameter_gather(self) -> None:
+        """With ``overlap_param_gather`` a run needs DDP's buffers and groups."""
+        why = "overlap_param_gather leaves an all-gather to be finished"
+        for chunk in chunks_of(self._given):
+            ddp: Any = next((w for w in wrappers(chunk) if hasattr(w, "bucket_groups")), None)
+            if ddp is None or not ddp.ddp_config.overlap_param_gather:
+                continue
+            for group in ddp.bucket_groups + ddp.expert_parallel_bucket_groups:
+                for bucket in group.buckets:
+                    buffer = bucket.param_data
+                    if buffer is not None and (
+                        _lacks_memory(buffer) or buffer.device not in self.devices
+                    ):
+                        raise LayoutError(
+                            f"the {self.role} is offloaded, but {why}. {self._remedy()}"
+                        )
+            self._check_groups(why)
+
+    def _check_groups(self, why: str) -> None:
+        for field, group in getattr(self._groups, "__dict__", {}).items():
+            if isinstance(group, dist.ProcessGroup) and not c10d.is_alive(group):
+                raise LayoutError(
+                    f"the group {self.role}_groups.{field} has been destroyed, but {why}. "
+                    f"{self._remedy('Make its groups again')}"
+                )
+
+    def _remedy(self, step: str = "Load it again") -> str:
+        if self.role == "source":
+            return f"{step}, or pass a copy of its weights as run(weights=...)"
+        return f"{step} before the run"
+
+
+class _Origin(NamedTuple):
+    """Where one of a source's tensors is, in the terms of ``named_parameters()``."""
+
+    chunk: int
+    names: list[str]  # with the prefix of each wrapper in turn, and under each name if it is tied
+    is_buffer: bool
+
+    def find(
+        self, chunks: Sequence[nn.Module], mappings: Sequence[Mapping[str, torch.Tensor]]
+    ) -> torch.Tensor:
+        mapping = mappings[self.chunk]
+        tensor = next((mapping[name] for name in self.names if name in mapping), None)
+        if tensor is None and self.is_buffer:
+            tensor = chunks[self.chunk].get_buffer(self.names[0])
+        if not isinstance(tensor, torch.Tensor) or _lacks_memory(tensor):
+            raise LayoutError(
+                f"weights= has no tensor with memory for {self.names[0]}. Give it every parameter "
+                "of this rank, under its name in named_parameters()"
+            )
+        return tensor
+
+
+def _origins(chunks: Sequence[nn.Module], tensors: Sequence[torch.Tensor]) -> list[_Origin]:
+    origins: dict[int, _Origin] = {}
+    for number, chunk in enumerate(chunks):
+        depth = len(list(wrappers(chunk)))
+        for is_buffer, named in enumerate((chunk.named_parameters, chunk.named_buffers)):
+            for name, tensor in named(remove_duplicate=False):
+                origin = origins.setdefault(id(tensor), _Origin(number, [], bool(is_buffer)))
+                origin.names.extend(name.split(".", level)[-1] for level in range(depth))
+    return [origins[id(tensor)] for tensor in tensors]
+
+
+def _one_for_each(
+    chunks: Sequence[nn.Module], weights: object
+) -> Sequence[Mapping[str, torch.Tensor]]:
+    mappings = weights if isinstance(weights, list | tuple) else [weights]
+    if len(mappings) != len(chunks) or not all(isinstance(each, Mapping) for each in mappings):
+        raise LayoutError(
+            "weights must be a mapping of names to tensors, or a list with one for each of the "
+            f"source's chunks, of which this rank has {len(chunks)}"
+        )
+    return mappings
 
 
 class _ModelSnapshot:
@@ -117,10 +247,6 @@ class _ModelSnapshot:
         # The modules themselves, because a new one can get the id of one that is gone.
         modules = chunks_of(self._given) + _values(self._of_modules)
         return names, list(map(type, entries)), modules
-
-
-def geometry_of(tensor: torch.Tensor) -> Geometry:
-    return Geometry(tuple(tensor.shape), tensor.stride() or (1,), (tensor.dtype, tensor.device))
 
 
 def check_separate(

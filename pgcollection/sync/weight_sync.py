@@ -1,12 +1,9 @@
 """WeightSync: agree on a plan once, then run it after every step."""
 
 import time
-import warnings
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from datetime import timedelta
-from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import torch
@@ -17,35 +14,14 @@ from pgcollection.ranks.agreement import Peers
 from pgcollection.sync.errors import SyncError
 from pgcollection.sync.family import Family
 from pgcollection.sync.models import Loader, Model
+from pgcollection.sync.report import SyncReport
 from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
-from pgcollection.sync.transfer import Transfer, fallback_text
-from pgcollection.sync.watch import WatchedModel
+from pgcollection.sync.transfer import Transfer
+from pgcollection.sync.watch import WatchedModel, Weights
+from pgcollection.sync.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
-
-
-@dataclass(frozen=True, kw_only=True)
-class SyncReport:
-    """What one run of a `WeightSync` did. Only ``seconds`` differs from rank to rank.
-
-    Attributes:
-        backends: What carried each tensor, by its Megatron name with global numbers: a backend,
-            ``"cuda-ipc"``, or ``"cuda-ipc+direct"`` if some of its slices also crossed GPUs.
-        fallback_reasons: Why, for each tensor that ``nccl-m2n`` could not carry.
-        bytes_moved: What all ranks together received over the network.
-        seconds: How long the run took on this rank.
-    """
-
-    backends: Mapping[str, str] = field(repr=False)
-    fallback_reasons: Mapping[str, str] = field(repr=False)
-    bytes_moved: int
-    seconds: float
-
-    def __str__(self) -> str:
-        counts = Counter(self.backends.values())
-        tensors = ", ".join(f"{count} tensors by {name}" for name, count in counts.items())
-        return f"{tensors}; {self.bytes_moved:,} bytes moved in {self.seconds:.3f} s"
 
 
 class WeightSync:
@@ -136,8 +112,7 @@ class WeightSync:
             peers, store = _peers_across_jobs(store, rank, world_size, usable_timeout(timeout))
             nccl = None
         self._transfer = Transfer(
-            peers,
-            store,
+            Watchdog.among(peers, store, usable_timeout(timeout)),
             WatchedModel("source", source, source_groups, skip),
             WatchedModel("target", target, target_groups, skip),
             SyncSettings(
@@ -147,36 +122,33 @@ class WeightSync:
             nccl,
         )
         self._transfer.connect()
-        self._warn()
+        self._transfer.warn_of_slow_paths()
 
-    def run(self) -> SyncReport:
+    def run(self, weights: Weights | None = None) -> SyncReport:
         """Copy the weights as they are now. Collective: returns once every target holds them.
+
+        Args:
+            weights: Tensors to read in place of the source's, under their names in its
+                ``named_parameters()``; for virtual-pipeline chunks, a list of such mappings. They
+                may be in the host's memory, which should be pinned. The source's own memory and
+                groups may then be gone. A buffer that is not among them is read from the source.
 
         Returns:
             What carried each tensor, the bytes moved and the time taken.
 
         Raises:
-            LayoutError: On every rank, if a model has changed so that the two no longer fit.
+            LayoutError: On every rank, if a model has changed so that the two no longer fit, or
+                has no memory. Nothing was written.
             SyncError: A rank is lost or a callable fails. The target may be partly written.
         """
         started = time.perf_counter()
-        self._transfer.run()
-        plan = self._transfer.plan
-        return SyncReport(
-            backends=MappingProxyType(plan.backends),
-            fallback_reasons=MappingProxyType(plan.fallback_reasons),
-            bytes_moved=plan.bytes_moved,
-            seconds=time.perf_counter() - started,
-        )
+        self._transfer.run(weights)
+        self._transfer.warn_of_slow_paths()
+        return replace(self._transfer.report, seconds=time.perf_counter() - started)
 
     def close(self) -> None:
-        """Free the sync's communicators. Every rank calls it; a second call does nothing."""
+        """Free the sync's connections. Every rank calls it; a second call does nothing."""
         self._transfer.close()
-
-    def _warn(self) -> None:
-        if self._transfer.plan.fallback_reasons:
-            text = fallback_text(self._transfer.plan, "fall back from nccl-m2n to another backend")
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
 
 
 def _peers_across_jobs(

@@ -6,8 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-import uuid
-from contextlib import contextmanager
 from datetime import timedelta
 from unittest.mock import patch
 
@@ -15,21 +13,16 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgcollection.sync import Family, SyncError, WeightSync
-from pgcollection.sync.backends import tensor_memory
-from pgcollection.sync.backends.cuda_ipc import Location
-from pgcollection.sync.transfer import Transfer
+from pgcollection.sync import SyncError, WeightSync
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.sync.ranks import (
     Grid,
     assert_same_bits,
     checkpoint_of,
     make_sync,
-    on_ranks,
-    shared_folder,
-    sync_once,
 )
 
+LLAMA = {"model_type": "llama"}
 ENGINE = """
 import sys, torch, torch.distributed as dist
 from pgcollection.sync import WeightSync
@@ -86,7 +79,7 @@ def test_an_engine_dies_and_a_new_sync_reaches_its_replacement(when, tmp_path):
             if runs:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-        sync = join(tmp_path, target=load, config={"model_type": "llama"}, bucket_bytes=8192)
+        sync = join(tmp_path, target=load, config=LLAMA, bucket_bytes=8192)
         runs.append(sync.run())
         (tmp_path / "synced").touch()
         if when == "in a run":
@@ -95,16 +88,16 @@ def test_an_engine_dies_and_a_new_sync_reaches_its_replacement(when, tmp_path):
     def second_engine():  # it starts while the trainer still runs the old sync
         wait_for(tmp_path / "synced")
         weights = {}
-        join(tmp_path, target=weights.update, config={"model_type": "llama"}).run()
+        join(tmp_path, target=weights.update, config=LLAMA).run()
         torch.save(weights, tmp_path / "weights.pt")
 
     def train():
         source = Grid(range(2), tp=2).with_gpt()
         sync = join(tmp_path, source, bucket_bytes=8192)
         sync.run()
-        sync._transfer.deadline.timeout = timedelta(seconds=2)  # setting up may need longer
+        sync._transfer.watchdog.timeout = timedelta(seconds=2)  # setting up may need longer
         started = time.monotonic()
-        with pytest.raises(SyncError, match="within 2 s"):
+        with pytest.raises(SyncError, match=r"rank 2 had not arrived|within 2 s"):
             sync.run()
         assert time.monotonic() - started < 30
         sync.close()
@@ -146,67 +139,25 @@ def test_a_process_that_never_arrives_is_named():
         WeightSync(target=print, timeout=timedelta(seconds=0.2), **options)
 
 
-@contextmanager
-def as_if_on_gpus(gpus, broken_rank=None):
-    """Files play the GPUs' memory. tests/sync_cuda_ipc.py runs the real thing."""
-    opened = []
+def test_a_receiver_that_dies_in_its_last_bucket_is_named_long_before_the_timeout(tmp_path):
+    def engine():
+        def load(pairs):
+            if "lm_head.weight" in dict(pairs):
+                os.kill(os.getpid(), signal.SIGKILL)
 
-    def location(transfer):
-        return Location(gpus[dist.get_rank()], False, transfer._target.model is None)
+        join(tmp_path, target=load, config=LLAMA).run()
 
-    def open_shared(handle, device):
-        if dist.get_rank() == broken_rank:
-            raise RuntimeError("invalid device context")
-        opened.append(handle)
-        return torch.UntypedStorage.from_file(handle[0], True, handle[1])
+    def train():
+        sync = join(tmp_path, Grid(range(2), tp=2).with_gpt())
+        quick = patch("pgcollection.sync.watchdog._BEAT_SECONDS", 0.1)
+        with quick, pytest.raises(SyncError, match="rank 2 is lost"):
+            sync.run()
 
-    stand_ins = {
-        "share": lambda storage: ([storage.filename, storage.nbytes()], None),
-        "open_shared": open_shared,
-        "frees_so_far": lambda device: 0,
-    }
-    with patch.object(Transfer, "_location", location), patch.multiple(tensor_memory, **stand_ins):
-        yield opened
-
-
-def move_to_files(grid, folder):
-    for parameter in grid.model[0].parameters() if grid.here else ():
-        mapped = torch.from_file(str(folder / uuid.uuid4().hex), True, parameter.numel() + 3)
-        parameter.data = mapped[3:].view_as(parameter).copy_(parameter.data)
-
-
-@pytest.mark.parametrize(("gpus", "carrier"), [("AAAA", "cuda-ipc"), ("ABAB", "cuda-ipc+direct")])
-@on_ranks
-def test_targets_read_the_sources_on_their_gpu_and_keep_only_memory_that_stays(gpus, carrier):
-    source, got = Grid(range(2), tp=2).with_gpt(), {}
-    with shared_folder() as folder, as_if_on_gpus(gpus) as opened:
-        move_to_files(source, folder)
-        sync = make_sync(
-            source, None if source.here else got.update, family=Family(), bucket_bytes=30_000
-        )
-        mapped, kept = [], []
-        for step in range(5):
-            if step == 3 and dist.get_rank() == 1:  # as when it is offloaded and loaded again
-                move_to_files(source, folder)
-            for parameter in source.model[0].parameters() if source.here else ():
-                parameter.data += 1
-            opened.clear()
-            assert sync.run().backends["output_layer.weight"] == carrier
-            mapped.append(bool(opened))
-            kept.append(bool(sync._transfer._ipc.borrowed))
-    expected = checkpoint_of(source)
-    if not source.here:
-        assert_same_bits(got, expected)
-        assert mapped == [True, True, False, True, True]
-        assert kept == [False, True, True, False, True]
-
-
-@on_ranks
-def test_all_ranks_do_without_ipc_if_one_cannot_map():
-    source, target = Grid(range(2), tp=2).with_gpt(), Grid(range(2, 4), pp=2).with_gpt(1)
-    with shared_folder() as folder, as_if_on_gpus("ABAB", broken_rank=3):
-        move_to_files(source, folder)
-        with pytest.warns(RuntimeWarning, match=r"(?s)CUDA IPC failed.*device context.*rank 3"):
-            report = sync_once(source, target, backend="direct")
-    assert set(report.backends.values()) == {"direct"}
-    assert_same_bits(checkpoint_of(target), checkpoint_of(source))
+    process = multiprocessing.get_context("fork").Process(target=engine)
+    process.start()
+    try:
+        with megatron_on_cpu():
+            run_on_ranks(train, 2, timeout=120)  # a fifth of the sync's
+    finally:
+        process.kill()
+        process.join()

@@ -171,7 +171,7 @@ def lose_a_rank(backend, victim, die, seconds):
     sockets = open_sockets()
     sync = make_sync(source, target, backend=backend, bucket_bytes=8192)
     sync.run()
-    sync._transfer.deadline.timeout = timedelta(
+    sync._transfer.watchdog.timeout = timedelta(
         seconds=seconds
     )  # a loaded machine needs longer to set up
     exchange, calls = Communicator.exchange, iter(range(1000))

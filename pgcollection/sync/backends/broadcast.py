@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.backends.copies import Bucket, Copies, Tensors, bucket_geometry
 from pgcollection.sync.backends.direct import PointToPoint
 from pgcollection.sync.backends.protocol import RankContext
@@ -31,16 +32,24 @@ class _InFlight(NamedTuple):
 
 class BroadcastBackend:
     def __init__(self, stages: Sequence[Stage], context: RankContext) -> None:
-        self._context, self._communicator = context, context.communicator
-        layout = context.target_layout
+        self._planned, self._context = stages, context
+        self._gatherers = Communicator(context, "gather", context.plan.network_ranks)
+        self._targets = Communicator(context, "broadcast", context.plan.broadcast_ranks)
+        layout = context.target
         self._receives = layout is not None
         self._is_callable = layout is not None and layout.inventory.kind == "callable"
         bucket_layout, self._whole = context.plan.bucket_layout, Memory()
-        geometry = bucket_geometry(bucket_layout.buffered, self._communicator.device)
+        geometry = bucket_geometry(bucket_layout.buffered, context.message_device)
         self._whole.add(bucket_layout.pieces, geometry)
-        self._stages = [self._prepare(stage) for stage in stages]
+
+    def connect(self) -> None:
+        self._gatherers.connect()
+        self._targets.connect()
+
+    def bind(self, source: Memory, target: Memory) -> None:
+        self._stages = [self._prepare(stage, source, target) for stage in self._planned]
         sizes = (stage.whole.nbytes for stage in self._stages)
-        self._usual_bytes = max((n for n in sizes if n <= context.plan.share), default=0)
+        self._usual_bytes = max((n for n in sizes if n <= self._context.plan.share), default=0)
 
     def run(self, source: Tensors, target: Tensors) -> Iterator[Tensors]:
         if not self._receives:
@@ -61,23 +70,27 @@ class BroadcastBackend:
             while in_flight:
                 yield self._finish(in_flight.pop(), target, spare)
         except GeneratorExit:  # the buffer must outlive its broadcast
-            self._communicator.wait(work for started in in_flight for work in started.works)
+            self._targets.wait(work for started in in_flight for work in started.works)
             raise
 
-    def _prepare(self, stage: Stage) -> _BroadcastStage:
-        context, device = self._context, self._communicator.device
+    def close(self, *, abort: bool) -> None:
+        self._gatherers.close(abort=abort)
+        self._targets.close(abort=abort)
+
+    def _prepare(self, stage: Stage, source: Memory, target: Memory) -> _BroadcastStage:
+        context, device = self._context, self._context.message_device
         handed_over, slices = [], []
-        if self._is_callable and context.target_layout:
-            handed_over = list(context.target_layout.bucket(stage.weights))
+        if self._is_callable and context.target:
+            handed_over = list(context.target.bucket(stage.weights))
         elif self._receives:
             regions = self._whole.regions
             slices = [Slice(weight, box) for weight in stage.weights for box, _ in regions[weight]]
         return _BroadcastStage(
             stage.root,
             Bucket(context.plan.bucket_layout.bucket(stage.weights), device),
-            PointToPoint(stage.traffic, context.source, self._whole, self._communicator),
+            PointToPoint(stage.traffic, source, self._whole, self._gatherers),
             context.bucket(stage),
-            Copies.between(context.target, self._whole, slices),
+            Copies.between(target, self._whole, slices),
             handed_over,
         )
 
@@ -86,15 +99,15 @@ class BroadcastBackend:
     ) -> _InFlight:
         nbytes = stage.whole.nbytes
         size = nbytes if self._is_callable else max(nbytes, self._usual_bytes)
-        buffer = spare.pop() if spare else self._communicator.empty(size, torch.uint8)
+        buffer = spare.pop() if spare else self._targets.empty(size)
         tensors = stage.whole.tensors_in(buffer)
         stage.gather.run(source, tensors)
-        works = self._communicator.broadcast(buffer[:nbytes], stage.root)
+        works = self._targets.broadcast(buffer[:nbytes], stage.root)
         return _InFlight(stage, buffer, tensors, works)
 
     def _finish(self, started: _InFlight, target: Tensors, spare: list[torch.Tensor]) -> Tensors:
         stage, buffer, tensors, works = started
-        self._communicator.wait(works)
+        self._targets.wait(works)
         if self._is_callable:  # it may keep the tensors, so their buffer is not used again
             return {number: tensors[number] for number in stage.handed_over}
         received = stage.own.allocate()

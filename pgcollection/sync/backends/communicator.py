@@ -1,99 +1,100 @@
-"""A transfer's own process groups, and waiting on them up to a deadline."""
+"""A process group that belongs to no job, and whose failures reach the caller as exceptions.
 
-import time
-from collections.abc import Callable, Iterable
-from datetime import timedelta
+torch's own bookkeeping does not know it, so it needs no default group and does not disturb one.
+"""
+
+import os
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from pgcollection.sync.backends.raising_groups import RaisingGroup, Transmission
+from pgcollection.compat.patches import Feature
+from pgcollection.sync.backends.protocol import RankContext
 from pgcollection.sync.layout.inventory import Ranks
 
-_POLL_SECONDS = 20e-6
-_SHORTEST_WAIT = 0.1
+_FEATURE = Feature("A weight sync over NCCL")
+_START_BATCH = _FEATURE.needs("torch.distributed:ProcessGroup._start_coalescing")
+_END_BATCH = _FEATURE.needs("torch.distributed:ProcessGroup._end_coalescing")
+_TIMEOUT = _FEATURE.needs("torch._C._distributed_c10d:Backend.Options._timeout")
+_SHUTDOWN = _FEATURE.needs(
+    "torch.distributed:ProcessGroup.shutdown", "torch.distributed:ProcessGroupNCCL._shutdown"
+)
+# By default NCCL's watchdog ends the process when a peer is lost. With this variable, which torch
+# reads when it makes a group and has no option for, there is no such watchdog.
+_NO_WATCHDOG = "TORCH_NCCL_BLOCKING_WAIT"
 
-
-class Deadline:
-    """All waits of a run share one timeout, so that failures cannot add up rank by rank."""
-
-    def __init__(self, timeout: timedelta) -> None:
-        self.timeout = timeout
-        self.restart()
-
-    def restart(self) -> None:
-        self._end = time.monotonic() + self.timeout.total_seconds()
-
-    def remaining(self) -> timedelta:
-        return timedelta(seconds=max(self._end - time.monotonic(), _SHORTEST_WAIT))
-
-    def poll(self, done: Callable[[], bool]) -> None:
-        while not done():
-            if time.monotonic() > self._end:
-                raise TimeoutError(f"no answer within {self.timeout.total_seconds():g} s")
-            time.sleep(_POLL_SECONDS)
-
-    def wait_for_stream(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            self.poll(torch.cuda.current_stream(device).record_event().query)
+#: A tensor, and the rank that it goes to or comes from.
+Transmission = tuple[torch.Tensor, int]
 
 
 class Communicator:
-    """Groups apart from the user's, so that their timeout is ours and no message is mixed up.
+    """NCCL where the context's messages lie on a GPU, otherwise Gloo."""
 
-    ``device`` is where messages and buckets lie: a GPU for NCCL, the CPU for Gloo.
-    """
+    def __init__(self, context: RankContext, name: str, ranks: Ranks) -> None:
+        self.rank, self.device = context.rank, context.message_device
+        self._watchdog, self._prefix = context.watchdog, f"{context.prefix}/{name}"
+        self._positions = {rank: position for position, rank in enumerate(ranks)}
+        self._nccl = self.device.type == "cuda"
+        self._group: Any = None
 
-    def __init__(
-        self, store: dist.Store, rank: int, device: torch.device, deadline: Deadline
-    ) -> None:
-        self.rank, self.device, self.deadline = rank, device, deadline
-        self._store = store
-        self._groups: dict[Ranks, RaisingGroup] = {}
-        self._network_ranks: Ranks = ()
-        self._broadcast_ranks: Ranks = ()
+    def connect(self) -> None:
+        """Collective among its ranks."""
+        if self.rank not in self._positions:
+            return
+        store = dist.PrefixStore(self._prefix, self._watchdog.store)
+        place = store, self._positions[self.rank], len(self._positions)
+        self._group = self._nccl_group(*place) if self._nccl else self._gloo_group(*place)
+        # NCCL connects on first use, which must involve every member.
+        self.wait(self.broadcast(self.empty(1), next(iter(self._positions))))
 
-    def connect(self, network_ranks: Ranks, broadcast_ranks: Ranks) -> None:
-        """Collective. A group that already exists is kept."""
-        self._network_ranks, self._broadcast_ranks = network_ranks, broadcast_ranks
-        for number, ranks in enumerate((network_ranks, broadcast_ranks)):
-            if self.rank in ranks and ranks not in self._groups:
-                store = dist.PrefixStore(str(number), self._store)
-                timeout = self.deadline.timeout
-                group = RaisingGroup(
-                    store, ranks.index(self.rank), len(ranks), self.device, timeout
-                )
-                self._groups[ranks] = group
-                # NCCL connects on first use, which must involve every member.
-                self.wait([group.broadcast(self.empty(1, torch.uint8), 0, timeout)])
-
-    def empty(self, size: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(size, dtype=dtype, device=self.device)
+    def empty(self, nbytes: int) -> torch.Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
 
     def exchange(
         self, sends: Iterable[Transmission], receives: Iterable[Transmission]
     ) -> list[dist.Work]:
-        ranks = self._network_ranks
-
-        def in_group(transmissions: Iterable[Transmission]) -> list[Transmission]:
-            # Bytes, because Gloo and older NCCLs know no fp8.
-            return [(tensor.view(torch.uint8), ranks.index(peer)) for tensor, peer in transmissions]
-
-        return self._groups[ranks].exchange(in_group(sends), in_group(receives))
+        group, works = self._group, []
+        if self._nccl:
+            _START_BATCH.of(group)()
+        for post, transmissions in ((group.recv, receives), (group.send, sends)):
+            for tensor, peer in transmissions:
+                # Bytes, because Gloo and older NCCLs know no fp8.
+                works.append(post([tensor.view(torch.uint8)], self._positions[peer], 0))
+        return [_END_BATCH.of(group)()] if self._nccl else works
 
     def broadcast(self, buffer: torch.Tensor, root: int) -> list[dist.Work]:
-        ranks = self._broadcast_ranks
-        return [self._groups[ranks].broadcast(buffer, ranks.index(root), self.deadline.remaining())]
+        options = dist.BroadcastOptions()
+        options.rootRank, options.timeout = self._positions[root], self._watchdog.remaining()
+        return [self._group.broadcast([buffer], options)]
 
     def wait(self, works: Iterable[dist.Work]) -> None:
         for work in works:
-            if self.device.type == "cuda":  # NCCL's own wait would sleep a millisecond at a time
-                self.deadline.poll(work.is_completed)
+            if self._nccl:
+                self._watchdog.poll(work.is_completed)
                 work.wait()
-            else:
-                work.wait(self.deadline.remaining())
+            else:  # Gloo cannot be polled, but sees for itself that a peer has gone
+                work.wait(self._watchdog.remaining())
 
-    def close(self, *, abort: bool = False) -> None:
-        """With ``abort``, give up without waiting for any peer."""
-        while self._groups:
-            self._groups.popitem()[1].close(abort=abort)
+    def close(self, *, abort: bool) -> None:
+        """``abort`` stops NCCL's kernels, which would otherwise wait for a lost peer for ever."""
+        group, self._group = self._group, None  # Gloo's sockets go with the last reference
+        if group is not None and self._nccl:
+            (group.abort if abort else _SHUTDOWN.of(group))()
+
+    def _gloo_group(self, store: dist.Store, rank: int, size: int) -> object:
+        return dist.ProcessGroupGloo(store, rank, size, self._watchdog.timeout)
+
+    def _nccl_group(self, store: dist.Store, rank: int, size: int) -> object:
+        options = dist.ProcessGroupNCCL.Options()
+        setattr(options, _TIMEOUT.locate()[1], self._watchdog.timeout)
+        before = os.environ.get(_NO_WATCHDOG)
+        os.environ[_NO_WATCHDOG] = "1"
+        try:
+            return dist.ProcessGroupNCCL(store, rank, size, options)
+        finally:
+            if before is None:
+                del os.environ[_NO_WATCHDOG]
+            else:
+                os.environ[_NO_WATCHDOG] = before

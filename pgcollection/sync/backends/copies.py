@@ -7,7 +7,7 @@ from operator import methodcaller
 
 import torch
 
-from pgcollection.sync.backends.tensor_memory import copy_all
+from pgcollection.sync.backends.tensor_memory import copy_all, copy_one
 from pgcollection.sync.layout.boxes import Shape
 from pgcollection.sync.layout.inventory import DType, TensorInfo
 from pgcollection.sync.layout.pieces import Layout
@@ -49,8 +49,15 @@ class RegionViews:
             else:
                 runs.append((region, 1))
         self._cuts = [(first.tensor, _cutter(first, count, memory)) for first, count in runs]
+        self._fixed: list[torch.Tensor] = []
+
+    def fix(self, tensors: Tensors) -> None:
+        """Make the views once, of tensors that are the same in every run."""
+        self._fixed = self.of(tensors)
 
     def of(self, tensors: Tensors) -> list[torch.Tensor]:
+        if self._fixed:
+            return self._fixed
         views: list[torch.Tensor] = []
         for number, cut in self._cuts:
             if cut:
@@ -78,13 +85,22 @@ class Copies:
     def between(cls, to: Memory, of: Memory, slices: Iterable[Slice]) -> "Copies":
         return cls(to, of, copies_between(to, of, slices))
 
+    def fix(self, *, to: Tensors | None = None, of: Tensors | None = None) -> "Copies":
+        """One side's tensors are these in every run, and need not be given again."""
+        for _, destinations, values in self._batches:
+            if to:
+                destinations.fix(to)
+            if of:
+                values.fix(of)
+        return self
+
     def run(self, to: Tensors, of: Tensors) -> None:
         for at_once, destinations, values in self._batches:
             if at_once:
                 copy_all(destinations.of(to), values.of(of))
                 continue
             for destination, value in zip(destinations.of(to), values.of(of), strict=True):
-                destination.copy_(value)
+                copy_one(destination, value)
 
 
 class FlatBuffer:
@@ -164,6 +180,10 @@ def bucket_geometry(tensors: Mapping[int, TensorInfo], device: torch.device) -> 
         )
         for number, info in tensors.items()
     }
+
+
+def geometry_of(tensor: torch.Tensor) -> Geometry:
+    return Geometry(tuple(tensor.shape), tensor.stride() or (1,), (tensor.dtype, tensor.device))
 
 
 def padding_views(layout: Layout | None, memory: Memory) -> RegionViews:

@@ -1,7 +1,8 @@
 """`direct`: each slice goes from one rank that has it straight to each rank that needs it."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+
+import torch
 
 from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.backends.copies import Copies, FlatBuffer, Tensors
@@ -13,23 +14,26 @@ from pgcollection.sync.planning.plan import Stage
 
 class DirectBackend:
     def __init__(self, stages: Sequence[Stage], context: RankContext) -> None:
-        self._stages = []
-        for stage in stages:
-            exchange = PointToPoint(
-                stage.traffic, context.source, context.target, context.communicator
-            )
-            self._stages.append((context.bucket(stage), exchange))
+        self._stages, self._context = stages, context
+        self.communicator = Communicator(context, "direct", context.plan.network_ranks)
+
+    def connect(self) -> None:
+        self.communicator.connect()
+
+    def bind(self, source: Memory, target: Memory) -> None:
+        self._bound = []
+        for stage in self._stages:
+            exchange = PointToPoint(stage.traffic, source, target, self.communicator)
+            self._bound.append((self._context.bucket(stage), exchange))
 
     def run(self, source: Tensors, target: Tensors) -> Iterator[Tensors]:
-        for bucket, exchange in self._stages:
+        for bucket, exchange in self._bound:
             received = bucket.allocate()
             exchange.run(source, {**target, **received})
             yield received
 
-
-class _RoundBuffers(NamedTuple):
-    sends: list[tuple[FlatBuffer, list[int]]]  # with the receivers
-    receives: list[tuple[FlatBuffer, int]]  # with the sender
+    def close(self, *, abort: bool) -> None:
+        self.communicator.close(abort=abort)
 
 
 class PointToPoint:
@@ -38,36 +42,50 @@ class PointToPoint:
     def __init__(
         self, traffic: Traffic, source: Memory, target: Memory, communicator: Communicator
     ) -> None:
-        self._communicator = communicator
         own = (item for local in traffic.local for item in local.slices)
         self._local = Copies.between(target, source, own)
-        self._rounds = [self._prepare(messages, source, target) for messages in traffic.rounds]
+        self._rounds = []
+        for messages in traffic.rounds:
+            buffers = [
+                FlatBuffer(sent.slices, sent.dtype, communicator.device, source, outgoing=True)
+                for sent in sent_by(communicator.rank, messages)
+            ]
+            self._rounds.append((Round(messages, target, communicator), buffers))
 
     def run(self, source: Tensors, target: Tensors) -> None:
         self._local.run(target, source)
-        for one_round in self._rounds:
-            self._run_round(one_round, source, target)
+        for one_round, buffers in self._rounds:
+            one_round.run([buffer.pack(source) for buffer in buffers], target)
 
-    def _prepare(
-        self, messages: Sequence[SliceMessage], source: Memory, target: Memory
-    ) -> _RoundBuffers:
-        rank, device = self._communicator.rank, self._communicator.device
-        prepared = _RoundBuffers([], [])
-        for slices, dtype, _, hops in messages:
-            if receivers := [receiver for sender, receiver in hops if sender == rank]:
-                buffer = FlatBuffer(slices, dtype, device, source, outgoing=True)
-                prepared.sends.append((buffer, receivers))
-            else:
-                buffer = FlatBuffer(slices, dtype, device, target, outgoing=False)
-                prepared.receives.append((buffer, hops[0][0]))
-        return prepared
 
-    def _run_round(self, one_round: _RoundBuffers, source: Tensors, target: Tensors) -> None:
+class Round:
+    """Sends and receives that this rank posts together."""
+
+    def __init__(
+        self, messages: Sequence[SliceMessage], target: Memory, communicator: Communicator
+    ) -> None:
+        self._communicator = communicator
+        self._sent = sent_by(communicator.rank, messages)
+        self._incoming = []
+        for message in messages:
+            sender, receiver = message.hops[0]
+            if receiver == communicator.rank:
+                buffer = FlatBuffer(
+                    message.slices, message.dtype, communicator.device, target, outgoing=False
+                )
+                self._incoming.append((buffer, sender))
+
+    def run(self, packed: Sequence[torch.Tensor], target: Tensors) -> None:
+        """``packed`` has the contents of each message that this rank sends."""
         sends = []
-        for buffer, receivers in one_round.sends:
-            packed = buffer.pack(source)
-            sends += [(packed, receiver) for receiver in receivers]
-        receives = [(buffer.tensor(target), sender) for buffer, sender in one_round.receives]
+        for message, contents in zip(self._sent, packed, strict=True):
+            sends += [(contents, receiver) for _, receiver in message.hops]
+        receives = [(buffer.tensor(target), sender) for buffer, sender in self._incoming]
         self._communicator.wait(self._communicator.exchange(sends, receives))
-        for (buffer, _), (received, _) in zip(one_round.receives, receives, strict=True):
+        for (buffer, _), (received, _) in zip(self._incoming, receives, strict=True):
             buffer.unpack(received, target)
+
+
+def sent_by(rank: int, messages: Sequence[SliceMessage]) -> list[SliceMessage]:
+    """Of one rank's messages, those that it sends. It never both sends and receives one."""
+    return [message for message in messages if message.hops[0][0] == rank]

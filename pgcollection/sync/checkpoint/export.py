@@ -22,6 +22,7 @@ from pgcollection.sync.planning.plan import TransferPlan
 from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
 from pgcollection.sync.transfer import Transfer
 from pgcollection.sync.watch import WatchedModel
+from pgcollection.sync.watchdog import Watchdog
 from pgcollection.sync.weight_sync import job_uses_nccl
 
 if TYPE_CHECKING:
@@ -168,12 +169,12 @@ class ExportedWeights:
         try:
             for _ in transfer.steps():
                 # Agreeing on each file keeps every wait short, however long the whole save takes.
-                self._peers.timeout = transfer.deadline.timeout
+                self._peers.timeout = transfer.watchdog.timeout
                 with self._peers.all_or_none("Saving the checkpoint"):
                     if writes:
                         writer.add(arrived)
                 arrived.clear()
-                transfer.deadline.restart()
+                transfer.watchdog.restart()
             with self._peers.all_or_none("Saving the checkpoint"):
                 if writes:
                     writer.commit(tied=self._is_tied())
@@ -191,8 +192,9 @@ class ExportedWeights:
 
     def _transfer_to(self, loader: Loader | None) -> Transfer:
         target, store = WatchedModel("target", loader, None, ()), c10d.default_store()
+        watchdog = Watchdog.among(self._peers, store, usable_timeout(self._settings.timeout))
         return Transfer(
-            self._peers, store, self._source, target, self._settings, self._config, job_uses_nccl()
+            watchdog, self._source, target, self._settings, self._config, job_uses_nccl()
         )
 
     def _tensors(self) -> Generator[tuple[str, torch.Tensor]]:
@@ -202,7 +204,7 @@ class ExportedWeights:
                 while self._arrived:
                     yield self._arrived.popleft()
                     stream = _catch_up(stream)
-                self._transfer.deadline.restart()  # the caller may have taken its time
+                self._transfer.watchdog.restart()  # the caller may have taken its time
         finally:
             self._arrived.clear()
 

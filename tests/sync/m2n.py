@@ -73,10 +73,10 @@ def _tiles(operand):
 @contextmanager
 def _as_if_on_a_gpu():
     with (
-        patch("pgcollection.sync.backends.m2n_binding._check_device"),
-        patch("pgcollection.sync.backends.m2n_binding.torch") as fake_torch,
+        patch("pgcollection.sync.backends.m2n._check_device"),
+        patch("pgcollection.sync.backends.m2n._current_stream") as stream,
     ):
-        fake_torch.cuda.current_stream.return_value = SimpleNamespace(cuda_stream=0x57)
+        stream.return_value = SimpleNamespace(cuda_stream=0x57)
         yield
 
 

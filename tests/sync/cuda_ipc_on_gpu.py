@@ -101,7 +101,7 @@ def main():
 
     def lose(sync, pipe):
         pipe.send("die in a run" if rank == 1 else "run")
-        sync._transfer.deadline.timeout, started = timedelta(seconds=3), time.monotonic()
+        sync._transfer.watchdog.timeout, started = timedelta(seconds=3), time.monotonic()
         try:
             sync.run()
         except SyncError as error:

@@ -1,7 +1,7 @@
 """A real vLLM server on one GPU gets its weights from NCCL ranks on the same GPU.
 
 `make test-vllm-gpu` runs it. To run only some cases, add `CASES="vllm-ipc example"`.
-docs/vllm.md says which of them have run.
+docs/compatibility.md says which of them have run.
 A server that poses as the first trainer rank's host shares its GPU (see benchmarks/one_gpu.sh).
 """
 
@@ -25,9 +25,9 @@ import vllm_sync as example
 from pgcollection.sync import export_weights
 from pgcollection.sync.vllm import MegatronWeightSource, VllmSync
 from pgcollection.testing import megatron_on_cpu
-from sync_vllm_server import engine_log_probabilities
 from tests.sync.families import QWEN_EXPERTS, tiny_config
 from tests.sync.ranks import EXPERTS, Grid, tokens
+from tests.sync.vllm_servers import engine_log_probabilities
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 # In bf16, right weights differ by 0.02, and experts with gate and up swapped by 0.14 or more.

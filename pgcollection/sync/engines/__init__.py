@@ -1,0 +1,1 @@
+"""Inference engines as the targets of a sync."""

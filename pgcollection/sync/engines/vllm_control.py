@@ -1,0 +1,200 @@
+"""The calls that a trainer's first rank makes to each vLLM engine, around the transfer itself."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from datetime import timedelta
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from pgcollection import __version__
+from pgcollection.sync.watchdog import sound_alarm
+
+# vLLM's clients lack these calls. An engine has them under these names, or as these HTTP routes.
+# Requests in flight are kept: they wait, and go on from their prompts with the new weights.
+_CALLS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "is_paused": ("GET", "is_paused", {}),
+    "pause_generation": ("POST", "pause?mode=keep", {"mode": "keep"}),
+    "resume_generation": ("POST", "resume", {}),
+    "reset_prefix_cache": (
+        "POST",
+        "reset_prefix_cache?reset_running_requests=true&reset_external=true",
+        {"reset_running_requests": True, "reset_connector": True},
+    ),
+}
+_RESET_SECONDS = 10  # a cache cannot be reset while some of its blocks are being offloaded
+
+
+class Greeting(NamedTuple):
+    """What a worker says of itself."""
+
+    engine: int
+    place: int  # among that engine's workers
+    is_updating: bool  # an earlier trainer has not ended its update
+    resume_is_owed: bool  # an earlier sync paused the engine, and failed
+    version: str
+
+
+def greeting_key(ticket: int | None = None) -> str:
+    """Without a ticket, the key that counts them."""
+    return f"greeting/{ticket}"
+
+
+def answers_key(engine: int) -> str:
+    return f"answers/{engine}"
+
+
+def fault_key(engine: int) -> str:
+    return f"fault/{engine}"
+
+
+class Engine:
+    """Its calls run on a thread of its own, in order. A failed one sounds the transfer's alarm."""
+
+    def __init__(
+        self, client: Any, number: int, store: dist.Store, sync: str, timeout: timedelta
+    ) -> None:
+        self._client, self._number, self._store, self._sync = client, number, store, sync
+        self._seconds = timeout.total_seconds()
+        self.name = f"engine {number} ({getattr(client, 'base_url', type(client).__name__)})"
+        self._thread = ThreadPoolExecutor(1)
+        self.fault: str | None = None
+        self.workers = self._answers = 0
+        self._is_updating = self._resume_is_owed = self._is_written = False
+
+    def start(self, call: Callable[["Engine"], None]) -> Future[None]:
+        def reporting_faults() -> None:
+            try:
+                call(self)
+                if self._store.check([fault_key(self._number)]):
+                    raise RuntimeError(self._store.get(fault_key(self._number)).decode())
+            except Exception as error:
+                self.fault = self.fault or f"{self.name} failed: {type(error).__name__}: {error}"
+                sound_alarm(self._store, self.fault)
+
+        return self._thread.submit(reporting_faults)
+
+    def greet(self, host: str, port: int) -> None:
+        if not self._receivers("reset_prefix_cache"):
+            raise TypeError(
+                f"it is no URL and none of vLLM's clients, so it needs {', '.join(_CALLS)}"
+            )
+        self._request("greet", host=host, port=port, engine=self._number, seconds=self._seconds)
+
+    def join(self, greetings: Sequence[Greeting], **arguments: object) -> None:
+        own = [greeting for greeting in greetings if greeting.engine == self._number]
+        self._is_updating = any(greeting.is_updating for greeting in own)
+        self._resume_is_owed = self._is_written = any(g.resume_is_owed for g in own)
+        self._end_update()
+        self._request("join", **arguments)
+        self._count_answers()
+
+    def prepare(self) -> None:
+        self._request("prepare")
+        self._count_answers()
+
+    def begin(self) -> None:
+        if not any(self._ask("is_paused")):
+            self._resume_is_owed = True
+            self._ask("pause_generation")
+        self._client.start_weight_update()
+        self._is_updating = True
+
+    def update(self) -> None:
+        self._is_written = True
+        self._client.update_weights({"sync": self._sync, "resume": self._resume_is_owed})
+        self._count_answers()
+
+    def finish(self) -> None:
+        self._end_update()
+        if self._store.check([fault_key(self._number)]):
+            return
+        end = time.monotonic() + _RESET_SECONDS
+        while not all(self._ask("reset_prefix_cache")):
+            if time.monotonic() > end:
+                raise RuntimeError("its prefix cache cannot be reset")
+            time.sleep(0.1)
+        self._is_written = False
+        self._resume()
+
+    def abandon(self) -> None:
+        """An engine that may have a mixture of old and new weights stays paused."""
+        self._end_update()
+        if not self._is_written:
+            self._resume()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+        self._request("close")
+
+    def _end_update(self) -> None:
+        if self._is_updating:
+            self._is_updating = False
+            self._client.finish_weight_update()
+
+    def _resume(self) -> None:
+        if self._resume_is_owed:
+            self._ask("resume_generation")
+            self._resume_is_owed = False
+
+    def _request(self, step: str, **arguments: object) -> None:
+        request = {"step": step, "sync": self._sync, "arguments": arguments}
+        self._client.init_weight_transfer_engine(request)
+
+    def _count_answers(self) -> None:
+        self._answers += self.workers
+        if self._store.add(answers_key(self._number), 0) != self._answers:
+            raise RuntimeError("it has been restarted, or has joined another sync")
+
+    def _receivers(self, method: str) -> list[Any]:
+        """What has this call: Ray actors, an ``LLM`` (which needs no pause), or the client."""
+        client = self._client
+        if hasattr(client, "base_url"):
+            return [client]
+        candidates = getattr(client, "handles", [getattr(client, "llm", client)])
+        return [candidate for candidate in candidates if hasattr(candidate, method)]
+
+    def _ask(self, method: str) -> list[Any]:
+        verb, route, arguments = _CALLS[method]
+        if hasattr(self._client, "base_url"):
+            url = f"{self._client.base_url}/{route}"
+            response = import_module("requests").request(verb, url, timeout=self._seconds)
+            response.raise_for_status()
+            return list(response.json().values())
+        calls = [getattr(receiver, method) for receiver in self._receivers(method)]
+        if hasattr(self._client, "handles"):
+            return list(import_module("ray").get([call.remote(**arguments) for call in calls]))
+        return [call(**arguments) for call in calls]
+
+
+def number_workers(
+    store: dist.Store, engines: Sequence[Engine], first_rank: int
+) -> tuple[list[Greeting], list[int]]:
+    """Once every engine has been greeted: each worker's greeting and rank, by its ticket."""
+    tickets = range(store.add(greeting_key(), 0))
+    greetings = [Greeting(*json.loads(store.get(greeting_key(ticket)))) for ticket in tickets]
+    for greeting in greetings:
+        engines[greeting.engine].workers += 1
+        if greeting.version != __version__:
+            name = engines[greeting.engine].name
+            raise RuntimeError(f"{name} has pgcollection {greeting.version}, not {__version__}")
+    ranks = [0] * len(greetings)
+    for rank, ticket in enumerate(sorted(tickets, key=greetings.__getitem__), first_rank):
+        ranks[ticket] = rank
+    return greetings, ranks
+
+
+def faults_after(
+    engines: Sequence[Engine], call: Callable[[Engine], None], seconds: float
+) -> list[str]:
+    """Make the call on every engine, and say which have failed so far or do not answer in time."""
+    calls = [engine.start(call) for engine in engines]
+    wait(calls, seconds)
+    faults = []
+    for engine, own in zip(engines, calls, strict=True):
+        if engine.fault or not own.done():
+            faults.append(engine.fault or f"{engine.name} has not answered for {seconds:g} s")
+    return faults

@@ -1,0 +1,138 @@
+"""A vLLM worker's end of a `VllmSync`: a transfer engine, which vLLM makes and calls.
+
+No call raises. vLLM would hide the error behind an HTTP 500, and some releases then take one
+worker's stale reply for that to the next call. The trainer learns of faults through the store.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from vllm.distributed.weight_transfer import base
+from vllm.logger import init_logger
+
+from pgcollection import __version__
+from pgcollection.sync.engines.vllm_control import Greeting, answers_key, fault_key, greeting_key
+from pgcollection.sync.engines.vllm_model import ServedModel
+from pgcollection.sync.errors import LayoutError, SyncError
+from pgcollection.sync.settings import SyncSettings
+from pgcollection.sync.transfer import Transfer
+from pgcollection.sync.watch import WatchedModel
+from pgcollection.sync.watchdog import Watchdog, sound_alarm
+
+_logger = init_logger("vllm.pgcollection")
+
+
+@dataclass
+class _Request(base.WeightTransferInitInfo):  # type: ignore[misc]
+    """The one call outside an update that takes arguments, and so serves all those steps."""
+
+    step: str  # "greet", "join", "prepare" or "close"
+    sync: str  # which sync asks, for an engine may have joined another since
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class _Update(base.WeightTransferUpdateInfo):  # type: ignore[misc]
+    sync: str
+    resume: bool  # whether the trainer means to resume generation afterwards
+
+
+class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
+    init_info_cls, update_info_cls = _Request, _Update
+    supports_draft_weight_update = False
+
+    _sync: str | None = None
+    _store: dist.Store
+    _transfer: Transfer | None = None
+    _served: ServedModel | None = None
+    # These outlive a sync that fails, and even its trainer, for the next one to put right.
+    _is_updating = _resume_is_owed = False
+    _is_loaded = False
+
+    def init_transfer_engine(self, init_info: _Request) -> None:
+        with self._reporting_faults():
+            if init_info.step == "greet":
+                self._greet(init_info.sync, **init_info.arguments)
+            elif not self._answer(init_info.sync):
+                return
+            elif init_info.step == "join":
+                self._join(**init_info.arguments)
+            elif init_info.step == "prepare" and self._transfer:
+                self._transfer.prepare(None)
+            elif init_info.step == "close":
+                self.shutdown()
+
+    def start_weight_update(self) -> None:
+        self._is_updating, self._is_loaded = True, False
+
+    def update_weights(self, update_info: dict[str, Any]) -> None:
+        # vLLM's own then waits for a GPU, which a run has done already and a CPU engine lacks.
+        self.receive_weights(self.parse_update_info(update_info))
+
+    def receive_weights(self, update_info: _Update) -> None:
+        with self._reporting_faults():
+            if self._answer(update_info.sync) and self._transfer:
+                self._resume_is_owed = update_info.resume
+                self._transfer.run()
+                self._is_loaded = True
+
+    def finish_weight_update(self) -> None:
+        self._is_updating = False
+        with self._reporting_faults(is_news=self._is_loaded):  # vLLM refuses what was cut short
+            if self._served:
+                self._served.finish()
+            if self._is_loaded:
+                self._resume_is_owed = False
+
+    def shutdown(self) -> None:
+        transfer, self._transfer, self._sync = self._transfer, None, None
+        vars(self).pop("_store", None)
+        if transfer:
+            transfer.close(abort=True)  # its trainer may be gone
+
+    def _greet(self, sync: str, host: str, port: int, engine: int, seconds: float) -> None:
+        self.shutdown()
+        self._engine, self._timeout = engine, timedelta(seconds=seconds)
+        self._store, self._sync = dist.TCPStore(host, port, timeout=self._timeout), sync
+        parallel = self.parallel_config
+        index = parallel.data_parallel_index * parallel.world_size + parallel.rank
+        greeting = Greeting(engine, index, self._is_updating, self._resume_is_owed, __version__)
+        self._ticket = self._store.add(greeting_key(), 1) - 1
+        self._store.set(greeting_key(self._ticket), json.dumps(greeting))
+
+    def _answer(self, sync: str) -> bool:
+        """Whether the call is from this worker's sync, which is then told that it has arrived."""
+        if sync == self._sync:
+            self._store.add(answers_key(self._engine), 1)
+        return sync == self._sync
+
+    def _join(self, ranks: list[int], world_size: int, settings: dict[str, Any]) -> None:
+        self._served = served = ServedModel(self)
+        self._transfer = Transfer(
+            Watchdog(self._store, ranks[self._ticket], range(world_size), self._timeout),
+            WatchedModel("source", None, None, ()),
+            WatchedModel("target", served.load, None, ()),
+            SyncSettings.from_json(settings, self._timeout),
+            config=None,
+            nccl=self.device.type == "cuda",
+            find_needs=served.find_needs,
+        )
+        self._transfer.connect()
+
+    @contextmanager
+    def _reporting_faults(self, is_news: bool = True) -> Iterator[None]:
+        try:
+            yield
+        except (LayoutError, SyncError) as error:  # the trainer has raised it too
+            _logger.error("%s", error)
+        except Exception as error:
+            _logger.exception("The weight sync failed.")
+            if self._sync and is_news:
+                with suppress(RuntimeError):
+                    self._store.set(fault_key(self._engine), repr(error))
+                sound_alarm(self._store, f"a worker of engine {self._engine} raised {error!r}")

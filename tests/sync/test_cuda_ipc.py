@@ -1,0 +1,137 @@
+"""The cuda-ipc backend, with shared memory for the GPUs'. cuda_ipc_on_gpu.py has the real thing."""
+
+import os
+from contextlib import contextmanager
+from math import prod
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pgcollection.sync.backends import tensor_memory
+from pgcollection.sync.backends.staging import fill_parcels
+from pgcollection.sync.layout.boxes import whole
+from pgcollection.sync.layout.inventory import DType
+from pgcollection.sync.layout.regions import Slice
+from tests.sync.ranks import (
+    EXPERTS,
+    Grid,
+    PeakMemory,
+    assert_same_bits,
+    checkpoint_of,
+    make_sync,
+    on_ranks,
+    sync_once,
+)
+
+pytestmark = pytest.mark.any_release
+LLAMA = {"model_type": "llama"}
+
+
+@contextmanager
+def as_if_on_gpus(gpus, broken_rank=None):
+    """``gpus`` has a letter for each rank. Yields the handles that this rank opens."""
+    opened = []
+
+    def share(storage):
+        descriptor, nbytes = storage._share_fd_cpu_()
+        return [f"/proc/{os.getpid()}/fd/{descriptor}", nbytes]
+
+    def open_shared(handle, device):
+        if dist.get_rank() == broken_rank:
+            raise RuntimeError("invalid device context")
+        opened.append(handle)
+        return torch.UntypedStorage.from_file(handle[0], True, handle[1])
+
+    stand_ins = {"share": share, "open_shared": open_shared, "frees_so_far": lambda device: 0}
+    with (
+        patch("pgcollection.sync.transfer.gpu_identity", lambda device: gpus[dist.get_rank()]),
+        patch.multiple(tensor_memory, alias=lambda storage, device: storage, **stand_ins),
+    ):
+        yield opened
+
+
+def move(grid):
+    for parameter in grid.model[0].parameters() if grid.here else ():
+        parameter.data = (parameter.data + 1).share_memory_()
+
+
+@pytest.mark.filterwarnings("ignore:Gloo carries")
+@on_ranks
+def test_only_memory_that_stays_is_mapped_and_the_rest_is_staged():
+    source = Grid(range(2), tp=2).with_gpt()
+    for gpus, carrier in (("AAAA", "cuda-ipc"), ("ABAB", "cuda-ipc+direct")):
+        got, maps, results = {}, [], []
+        with as_if_on_gpus(gpus) as opened:
+            move(source)
+            target = None if source.here else got.update
+            sync = make_sync(source, target, bucket_bytes=30_000, config=LLAMA)
+            for step in range(5):
+                if step == 3:  # as when it is offloaded and loaded again
+                    move(source)
+                for parameter in source.model[0].parameters() if source.here else ():
+                    parameter.data += 1
+                opened.clear()
+                assert sync.run().backends["output_layer.weight"] == carrier
+                maps.append(bool(opened))
+                results.append(dict(got))
+        expected = checkpoint_of(source, config=LLAMA)
+        if source.here:
+            assert not any(maps)  # the staging buffers were mapped once, before
+            continue
+        assert maps == [False, True, False, False, True]
+        for result, behind in zip(results, (5, 4, 3, 1, 0), strict=True):
+            torch.testing.assert_close(result, {n: t - behind for n, t in expected.items()})
+
+
+@pytest.mark.filterwarnings("ignore:Gloo carries")
+@on_ranks
+def test_an_offloaded_trainer_is_staged_within_the_bucket():
+    source = Grid(range(2), tp=2, ep=2).with_gpt(**EXPERTS, vocabulary=512)
+    target = Grid(range(2, 4), tp=2, expt_tp=2).with_gpt(1, **EXPERTS, vocabulary=512)
+    expected, bucket, weights = source.logits(), 12_000, None
+    if source.here:
+        weights = {name: p.detach().clone() for name, p in source.model[0].named_parameters()}
+        for parameter in source.model[0].parameters():
+            parameter.untyped_storage().resize_(0)
+    for gpus in ("ABAB", "ABBA", "ABAC", "AAAB"):
+        for parameter in target.model[0].parameters() if target.here else ():
+            parameter.data.zero_()
+        with as_if_on_gpus(gpus), PeakMemory() as memory:
+            sync = make_sync(source, target, bucket_bytes=bucket)
+            report = sync.run(weights)
+        sync.close()
+        assert memory.peak <= bucket < report.model_bytes / 10
+        torch.testing.assert_close(target.logits(), expected, atol=1e-4, rtol=1e-4)
+
+
+@on_ranks
+def test_no_slow_path_is_taken_without_a_word():
+    source, target = Grid(range(2), tp=2).with_gpt(), Grid(range(2, 4), pp=2).with_gpt(1)
+    failed = r"(?s)CUDA IPC failed.*device context.*rank 1"
+    with as_if_on_gpus("ABAB", broken_rank=1), pytest.warns(RuntimeWarning, match=failed):
+        report = sync_once(source, target, backend="direct")
+    assert set(report.backends.values()) == {"direct"}
+    assert_same_bits(checkpoint_of(target, config=LLAMA), checkpoint_of(source, config=LLAMA))
+    slow = "many times slower than NCCL, because there is no GPU in use on rank 3"
+    with as_if_on_gpus(["A", "B", "C", None]), pytest.warns(RuntimeWarning, match=slow):
+        sync_once(source, target)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(
+    st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=3), max_size=4), st.integers(1, 60)
+)
+def test_parcels_hold_every_element_once(shapes, most):
+    slices = [Slice(str(number), whole(shape)) for number, shape in enumerate(shapes)]
+    counts = [torch.zeros(shape) for shape in shapes]
+    parcels = list(fill_parcels(slices, DType("bfloat16", 2), 2 * most))
+    for parcel in parcels:
+        assert 0 < parcel.nbytes <= 2 * most
+        for name, box in parcel.slices:
+            counts[int(name)][tuple(slice(*span) for span in box)] += 1
+    assert all((count == 1).all() for count in counts)
+    assert len(parcels) <= 2 * sum(map(prod, shapes)) / most + 1
