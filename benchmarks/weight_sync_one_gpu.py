@@ -2,12 +2,14 @@
 
 The models have the shapes of Llama-3-8B, and of 16 layers of Qwen3-30B-A3B. The target is in the
 same process, or is a transformers model in a second process, which reads through CUDA IPC. It needs
-transformers and about 70 GB of GPU memory.
+transformers, about 70 GB of GPU memory and 40 GB of the host's.
 """
 
 import argparse
+import gc
 import multiprocessing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ from pgcollection import build_process_group_collection, use_process_groups
 from pgcollection.sync import WeightSync
 from pgcollection.testing import megatron_on_cpu
 from sync_models import SHAPES, checksum, median_seconds, megatron_gpt
+
+FROM_THE_HOST = "from pinned host memory, by CUDA IPC"
 
 
 def transformers_model(shape: Mapping[str, Any]) -> torch.nn.Module:
@@ -30,7 +34,7 @@ def transformers_model(shape: Mapping[str, Any]) -> torch.nn.Module:
     return model.to_empty(device="cuda")
 
 
-def engine(port: int, repeats: int) -> None:
+def engine(port: int, repeats: int, buckets: list[int]) -> None:
     """The second process. It has no process group."""
     import transformers.models.auto.modeling_auto  # noqa: F401 (while the first process starts)
 
@@ -38,28 +42,24 @@ def engine(port: int, repeats: int) -> None:
     for name, shape in SHAPES.items():
         store.wait([f"{name} starts"])
         model = transformers_model(shape)
-        sync = WeightSync(target=model, store=store, rank=1, world_size=2)
-        for _ in range(2 * (2 + repeats)):
-            sync.run()
-        sync.close()
-        total = checksum(model.parameters())
-        del model, sync
+        for bucket in buckets:
+            sync = WeightSync(target=model, bucket_bytes=bucket, store=store, rank=1, world_size=2)
+            for _ in range(3):
+                for parameter in model.parameters():
+                    parameter.data.zero_()
+                for _ in range(2 + repeats):
+                    sync.run()
+                store.set("checksum", str(checksum(model.parameters())))
+            sync.close()
+        del model, sync, parameter
         torch.cuda.empty_cache()
-        store.set(f"{name} checksum", str(total))
+        store.set(f"{name} ends", "")
 
 
-def timings(name: str, groups: Any, store: dist.Store, repeats: int) -> Iterator[tuple[str, float]]:
-    shape = SHAPES[name]
-    model = megatron_gpt(shape, groups)
+def in_one_process(
+    model: torch.nn.Module, groups: Any, shape: Mapping[str, Any], repeats: int
+) -> Iterator[tuple[str, float]]:
     source, expected = {"source": model, "source_groups": groups}, checksum(model.parameters())
-    nbytes = sum(parameter.nbytes for parameter in model.parameters())
-    print(f"{name}: {len(list(model.parameters())):,} tensors, {nbytes / 1e9:.1f} GB", flush=True)
-
-    first, second = torch.empty(2, nbytes, dtype=torch.uint8, device="cuda")
-    yield "plain copy", median_seconds(lambda: first.copy_(second), repeats)  # noqa: F821
-    del first, second
-    torch.cuda.empty_cache()
-
     for kind in ("Megatron", "transformers"):
         target = megatron_gpt(shape, groups) if kind == "Megatron" else transformers_model(shape)
         sync = WeightSync(**source, target=target, target_groups=groups)
@@ -71,34 +71,77 @@ def timings(name: str, groups: Any, store: dist.Store, repeats: int) -> Iterator
     yield "to a callable, one process", median_seconds(sync.run, repeats)
     torch.cuda.empty_cache()
 
-    store.set(f"{name} starts", "")
-    sync = WeightSync(**source, store=store, rank=0, world_size=2)
-    yield "to transformers, CUDA IPC", median_seconds(sync.run, repeats)
 
+def to_the_engine(
+    sync: WeightSync, weights: Mapping[str, torch.Tensor], check: Callable[[], None], repeats: int
+) -> Iterator[tuple[str, float]]:
     def run_after_freeing() -> None:  # as a trainer does that offloads between runs
         torch.empty(2**30, dtype=torch.uint8, device="cuda")
         torch.cuda.empty_cache()
-        if set(sync.run().backends.values()) != {"cuda-ipc"}:
-            raise RuntimeError("the sync did not use CUDA IPC")
+        sync.run()
 
-    yield "the same, mapping anew in each run", median_seconds(run_after_freeing, repeats)
-    sync.close()
-    if int(store.get(f"{name} checksum")) != expected:
-        raise RuntimeError("the second process has wrong weights")
+    for what, run in (
+        ("by CUDA IPC", sync.run),
+        ("by CUDA IPC, giving memory back between runs", run_after_freeing),
+        (FROM_THE_HOST, lambda: sync.run(weights)),
+    ):
+        yield what, median_seconds(run, repeats)
+        check()
 
 
-def main(repeats: int) -> None:
+def pinned_copy(model: torch.nn.Module) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """One pinned buffer, which spares the rounding of each allocation, and the weights in it."""
+    named = dict(model.named_parameters())
+    flat = torch.empty(sum(map(torch.numel, named.values())), dtype=torch.bfloat16, pin_memory=True)
+    parts = flat.split([parameter.numel() for parameter in named.values()])
+    return flat, {
+        n: part.view_as(p).copy_(p.data) for (n, p), part in zip(named.items(), parts, strict=True)
+    }
+
+
+def measure(name: str, groups: Any, store: dist.Store, repeats: int, buckets: list[int]) -> None:
+    def check() -> None:
+        if int(store.get("checksum")) != expected:
+            raise RuntimeError("the second process has wrong weights")
+        store.delete_key("checksum")
+
+    model = megatron_gpt(SHAPES[name], groups)
+    expected, (host, weights) = checksum(model.parameters()), pinned_copy(model)
+    print(f"{name}: {len(weights):,} tensors, {host.nbytes / 1e9:.1f} GB", flush=True)
+    first, second = torch.empty(2, len(host), dtype=host.dtype, device="cuda")
+    plain = median_seconds(partial(first.copy_, second), repeats)
+    pinned = median_seconds(partial(first.copy_, host, non_blocking=True), repeats)
+    del first, second
+    torch.cuda.empty_cache()
+
+    rows = [("plain copy", plain, 1.0), ("pinned copy", pinned, 1.0)]
+    rows += [
+        (what, s, s / plain) for what, s in in_one_process(model, groups, SHAPES[name], repeats)
+    ]
+    store.set(f"{name} starts", "")
+    for bucket in buckets:
+        meeting_point = {"store": store, "rank": 0, "world_size": 2}
+        sync = WeightSync(source=model, source_groups=groups, bucket_bytes=bucket, **meeting_point)
+        for what, seconds in to_the_engine(sync, weights, check, repeats):
+            peer = pinned if what == FROM_THE_HOST else plain
+            rows.append((f"{what}, {bucket >> 20} MiB", seconds, seconds / peer))
+        sync.close()
+    store.wait([f"{name} ends"])
+    table = [(what, 1000 * seconds, ratio) for what, seconds, ratio in rows]
+    print(tabulate(table, ("", "median ms", "÷ its copy"), floatfmt=".2f"), flush=True)
+
+
+def main(repeats: int, buckets: list[int]) -> None:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("spawn")
-    context.Process(target=engine, args=(store.port, repeats), daemon=True).start()
+    context.Process(target=engine, args=(store.port, repeats, buckets), daemon=True).start()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     groups, extras = build_process_group_collection(create_gloo_process_groups=False)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with megatron_on_cpu(), use_process_groups(groups, extras):
         for name in SHAPES:
-            seconds = dict(timings(name, groups, store, repeats))
-            rows = [(what, 1000 * s, s / seconds["plain copy"]) for what, s in seconds.items()]
-            print(tabulate(rows, ("", "median ms", "÷ plain copy"), floatfmt=".2f"), flush=True)
+            measure(name, groups, store, repeats, buckets)
+            gc.collect()
             torch.cuda.empty_cache()
     dist.destroy_process_group()
 
@@ -106,4 +149,6 @@ def main(repeats: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--repeats", type=int, default=5)
-    main(parser.parse_args().repeats)
+    parser.add_argument("--bucket-mib", type=int, nargs="+", default=[256], help="for CUDA IPC")
+    options = parser.parse_args()
+    main(options.repeats, [mib << 20 for mib in options.bucket_mib])

@@ -1,6 +1,6 @@
 """Real CUDA IPC and NCCL between a trainer's job and engines. It needs one GPU.
 
-    benchmarks/one_gpu.sh 2 tests/sync_cuda_ipc.py
+    benchmarks/one_gpu.sh 2 tests/sync/cuda_ipc_on_gpu.py
 
 Each trainer rank poses as a host of its own. An engine process that poses as the same host shares
 that rank's GPU, and one that poses as another host is reached over NCCL.
@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import signal
 import time
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import torch
@@ -17,7 +18,7 @@ import torch.distributed as dist
 
 from pgcollection.sync import SyncError, WeightSync
 
-CONFIG = {"model_type": "llama"}
+CONFIG, BUCKET = {"model_type": "llama"}, 2**24
 
 
 def engine(pipe, host):
@@ -69,18 +70,32 @@ def main():
     parameters, expected = list(source.model[0].parameters()), checkpoint_of(source)
 
     def join(pipe):
-        options = {"world_size": 4, "bucket_bytes": 2**24, "timeout": timedelta(seconds=60)}
+        options = {"world_size": 4, "bucket_bytes": BUCKET, "timeout": timedelta(seconds=60)}
         pipe.send(options | {"rank": 2 + rank})
         return make_sync(source, None, store=store, rank=rank, **options)
 
-    def run(sync, pipe, carrier):
+    def run(sync, pipe, carrier, offloaded=False):
         for tensor in (*parameters, *expected.values()):
             tensor.data.neg_()
         pipe.send("run")
-        report = sync.run()
+        with freed_to_the_host() if offloaded else nullcontext() as weights:
+            before = torch.cuda.memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
+            report = sync.run(weights)
+            assert torch.cuda.max_memory_allocated() - before <= BUCKET
         assert_same_bits({n: torch.from_numpy(a) for n, a in pipe.recv().items()}, expected)
         assert report.backends["output_layer.weight"] == carrier
         print(f"rank {rank}: {report}", flush=True)
+
+    @contextmanager
+    def freed_to_the_host():
+        named = dict(source.model[0].named_parameters())
+        weights = {name: tensor.data.cpu().pin_memory() for name, tensor in named.items()}
+        for parameter in parameters:
+            parameter.untyped_storage().resize_(0)
+        yield weights
+        for name, parameter in named.items():
+            parameter.data = weights[name].cuda()
 
     def offload_and_reload():
         """Returns the bytes that went back to the GPU."""
@@ -101,15 +116,26 @@ def main():
 
     def lose(sync, pipe):
         pipe.send("die in a run" if rank == 1 else "run")
-        sync._transfer.watchdog.timeout, started = timedelta(seconds=3), time.monotonic()
+        started = time.monotonic()
         try:
             sync.run()
         except SyncError as error:
             print(f"rank {rank}, after {time.monotonic() - started:.1f} s: {error}", flush=True)
         else:
             raise AssertionError("the engine's death went unnoticed")
+        assert time.monotonic() - started < 20
         sync.close()
         dist.barrier()  # on the trainer's own group
+
+    # Columns of pinned tensors, which the GPU gathers and casts for itself.
+    with megatron_on_cpu():
+        whole = Grid(range(2)).with_gpt(1, hidden_size=512, ffn_hidden_size=8192)
+        halves = Grid(range(2), tp=2).with_gpt(2, hidden_size=512, ffn_hidden_size=8192)
+    halves.model[0].bfloat16()
+    pinned = {name: p.data.cpu().pin_memory() for name, p in whole.model[0].named_parameters()}
+    make_sync(whole, halves, backend="direct").run(pinned)
+    narrow = {name: tensor.bfloat16() for name, tensor in checkpoint_of(whole).items()}
+    assert_same_bits(checkpoint_of(halves), narrow)
 
     near = join(pipes["near"])
     for _ in range(2):
@@ -117,9 +143,12 @@ def main():
         print(f"rank {rank}: offloading freed {offload_and_reload():,} bytes", flush=True)
     for _ in range(3):
         run(near, pipes["near"], "cuda-ipc+direct")
+    for offloaded in (True, True, False):
+        run(near, pipes["near"], "cuda-ipc+direct", offloaded)
     lose(near, pipes["near"])
     far = join(pipes["far"])
-    run(far, pipes["far"], "broadcast")
+    for offloaded in (False, True):
+        run(far, pipes["far"], "broadcast", offloaded)
     lose(far, pipes["far"])
     spare = join(pipes["spare"])
     run(spare, pipes["spare"], "cuda-ipc+direct")

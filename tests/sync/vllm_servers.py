@@ -20,7 +20,7 @@ from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.sync.families import QWEN_EXPERTS, tiny_config, transformers_model
 from tests.sync.ranks import EXPERTS, Grid, tokens
 
-SIZES = {"hidden_size": 128, "head_dim": 32, "num_key_value_heads": 2}
+SIZES = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": 256}
 LONG_PROMPT = [(n * 7) % 90 for n in range(200)]  # longer than a block of the prefix cache
 
 
@@ -179,27 +179,36 @@ def check_a_death(source, urls):
     assert not is_paused(urls[0]) and gap(urls[0], source) < 1e-3
 
 
-def test_a_dense_model(tmp_path):
+def check_parts_of_layers(source, urls):
+    for skipped in ("*.experts.*linear_fc2*", "*.local_experts.1.*"):
+        with pytest.raises(LayoutError, match="vLLM reloads a layer as a whole"):
+            connect(source, urls, skip=skipped)
+
+
+def dense():
+    source = Grid(range(2), tp=2).with_gpt(hidden_size=128, kv_channels=32, tied=True)
+    return source, (check_an_update, check_pausing, check_refusals, check_skip, check_a_death)
+
+
+def experts():
+    options = EXPERTS | {"hidden_size": 128, "kv_channels": 32, "moe_ffn_hidden_size": 64}
+    source = Grid(range(2), pp=2).with_gpt(**options, qk_layernorm=True)
+    return source, (check_an_update, check_parts_of_layers, check_a_death)
+
+
+CASES = {
+    dense: ("llama", {"tie_word_embeddings": True}, ["-tp", "2"]),
+    experts: ("qwen3_moe", QWEN_EXPERTS | {"moe_intermediate_size": 64}, ["-tp", "2", "-ep"]),
+}
+
+
+@pytest.mark.parametrize("trainer", CASES)
+def test_two_engines_of_different_sizes(trainer, tmp_path):
     def train():
-        source = Grid(range(2), tp=2).with_gpt(hidden_size=128, kv_channels=32, tied=True)
-        for check in (check_an_update, check_pausing, check_refusals, check_skip, check_a_death):
+        source, checks = trainer()
+        for check in checks:
             check(source, urls)
 
-    config = tiny_config("llama", **SIZES, tie_word_embeddings=True, max_position_embeddings=256)
-    with servers(config, tmp_path, ["-tp", "2"], []) as urls:
-        run_on_ranks(train, 2, timeout=900)
-
-
-def test_a_mixture_of_experts(tmp_path):
-    def train():
-        options = EXPERTS | {"hidden_size": 128, "kv_channels": 32, "moe_ffn_hidden_size": 64}
-        source = Grid(range(2), pp=2).with_gpt(**options, qk_layernorm=True)
-        check_an_update(source, urls)
-        for skipped in ("*.experts.*linear_fc2*", "*.local_experts.1.*"):
-            with pytest.raises(LayoutError, match="vLLM reloads a layer as a whole"):
-                connect(source, urls, skip=skipped)
-        check_a_death(source, urls)
-
-    options = QWEN_EXPERTS | SIZES | {"moe_intermediate_size": 64, "max_position_embeddings": 256}
-    with servers(tiny_config("qwen3_moe", **options), tmp_path, ["-tp", "2", "-ep"], []) as urls:
+    model_type, sizes, parallelism = CASES[trainer]
+    with servers(tiny_config(model_type, **SIZES | sizes), tmp_path, parallelism, []) as urls:
         run_on_ranks(train, 2, timeout=900)
