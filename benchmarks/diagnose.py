@@ -18,7 +18,7 @@ from pathlib import Path
 from pgcollection import plan_grid
 from pgcollection.diagnose.analysis.conclude import analyse
 from pgcollection.diagnose.recording.trace_writer import MAGIC, VERSION, encode, trace_path
-from pgcollection.diagnose.sources.files import read_evidence
+from pgcollection.diagnose.sources.evidence import read_evidence
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 FIELDS = ("tp", "ep", "dp", "pp")

@@ -19,7 +19,8 @@ _COMMANDS = {
     "probe": "under torchrun: build a grid and check a known sum over every group",
     "preflight": "find mismatched collectives in a script before it runs on a cluster",
     "record": "run a script and record its collective calls",
-    "diagnose": "explain a hang from its log, its dumps or its recorded calls",
+    "stacks": "save where the ranks of a live job stand, without ending it",
+    "diagnose": "explain a hang from its log, stacks, dumps or recorded calls",
 }
 _RUN_A_SCRIPT = ("run", "record")  # Its output is its own.
 

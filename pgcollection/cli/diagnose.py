@@ -13,24 +13,22 @@ from pgcollection.cli.grid_flags import Parser, grid_arguments
 from pgcollection.diagnose.analysis.conclude import analyse
 from pgcollection.diagnose.model import MAX_WORLD_SIZE, UnreadableError
 from pgcollection.diagnose.report import printable
-from pgcollection.diagnose.sources.files import read_evidence
 from pgcollection.grid.arguments import Arguments
 from pgcollection.grid.errors import GridError
-
-_OWN_FLAGS = ("--help", "--output-format", "--world-size")
 
 
 def main(argv: list[str]) -> int:
     parser = _parser()
-    words = list(_spelled_out(argv))
-    options = parser.parse(words)
+    options = parser.parse(argv)
     if options.world_size is not None and not 0 < options.world_size <= MAX_WORLD_SIZE:
         parser.error(f"--world-size must be from 1 to {MAX_WORLD_SIZE}, got {options.world_size}")
     # Paths may also follow our flags. After a flag of the training script, words are its values.
-    others = parser.parse_known_args(words)[1]
+    others = parser.parse_known_args([_hyphenated(word) for word in argv])[1]
     paths = [*options.paths, *map(Path, itertools.takewhile(_is_path, others))]
     # The log scanner uses NumPy, whose import would start an idle thread for every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from pgcollection.diagnose.sources.evidence import read_evidence
+
     try:
         with _collector_paused():
             grid = cast(Arguments, grid_arguments(options))
@@ -45,17 +43,17 @@ def main(argv: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         "diagnose",
-        "Name the ranks to look at first in a hung or failed job, from its logs, from the traces "
-        "of `pgcollection record` or from Flight Recorder dumps. The job may still be stuck.",
+        "Name the ranks to look at first in a hung or failed job, from its logs, from the files of "
+        "`pgcollection record`, or from Flight Recorder dumps.",
     )
     parser.usage = "%(prog)s PATH... [options] [grid flags]"
-    parser.epilog = "Exit status: 0 no finding, 1 findings, 2 not all could be analysed."
+    parser.epilog = "Exit status: 0 the job ended well, 1 findings, 2 neither could be shown."
     parser.add_argument(
         "paths",
         nargs="+",
         metavar="PATH",
         type=Path,
-        help="a file, a folder, or - for standard input",
+        help="a file, a folder, an archive, or - for standard input",
     )
     parser.option("--output-format", choices=("text", "json"), default="text")
     parser.option(
@@ -64,19 +62,8 @@ def _parser() -> Parser:
     return parser
 
 
-def _spelled_out(argv: list[str]) -> Iterator[str]:
-    """Only our own flags may be abbreviated: a training flag could begin like one of the grid's."""
-    for index, word in enumerate(argv):
-        flag, equals, value = word.partition("=")
-        if word == "--":
-            continue
-        if _is_path(word):
-            yield word
-        elif "--" in argv[:index] and os.path.lexists(word):
-            yield f"./{word}"
-        else:
-            flag = flag.replace("_", "-")
-            yield next((own for own in _OWN_FLAGS if own.startswith(flag)), flag) + equals + value
+def _hyphenated(word: str) -> str:
+    return word if _is_path(word) else word.replace("_", "-")
 
 
 def _is_path(word: str) -> bool:

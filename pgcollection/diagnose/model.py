@@ -1,26 +1,39 @@
 """What the ranks of a job did, whichever tool wrote it down. Every reader fills in `Evidence`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import islice
 from math import prod
 from typing import NamedTuple
 
 from pgcollection.grid.arguments import Arguments
+from pgcollection.grid.ranges import name_ranks
 
 MAX_WORLD_SIZE = 1 << 21
 """No file may describe a larger job, so that a damaged one cannot exhaust memory."""
 
+MAX_FRAMES = 100
+"""Of a stack in a log, innermost first."""
+
 POINT_TO_POINT = frozenset({"send", "recv"})
 NEW_GROUP = "new_group"
 
+_TRANSFERS = POINT_TO_POINT | {"isend", "irecv", "batch_isend_irecv"}
 _MAX_WAITS = 32
+"""More than a rank has groups, so that only a log that repeats itself is cut short."""
+_MAX_UNSEEN = 1 << 12
+"""Ranks that left nothing are all alike, and so many are never blamed."""
 
 Shape = tuple[int, ...]
 
 
 class UnreadableError(ValueError):
     """A file or directory from which nothing can be analysed."""
+
+
+class ForeignError(UnreadableError):
+    """A file that is no evidence of any kind."""
 
 
 class Frame(NamedTuple):
@@ -73,6 +86,16 @@ def compact(ranks: Sequence[int]) -> Sequence[int]:
         if list(spaced) == list(ranks):
             return spaced
     return tuple(ranks)
+
+
+def unseen(ranks: Iterable[int], seen: Container[int]) -> list[int]:
+    """Enough of those that are not in `seen`, so that memory does not grow with the job's size."""
+    return list(islice((rank for rank in ranks if rank not in seen), _MAX_UNSEEN))
+
+
+def name_unseen(world_size: int, seen: Container[int]) -> str:
+    ranks = unseen(range(world_size), seen)
+    return name_ranks(ranks) + (" and more" if len(ranks) == _MAX_UNSEEN else "")
 
 
 class Channel(NamedTuple):
@@ -129,6 +152,19 @@ class Call:
         op = "p2p" if self.op in POINT_TO_POINT else self.op
         self.terms = (op, self.dtype, self.sizes, self.reduction, self.root)
 
+    @property
+    def is_transfer(self) -> bool:
+        return self.op in _TRANSFERS
+
+    @property
+    def is_barrier(self) -> bool:
+        return self.op.endswith("barrier")
+
+    @property
+    def is_one_way(self) -> bool:
+        """A small message of such a call can complete into a buffer, before its receiver comes."""
+        return self.op in ("send", "broadcast", "scatter", "reduce", "gather")
+
     def channel(self, rank: int) -> Channel:
         if self.op not in POINT_TO_POINT:
             return Channel(self.group, creation=self.op == NEW_GROUP)
@@ -161,25 +197,25 @@ class Trace:
     """The rank's own groups, oldest first."""
     dropped: dict[Channel, int] = field(default_factory=dict)
     """How many calls on each channel came before the first one kept."""
-    stuck_in: Call | None = None
-    """The oldest unfinished call, where the source tells."""
     job: str = ""
     """The same for all ranks of one launch, or empty if it is not known."""
     handled: str = ""
     """The last exception that the rank went on from, if few calls came after it."""
-    tells_completion: bool = False
-    """Whether each call that had not completed is marked as pending."""
+    is_dump: bool = False
+    """It is the Flight Recorder's, which marks each call that had not completed as pending."""
+    was_at_work: bool = False
+    """The dump was taken just after its last call, which the watchdog had yet to see complete."""
 
     def calls(self) -> Iterable[Call]:
         return (event for event in self.events if isinstance(event, Call))
 
-    def last_call(self) -> Call | None:
-        """The call in which the trace ends, if the rank may still be inside it."""
-        if self.stuck_in or not self.events:
-            return self.stuck_in
-        last = self.events[-1]
-        call = self.events[last] if isinstance(last, int) else last
-        return call if isinstance(call, Call) and (call is not last or call.blocking) else None
+    def last_call(self) -> int | None:
+        """The index of the call in which the trace ends, if the rank may still be inside it."""
+        if not self.events or self.ending in (Ending.FINISHED, Ending.CUT):
+            return None
+        if isinstance(last := self.events[-1], int):
+            return last
+        return len(self.events) - 1 if last.blocking else None
 
 
 class Symptom(Enum):
@@ -240,13 +276,23 @@ class ProcessLog:
     error: LoggedError | None = None
     """Its own exception, not one that another rank's failure caused."""
     stack: Site = ()
-    """Where its main thread was last seen."""
+    """Where its working thread was last seen."""
+    works_at: str = ""
+    """What it does, if that stack shows that it waits neither for peers nor for its GPU."""
+    moved: bool = False
+    """An earlier sample had it elsewhere."""
+    frozen: str = ""
+    """What shows that it no longer runs at all."""
+    launched: dict[tuple[str, str], int] = field(default_factory=dict)
+    """NCCL's count of its calls, by communicator and collective, where the members' differ."""
     mismatch: tuple[Fingerprint, Fingerprint | None] | None = None
     """Its own call and a peer's, which torch found to differ."""
     saw_timeout: bool = False
     """It was alive when a peer timed out, and torch then gave it time to report a call too."""
-    last_world_call: int | None = None
-    """The sequence number of its last collective on the default group."""
+    enqueued: dict[str, int] = field(default_factory=dict)
+    """By a group's name, the sequence number of its last collective there."""
+    lagging: dict[tuple[int, int], list[int]] = field(default_factory=dict)
+    """By its place in a group and a sequence number, the places that its desync report blames."""
     stuck_watchdog: bool = False
     exit_code: int | None = None
     """Negative for a signal. None also if the launcher ended the process."""
@@ -283,10 +329,26 @@ class JobLog:
     """How many processes the launchers told to stop."""
     crashed: bool = False
     """Some process aborted."""
-    lacks_start: bool = False
-    """A rank goes down after a timeout that is not in the log."""
+    finished: bool = False
+    """The training loop reached its end."""
+    damage: str = ""
+    """Why lines may have been lost, so that a rank's silence means nothing."""
     folded: bool = False
-    """A collector dropped lines as repeats, so a rank's silence means nothing."""
+    """Ray dropped lines as repeats."""
+    is_filtered: bool = False
+    """Of the ranks that the launchers list, only each host's first has written anything."""
+    ranks_share_files: bool = False
+    dump_path: str = ""
+    """Where torch says that it has dumped its Flight Recorder."""
+    communicators: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)
+    """For each key of `ProcessLog.launched`: how many members there are, and the highest count."""
+    broken_links: set[tuple[str, str]] = field(default_factory=set)
+    """Each host that reports a failed transfer, and the address of its peer."""
+
+    @property
+    def is_moving(self) -> bool:
+        """A rank got out of a wait between two samples."""
+        return any(process.moved and not process.works_at for process in self.ranks.values())
 
 
 @dataclass
@@ -298,5 +360,7 @@ class Evidence:
     notes: list[str] = field(default_factory=list)
     """What could not be read."""
     complete: bool = True
+    unread: bool = False
+    """A file could not be read, and may hold anything."""
     simulated: bool = False
     """The traces come from a backend that never blocks, so that they finish proves nothing."""

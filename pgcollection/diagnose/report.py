@@ -60,6 +60,7 @@ class HangReport:
     def _as_json(self) -> dict[str, object]:
         return {
             "suspects": self.suspects.ranks,
+            "hosts": self.suspects.hosts,
             "headline": self._headline(),
             "findings": [_finding_as_json(finding) for finding in self.findings],
             "crashes": [vars(crash) for crash in self.crashes],
@@ -77,6 +78,8 @@ class HangReport:
             if len(suspects.ranks) > 1:
                 reason = re.sub("^it ", "each ", reason)
             return f"Look first at {_who(suspects)}: {reason}."
+        if suspects.hosts:
+            return f"Look first at {' and '.join(suspects.hosts[:_HOSTS_SHOWN])}: {reason}."
         if self.findings:
             return f"The evidence points to no one rank: {reason}."
         if self.complete:
@@ -99,7 +102,7 @@ class HangReport:
         ranks = _plural(self.rank_count, "rank")
         scope = f"{_plural(self.call_count, 'call')} on {ranks}"
         if self.from_logs_only:
-            scope = f"a log that tells of {ranks}" if self.rank_count else "the log"
+            scope = f"evidence from {ranks}" if self.rank_count else "the log"
         if self.findings:
             remark = "" if self.complete else "; the analysis is incomplete"
             return f"{_plural(len(self.findings), 'finding')} in {scope}{remark}."

@@ -2,6 +2,7 @@
 
     python hang_cases.py CASE                   # a torchrun script
     python hang_cases.py CASE --dump-to DIR     # on GPUs: hang, write Flight Recorder dumps, exit
+    python hang_cases.py CASE --nccl            # on GPUs: time out, as in two logs of data/logs
 
 The dumps under tests/diagnose/data/nccl come from the second form, on torch 2.11 and NCCL 2.28.
 """
@@ -155,6 +156,33 @@ def short_receive(rank):
     dist.recv(ones(6), rank - 1, group=pp) if rank % 2 else dist.send(ones(8), rank + 1, group=pp)
 
 
+def time_out_soon():
+    dist.barrier()
+    for each in dist.distributed_c10d._world.pg_map:
+        if dist.get_backend(each) == "nccl":
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4), each)
+
+
+@case
+def one_sleeps(rank):
+    ep = group("ep", [(0, 1), (2, 3)])
+    time_out_soon()
+    time.sleep(3600 * (rank == 3))
+    sum_over(total := ones(8), group=ep)
+    sum_over(total)
+    total.sum().item()
+
+
+@case
+def two_wait_in_gloo(rank):
+    on_gloo = dist.new_group(backend="gloo")
+    time_out_soon()
+    if rank >= 2:
+        dist.barrier(on_gloo)
+    sum_over(total := ones(8))
+    total.sum().item()
+
+
 def dump_nccl(directory, rank):
     directory.mkdir(parents=True, exist_ok=True)
     dump = torch._C._distributed_c10d._dump_nccl_trace()
@@ -169,8 +197,9 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("case", choices=CASES)
     parser.add_argument("--dump-to", type=Path)
+    parser.add_argument("--nccl", action="store_true")
     options = parser.parse_args()
-    backend = "nccl" if options.dump_to else "gloo"
+    backend = "nccl" if options.dump_to or options.nccl else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=60))
     if options.dump_to:
         dist.barrier()

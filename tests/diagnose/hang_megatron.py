@@ -139,6 +139,34 @@ def frees_memory_while_stuck(trainer):
     torch.cuda.empty_cache()
 
 
+class SlowDisk(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield read_slow_disk()
+
+
+@case(TP2_PP2)
+def loads_data(trainer):
+    if dist.get_rank() == dist.get_world_size() - 3:
+        next(iter(torch.utils.data.DataLoader(SlowDisk(), num_workers=1)))
+    trainer.step()
+
+
+@case(TP2)
+def skips_a_call(trainer):
+    loss = torch.ones(1, device="cuda")
+    if dist.get_rank() != 1:
+        dist.all_reduce(loss, group=trainer.groups.dp)
+    loss.item()
+    dist.barrier()
+
+
+def use_transformer_engine():
+    local = tiny_gpt.get_gpt_decoder_block_spec
+    tiny_gpt.get_gpt_decoder_block_spec = lambda config, **place: local(
+        config, **place | {"use_transformer_engine": True}
+    )
+
+
 def wait_for(path):
     """Jobs that share a GPU must all be healthy first: a stuck kernel slows the others down."""
     path.with_name(f"{path.name}.{os.getpid()}").touch()
@@ -169,10 +197,13 @@ def main():
     parser.add_argument("--timeout", type=float, default=5, help="of the faulty step, in seconds")
     parser.add_argument("--start-file", type=Path, help="the faulty step waits until it exists")
     parser.add_argument("--stacks-after", type=float, help="seconds until faulthandler prints")
-    options = parser.parse_args()
+    parser.add_argument("--transformer-engine", action="store_true")
+    options = vars(parser.parse_known_args()[0])  # Grid flags are there for `stacks` to see.
+    if options.pop("transformer_engine"):
+        use_transformer_engine()
     dist.init_process_group("nccl" if torch.cuda.device_count() else "gloo")
     with megatron_on_cpu():
-        run(**vars(options))
+        run(**options)
     dist.destroy_process_group()
 
 

@@ -39,6 +39,13 @@ def diagnose(directory, *flags):
     return json_report("diagnose", directory, *flags)
 
 
+def suspects(*words):
+    """Also where the command finds nothing to analyse."""
+    status, out, _ = command("diagnose", "--output-format", "json", *words)
+    assert status in (1, 2)
+    return json.loads(out)["suspects"] if out else []
+
+
 def preflight(*words, world_size=4):
     return json_report("preflight", "--world-size", world_size, "--jobs", 2, *words)
 

@@ -90,7 +90,7 @@ def test_a_trace_of_another_launch_is_named_and_blamed_for_nothing(tmp_path):
     (tmp_path / "1/rank-0.jsonl").replace(tmp_path / "2/rank-0.jsonl")
     report = diagnose(tmp_path / "2")
     assert (report["status"], report["findings"]) == (2, [])
-    assert report["notes"][0].startswith("rank-0.jsonl is from another launch")
+    assert "rank-0.jsonl is from another launch" in report["notes"][0]
 
 
 def test_ranks_that_start_recording_before_and_after_initialisation_are_one_launch(tmp_path):

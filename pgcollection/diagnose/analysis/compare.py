@@ -1,11 +1,22 @@
 """Do the calls that meet agree?"""
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import prod
 
-from pgcollection.diagnose.analysis.faults import Fault, Kind, RankAction, describe, odd_ones_out
-from pgcollection.diagnose.model import POINT_TO_POINT, Call, Group
+from pgcollection.diagnose.analysis.faults import (
+    CREATION_REMEDY,
+    P2P_ORDER_REMEDY,
+    Fault,
+    Kind,
+    RankAction,
+    describe,
+    known_remedy,
+    odd_ones_out,
+)
+from pgcollection.diagnose.model import NEW_GROUP, Call, Channel, Group, Trace, is_nccl
+from pgcollection.grid.ranges import format_ranks
 
 # In the order of blame: calls of different kinds will have different sizes too.
 _ASPECTS: tuple[tuple[Kind, Callable[[Call], object], str, str], ...] = (
@@ -41,35 +52,27 @@ _ASPECTS: tuple[tuple[Kind, Callable[[Call], object], str, str], ...] = (
         "group: torch.distributed.get_global_rank(group, i) converts.",
     ),
 )
+_COUNTED_NAME = re.compile(r"(\d{1,19})(?:@(\d{1,19}))?")
+"""Torch's counter, and which of the process's worlds it counted in."""
 _SPLIT_REMEDY = (
     "Rank i's input split j must equal rank j's output split i. Exchange the input splits with an "
     "all_to_all of their own, and use the result as the output splits."
 )
-_LOSS_TRACKER = "reduce_aux_losses_tracker_across_ranks"
-LOSS_TRACKER_REMEDY = (
-    "The pipeline stages' MoE loss trackers differ. Reduce them with "
-    "pgcollection.reduce_moe_losses(), which pgcollection.patch_megatron() installs on "
-    "megatron-core 0.16."
-)
-
-
-def reduces_loss_tracker(call: Call) -> bool:
-    return any(frame.function in (_LOSS_TRACKER, "_sync_metrics") for frame in call.site)
 
 
 def disagreement(calls: Mapping[int, Call]) -> Fault | None:
     """The first way in which these ranks' calls differ. What a trace lacks differs from nothing."""
     any_call = next(iter(calls.values()))
     for kind, aspect, summary, remedy in _ASPECTS:
-        if any_call.op in POINT_TO_POINT and kind == "op-mismatch":
+        if any_call.is_transfer and kind == "op-mismatch":
             continue
         if len({aspect(call) for call in calls.values()} - {None}) < 2:
             continue
-        if any_call.op in POINT_TO_POINT:
+        if any_call.is_transfer:
             kind, summary = "p2p-mismatch", "a receive does not fit the send that it meets"
             remedy = "Give the receive buffer the size and dtype of the tensor sent."
-        elif all(map(reduces_loss_tracker, calls.values())):
-            remedy = LOSS_TRACKER_REMEDY
+        elif all(known_remedy([call]) for call in calls.values()):
+            remedy = known_remedy([any_call])
         elif len({call.site[:1] for call in calls.values()}) > 1:
             remedy += " The call sites differ: check first whether one side skipped a call."
         actions = tuple(RankAction(rank, describe(call), call) for rank, call in calls.items())
@@ -149,3 +152,65 @@ def _amount(elements: int, call: Call) -> str:
     if width > 1 and elements % width == 0:
         return f"{elements // width} rows of {width} ({elements} elements)"
     return f"{elements} element{'' if elements == 1 else 's'}"
+
+
+def creation_disputes(traces: Sequence[Trace]) -> dict[Group, Fault]:
+    """Torch names a group by a counter, so all ranks' n-th groups must be the same. Oldest first.
+
+    A rank with no claim to a name disputes nothing: it may have stepped its counter past a group
+    that it is not in, as pgcollection's builder does.
+    """
+    claims: defaultdict[tuple[int, int], dict[int, Call]] = defaultdict(dict)
+    for trace in traces:
+        for call in trace.calls():
+            if call.op == NEW_GROUP and (name := _COUNTED_NAME.fullmatch(call.group.name)):
+                claims[int(name[2] or 0), int(name[1])][trace.rank] = call
+    disputes: dict[Group, Fault] = {}
+    for (_, number), calls in sorted(claims.items()):
+        groups = tuple(dict.fromkeys(call.group for call in calls.values()))
+        if len(groups) == 1:
+            continue
+        asked = {group: f"asks for ranks [{format_ranks(group.ranks)}]" for group in groups}
+        fault = Fault(
+            "group-creation",
+            groups[:1],
+            f"the ranks disagree on new_group call number {number}, so they give one name to "
+            "different groups",
+            tuple(RankAction(rank, asked[call.group], call) for rank, call in calls.items()),
+            CREATION_REMEDY,
+            suspects=odd_ones_out(_ranks_by_value(calls, lambda call: call.group)),
+        )
+        disputes |= dict.fromkeys(groups, fault)
+    return disputes
+
+
+def crossed_sends(traces: Sequence[Trace]) -> Iterator[Fault]:
+    """NCCL runs a pair's unbatched isend and irecv in turn, so each must meet its opposite."""
+    lines: dict[tuple[Group, int, int], dict[int, Call]] = {}
+    for trace in traces:
+        transfers: defaultdict[tuple[Group, int], list[Call]] = defaultdict(list)
+        for call in trace.calls():
+            if call.peer is not None and is_nccl(call.group.backend):
+                transfers[call.group, call.peer].append(call)
+        for (group, peer), calls in transfers.items():
+            ways = ((trace.rank, peer), (peer, trace.rank))
+            start = sum(trace.dropped.get(Channel(group, False, *way), 0) for way in ways)
+            if not any(call.batched for call in calls):
+                lines[group, trace.rank, peer] = dict(enumerate(calls, start))
+    for (group, rank, peer), ours in lines.items():
+        theirs = lines.get((group, peer, rank), {}) if rank < peer else {}
+        clashes = (n for n, call in ours.items() if n in theirs and theirs[n].op == call.op)
+        if (turn := next(clashes, None)) is not None:
+            yield _crossing({rank: ours[turn], peer: theirs[turn]})
+
+
+def _crossing(calls: dict[int, Call]) -> Fault:
+    call = next(iter(calls.values()))
+    outcome = "a hazard, not a proven deadlock" if call.is_one_way else "a deadlock"
+    summary = f"both sides {call.op} first, and NCCL runs them in order: {outcome}"
+    actions = tuple(
+        RankAction(rank, f"enters {describe(own, values=False)} first", own)
+        for rank, own in calls.items()
+    )
+    groups, ranks = (call.group,), sorted(calls)
+    return Fault("order-cycle", groups, summary, actions, P2P_ORDER_REMEDY, call.is_one_way, ranks)

@@ -1,21 +1,26 @@
-"""Ranks that a log shows to have failed by themselves. The others' timeouts follow from that."""
+"""Causes that a log states outright. The other ranks' waits follow from these."""
 
 import itertools
 import signal
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pgcollection.diagnose.analysis.faults import Fault, Kind, RankAction, odd_ones_out
-from pgcollection.diagnose.model import Fingerprint, JobLog, ProcessLog, Site, Symptom
+from pgcollection.diagnose.model import Fingerprint, JobLog, LoggedError, ProcessLog, Site, Symptom
 from pgcollection.diagnose.sites import entered_call, site_of
+from pgcollection.grid.ranges import name_ranks
 
+_CRASH_REMEDY = "Set PYTHONFAULTHANDLER=1 to have the rank print where it crashed."
 _SIGNALS = {
     9: ("SIGKILL", "That is most often the kernel's out-of-memory killer: see dmesg on that host."),
-    11: ("SIGSEGV", "Set PYTHONFAULTHANDLER=1 to have the rank print where it crashed."),
+    11: ("SIGSEGV", _CRASH_REMEDY),
     7: ("SIGBUS", "That is most often a full /dev/shm, or a mapped file that went away."),
-    4: ("SIGILL", "Set PYTHONFAULTHANDLER=1 to have the rank print where it crashed."),
-    8: ("SIGFPE", "Set PYTHONFAULTHANDLER=1 to have the rank print where it crashed."),
+    4: ("SIGILL", _CRASH_REMEDY),
+    8: ("SIGFPE", _CRASH_REMEDY),
 }
-_OTHERS_FOLLOW = "that the other ranks' timeouts and errors follow from it"
+_FROZEN_REMEDY = "See that host's dmesg, and whether the process is there, stopped or swapped out."
+_LINKS_SHOWN = 4
 
 
 def own_failures(log: JobLog) -> list[Fault]:
@@ -26,13 +31,20 @@ def own_failures(log: JobLog) -> list[Fault]:
     others_in_step = not all(map(_only_in_barriers, log.ranks.values()))
     sure, likely = [], []
     for rank, process in log.ranks.items():
-        if process.error and (process.error.fatal or _exited_with_it(process)):
-            sure.append(_exception(rank, process, others_wait))
+        error = process.error
+        if error and (error.fatal or _exited_with_it(process)):
+            sure.append(exception(rank, error))
         elif process.exit_code and -process.exit_code in _SIGNALS and not process.waits:
-            sure.append(_signal(rank, process, -process.exit_code, others_wait))
-        elif process.error and others_wait and _left_the_step(process, others_in_step):
-            likely.append(_exception(rank, process, others_wait))
-    return sure or likely
+            name, remedy = _SIGNALS[-process.exit_code]
+            proved = "torchrun saw the rank die of this signal before it stopped the others"
+            sure.append(_failure(rank, f"is killed by {name}", process.stack, remedy, proved))
+        elif process.frozen:
+            proved = "the process does not run"
+            sure.append(_failure(rank, process.frozen, process.stack, _FROZEN_REMEDY, proved))
+        elif error and others_wait and _left_the_step(process, others_in_step):
+            likely.append(exception(rank, error))
+    inferred = "that the other ranks' timeouts and errors follow from it" if others_wait else ""
+    return [replace(fault, inferred=inferred) for fault in sure or likely]
 
 
 def _exited_with_it(process: ProcessLog) -> bool:
@@ -48,37 +60,91 @@ def _only_in_barriers(process: ProcessLog) -> bool:
     return all(entered_call(wait.stack).endswith("barrier") for wait in process.waits)
 
 
-def _exception(rank: int, process: ProcessLog, others_wait: bool) -> Fault:
-    assert process.error is not None
-    message, stack, _ = process.error
-    name = message.partition(":")[0]
-    return Fault(
-        "rank-failure",
-        (),
-        f"a rank raises {name}",
-        (RankAction(rank, f"raises {message}", site=site_of(stack)),),
+def exception(rank: int, error: LoggedError) -> Fault:
+    remedy = (
         "Fix that exception first. If the rank handles it, it must still make every call that its "
-        "peers make, or end the whole job.",
-        suspects=[rank],
-        reason=f"it raises {message}",
-        proved="the rank printed this exception, which is no timeout or lost connection",
-        inferred=_OTHERS_FOLLOW if others_wait else "",
+        "peers make, or end the whole job."
     )
+    proved = "the rank raised this exception, which is no timeout or lost connection"
+    return _failure(rank, f"raises {error.message}", error.stack, remedy, proved)
 
 
-def _signal(rank: int, process: ProcessLog, number: int, others_wait: bool) -> Fault:
-    name, remedy = _SIGNALS[number]
+def _failure(rank: int, words: str, stack: Site, remedy: str, proved: str) -> Fault:
     return Fault(
         "rank-failure",
         (),
-        f"a rank is killed by {name}",
-        (RankAction(rank, f"is killed by {name}", site=site_of(process.stack)),),
+        f"a rank {words.partition(':')[0]}",
+        (RankAction(rank, words, site=site_of(stack)),),
         remedy,
         suspects=[rank],
-        reason=f"it is killed by {name}, which torchrun did not send",
-        proved="torchrun saw the rank die of this signal before it stopped the others",
-        inferred=_OTHERS_FOLLOW if others_wait else "",
+        reason=f"it {words}",
+        proved=proved,
     )
+
+
+def stuck_watchdogs(log: JobLog, world_size: int) -> Iterator[Fault]:
+    """Where no rank could report a call. A stuck collective can block the watchdog too, so only a
+    minority is blamed, in a job that the launcher ended before the rest had complained.
+    """
+    ranks = [rank for rank, process in log.ranks.items() if process.stuck_watchdog]
+    symptoms = {wait.symptom for process in log.ranks.values() for wait in process.waits}
+    if ranks and symptoms <= {Symptom.HINT}:
+        stand_out = log.ended and not log.damage and 2 * len(ranks) <= world_size > 2
+        yield Fault(
+            "stuck-watchdog",
+            (),
+            "NCCL's watchdog thread made no progress, so it could report no call",
+            tuple(RankAction(rank, "reports that its watchdog is stuck") for rank in ranks),
+            "A CUDA call blocked the watchdog: check that GPU (nvidia-smi, Xid lines in dmesg).",
+            suspects=ranks if stand_out else (),
+            reason=f"the watchdog is stuck on {name_ranks(ranks)}"
+            + (", and on no other" if stand_out else ", and may be on others"),
+            proved="the heartbeat monitor saw the watchdog stand still",
+            inferred="that the cause is on that rank. A stuck collective can block CUDA calls too",
+        )
+
+
+def named_hosts(log: JobLog) -> Iterator[Fault]:
+    """NCCL names hosts and processes, whose ranks the evidence may not give."""
+    ends = Counter(host for link in sorted(log.broken_links) for host in link[::-1] if host)
+    if ends:
+        # One bad host is at an end of every broken link. Of a single link, either end may be bad.
+        hosts = [host for host, count in ends.items() if count == max(ends.values())]
+        links = [f"{host or 'a host'} to {peer}" for host, peer in sorted(log.broken_links)]
+        yield Fault(
+            "network",
+            (),
+            "InfiniBand transfers fail",
+            (),
+            "Check that host, its adapters and their links (ibstat, dmesg), or leave it out.",
+            reason="NCCL's transfers fail there",
+            proved=f"NCCL reports failed transfers from {', '.join(links[:_LINKS_SHOWN])}",
+            inferred="that the host or its link failed, and not just a process on it",
+            hosts=hosts,
+        )
+    lagging = {process: _lags(process, log) for process in log.unranked}
+    most = max(lagging.values(), default=0)
+    frozen = [process for process in log.unranked if process.frozen]
+    if odd := frozen or [process for process, lags in lagging.items() if lags == most > 0]:
+        words = odd[0].frozen or "has launched fewer calls than its peers"
+        names = ", ".join(each.name for each in odd[:_LINKS_SHOWN])
+        yield Fault(
+            "rank-failure" if frozen else "missing-rank",
+            (),
+            f"a process {words}",
+            (),
+            "Pass the folder of `pgcollection stacks` too, which gives its rank and its stack.",
+            reason=f"{odd[0].name} {words}",
+            proved=f"that holds for {names}",
+            inferred="" if frozen else "that the job is stuck. Counts differ while it runs, too",
+            hosts=sorted({process.host for process in odd}),
+        )
+
+
+def _lags(process: ProcessLog, log: JobLog) -> int:
+    """On how many communicators. None for a process that is ahead on one, and so waits there."""
+    is_behind = [count < log.communicators[key][1] for key, count in process.launched.items()]
+    return len(is_behind) if all(is_behind) else 0
 
 
 def unexplained_exits(log: JobLog) -> Iterator[Fault]:

@@ -1,10 +1,11 @@
 """A fault as an analysis meets it: single ranks and their calls."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sized
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from pgcollection.diagnose.model import Call, Group, Site
+from pgcollection.diagnose.sites import site_of
 
 Kind = Literal[
     "size-mismatch",
@@ -19,7 +20,23 @@ Kind = Literal[
     "rank-failure",
     "stuck-watchdog",
     "timeout",
+    "sequence-mismatch",
+    "odd-stack",
+    "network",
 ]
+
+NO_GROUP = Group("", (), "", "")
+"""Of a call that a stack or a Gloo error shows."""
+CREATION_REMEDY = (
+    "Every rank of the job must make every new_group call, in the same order and with the same "
+    "ranks, also for groups that it is not in. For one group a rank, use "
+    "torch.distributed.new_subgroups_by_enumeration."
+)
+P2P_ORDER_REMEDY = (
+    "Let one side send first and the other receive first, or put both calls in one "
+    "batch_isend_irecv."
+)
+_LOSS_TRACKER = ("reduce_aux_losses_tracker_across_ranks", "_sync_metrics")
 
 
 class RankAction(NamedTuple):
@@ -48,6 +65,13 @@ class Fault:
     proved: str = ""
     inferred: str = ""
     """What a log suggests but cannot show."""
+    hosts: Collection[str] = ()
+    """Where to look, if the evidence names hosts and not ranks."""
+
+
+def are_few(ranks: Sized, others: Sized) -> bool:
+    """One in four at most. A larger share is as likely a stage or a replica with other work."""
+    return 3 * len(ranks) <= len(others)
 
 
 def odd_ones_out(sides: Iterable[Collection[int]]) -> list[int]:
@@ -55,6 +79,21 @@ def odd_ones_out(sides: Iterable[Collection[int]]) -> list[int]:
     ordered = sorted(sides, key=len, reverse=True)
     others = [rank for side in ordered[1:] for rank in side]
     return sorted(others if len(ordered[0]) > len(others) else [*others, *ordered[0]])
+
+
+def place_of(stack: Site) -> Site:
+    return site_of(stack) or stack[:1]
+
+
+def known_remedy(calls: Iterable[Call]) -> str:
+    """For a hang that Megatron is known to have."""
+    if not any(frame.function.endswith(_LOSS_TRACKER) for call in calls for frame in call.site):
+        return ""
+    return (
+        "The pipeline stages' MoE loss trackers differ. Reduce them with "
+        "pgcollection.reduce_moe_losses(), which pgcollection.patch_megatron() installs on "
+        "megatron-core 0.16."
+    )
 
 
 def describe(call: Call, *, values: bool = True) -> str:

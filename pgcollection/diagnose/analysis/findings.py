@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from pgcollection.diagnose.analysis.faults import Fault, Kind, RankAction
+from pgcollection.diagnose.analysis.faults import NO_GROUP, Fault, Kind, RankAction
 from pgcollection.diagnose.analysis.grid import AXES, KnownGrid, field_of, label
 from pgcollection.diagnose.model import Evidence, Group, Site
 
+_ORDERED_SIDES = ("split-mismatch", "missing-rank", "odd-stack", "timeout")
+"""The sides of these come in a telling order."""
 _SideKey = tuple[str | None, str, Site]
 """The group, the action and the site, which the ranks of one side have in common."""
 
@@ -36,6 +38,7 @@ class HangFinding:
     reason: str
     proved: str
     inferred: str
+    hosts: list[str]
 
     @property
     def ranks(self) -> list[int]:
@@ -100,7 +103,7 @@ def _finding(faults: list[Fault], locator: RankLocator, world_size: int) -> Hang
         for key, ranks in by_side.items()
     ]
     first = faults[0]
-    if first.kind not in ("split-mismatch", "missing-rank"):  # Theirs come in a telling order.
+    if first.kind not in _ORDERED_SIDES:
         sides.sort(key=lambda side: side.ranks[0])
     groups = tuple(sorted(set(map(label, first.groups))))
     where = f" on {' and '.join(groups)}" if groups else ""
@@ -115,6 +118,7 @@ def _finding(faults: list[Fault], locator: RankLocator, world_size: int) -> Hang
         first.reason or f"{first.kind}{where}, where {first.summary}",
         first.proved,
         first.inferred,
+        [host for fault in faults for host in fault.hosts],
     )
 
 
@@ -133,7 +137,8 @@ def _suspects(faults: list[Fault], world_size: int) -> list[int]:
 def _side_key(action: RankAction) -> _SideKey:
     if action.call is None:
         return None, action.action, action.site
-    return label(action.call.group), action.action, action.call.site
+    group = action.call.group
+    return None if group is NO_GROUP else label(group), action.action, action.call.site
 
 
 def _grid_of(group: Group | None, own_groups: Iterable[Group]) -> list[Group]:

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from pgcollection.diagnose.model import Group, JobLog
+from pgcollection.diagnose.model import Group, JobLog, compact
 from pgcollection.grid.arguments import Arguments
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.partition import Groups
@@ -16,22 +16,15 @@ from pgcollection.grid.table import Entry, field_of_description
 
 AXES = ("tp", "cp", "ep", "dp", "pp")
 _ORDERS = ("tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp")
-_DENSE_FIELDS = {
-    "tp",
-    "cp",
-    "dp",
-    "pp",
-    "dp_cp",
-    "mp",
-    "embd",
-    "pos_embd",
-    "tp_cp",
-    "tp_dp",
-    "tp_dp_cp",
-}
-_EXPERT_FIELDS = {"ep", "expt_tp", "tp_ep", "tp_ep_pp", "expt_dp"}
+_PIPELINE_FIELDS = ("pp", "mp", "embd", "pos_embd")
+_DENSE_FIELDS = ("tp", "cp", "dp", "dp_cp", "tp_cp", "tp_dp", "tp_dp_cp", *_PIPELINE_FIELDS)
+_EXPERT_FIELDS = ("ep", "expt_tp", "tp_ep", "tp_ep_pp", "expt_dp")
 _MAX_TP, _MAX_CP, _MAX_PP, _MAX_EP = 16, 64, 128, 512
+"""The sizes that are searched. Larger ones need the grid's flags."""
 _MAX_SIGHTINGS = 64
+"""For each field. Every candidate grid is held against each, and a few already rule it out."""
+_MAX_GROUP = 1 << 15
+"""The members of a larger group are not listed, and count as unknown."""
 
 Table = Mapping[str, Entry]
 
@@ -47,14 +40,7 @@ def label(group: Group) -> str:
         return field
     if group.description not in ("", "undefined"):
         return group.description
-    return f"group {group.name}" if group.name else "an unnamed group"
-
-
-class Membership(NamedTuple):
-    ranks: Collection[int]
-    """Those that surely are members."""
-    exact: bool
-    """Whether there are no others."""
+    return "an unnamed group" if group.name in ("", "?") else f"group {group.name}"
 
 
 class _Sighting(NamedTuple):
@@ -72,51 +58,53 @@ class KnownGrid:
         self.world_size = world_size
         self._dense, self._expert = dense, expert
         self._layouts_of: dict[str, set[Groups]] = {}
-        self._memberships: dict[tuple[str, int], Membership] = {}
+        self._listed = functools.cache(lambda groups, index: compact(groups.members(index)))
 
-    def members(self, field: str | None, rank: int) -> Membership:
-        if field == "world":
-            return Membership(range(self.world_size), True)
-        if (known := self._memberships.get((field or "", rank))) is not None:
-            return known
-        if not field or not (layouts := self._layouts(field)):
-            return Membership([rank], False)
-        options = [set(groups.ranks(rank) or [rank]) for groups in layouts]
-        sure = frozenset(set.intersection(*options))
-        membership = Membership(sure, all(len(option) == len(sure) for option in options))
-        for member in sure if membership.exact else [rank]:
-            self._memberships[field, member] = membership
-        return membership
+    def members(self, field: str | None, rank: int) -> Sequence[int]:
+        """Of the rank's group, or none if the grids that fit differ on them."""
+        options = set(self._options(field, rank))
+        return options.pop() if len(options) == 1 else ()
+
+    def sure_members(self, field: str | None, rank: int) -> Collection[int]:
+        options = sorted(self._options(field, rank), key=len) or [()]
+        return {each for each in options[0] if all(each in option for option in options)}
+
+    def field_with(self, ranks: Sequence[int]) -> str:
+        """The first field that has a group of just these ranks, or ""."""
+        fields = ("world", *AXES, *_DENSE_FIELDS, *_EXPERT_FIELDS)
+        return next((f for f in fields if self.members(f, ranks[0]) == compact(ranks)), "")
 
     def coordinates(self, rank: int) -> dict[str, int]:
         """The rank's position on each axis that is known, and longer than one."""
-        return {axis: known[rank] for axis, known in self._positions.items() if rank in known}
-
-    @functools.cached_property
-    def _positions(self) -> dict[str, dict[int, int]]:
-        """For each axis, the positions that are the same however the axis may lie."""
-        positions = {}
+        coordinates = {}
         for axis in AXES:
-            options = [_positions_in(groups).items() for groups in self._layouts(axis)]
-            positions[axis] = dict(set(options[0]).intersection(*options[1:])) if options else {}
-        return positions
+            options = self._options(axis, rank)
+            if options and all(len(option) > 1 for option in options):
+                positions = {option.index(rank) for option in options}
+                if len(positions) == 1:
+                    coordinates[axis] = positions.pop()
+        return coordinates
+
+    def _options(self, field: str | None, rank: int) -> list[Sequence[int]]:
+        """The members of the rank's group, in each way that it may lie."""
+        if field == "world":
+            return [range(self.world_size)]
+        options: list[Sequence[int]] = []
+        for groups in self._layouts(field) if field else ():
+            index = groups.index_of(rank) if groups.size <= _MAX_GROUP else None
+            options.append(() if index is None else self._listed(groups, index))
+        return options
 
     def _layouts(self, field: str) -> set[Groups]:
         """Each way in which the groups of this field may lie."""
         if field not in self._layouts_of:
             tables = self._dense if field in _DENSE_FIELDS else self._expert
             is_given = self._dense is self._expert  # A search varies only the common sizes.
-            is_known = is_given or field in _DENSE_FIELDS | _EXPERT_FIELDS
+            is_known = is_given or field in _DENSE_FIELDS + _EXPERT_FIELDS
             self._layouts_of[field] = {
                 table[field].groups.canonical() for table in tables if is_known and field in table
             }
         return self._layouts_of[field]
-
-
-def _positions_in(groups: Groups) -> dict[int, int]:
-    if groups.size == 1:
-        return {}
-    return {rank: position for ranks in groups for position, rank in enumerate(ranks)}
 
 
 def learn_grid(log: JobLog, world_size: int, given: Arguments, notes: list[str]) -> KnownGrid:
@@ -164,7 +152,7 @@ def _sightings(log: JobLog) -> list[_Sighting]:
     ranks_at: dict[tuple[str, int], list[int]] = {}
     for rank, process in sorted(log.ranks.items()):
         for group in (wait.group for wait in process.waits if wait.group):
-            if (field := field_of(group.description)) in _DENSE_FIELDS | _EXPERT_FIELDS:
+            if (field := field_of(group.description)) in _DENSE_FIELDS + _EXPERT_FIELDS:
                 ranks_at.setdefault((field or "", group.group_rank), []).append(rank)
     sightings: list[_Sighting] = []
     for field, keys in itertools.groupby(sorted(ranks_at), key=lambda key: key[0]):
@@ -235,13 +223,12 @@ def _fits_tp(size: int, sightings: Iterable[_Sighting]) -> bool:
 
 def _fits(table: Table, sightings: Iterable[_Sighting]) -> bool:
     for field, rank, group_rank in sightings:
-        if (_ranks(table, field, rank) or [])[group_rank : group_rank + 1] != [rank]:
+        if field not in table:
+            return False
+        groups = table[field].groups
+        if groups.size <= _MAX_GROUP and rank not in (groups.ranks(rank) or [])[group_rank:][:1]:
             return False
     return True
-
-
-def _ranks(table: Table, field: str | None, rank: int) -> list[int] | None:
-    return table[field].groups.ranks(rank) if field and field in table else None
 
 
 def _divisors(number: int, limit: int) -> list[int]:

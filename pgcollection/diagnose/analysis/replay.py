@@ -11,8 +11,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from pgcollection.diagnose.analysis.compare import disagreement
-from pgcollection.diagnose.analysis.faults import Fault
-from pgcollection.diagnose.model import Call, Channel, Ending, Group, Site, Trace
+from pgcollection.diagnose.model import Call, Channel, Ending, Group, Site, Trace, unseen
 
 
 class ChannelState:
@@ -35,13 +34,13 @@ class ChannelState:
         """A member is awaited only at calls that its trace would show, had it made them."""
         if self.channel.receiver is not None and self.channel.sender is None:
             return
-        for rank in self.channel.members:
-            if (trace := traces.get(rank)) is not None:
+        members = self.channel.members
+        self.untraced = unseen(members, traces)
+        for rank in members if len(members) <= len(traces) else traces:
+            if (trace := traces.get(rank)) is not None and (not self.untraced or rank in members):
                 stop = self.counts.get(rank, 0) if trace.ending is Ending.CUT else float("inf")
                 start = trace.dropped.get(self.channel, 0)
                 self._spans[rank] = start, max(start, stop)
-            else:
-                self.untraced.append(rank)
         self._starts = sorted(start for start, _ in self._spans.values())
         self._stops = sorted(stop for _, stop in self._spans.values())
 
@@ -61,12 +60,14 @@ class CallMatch:
     awaited: int
     calls: dict[int, Call] = field(default_factory=dict)
     waiters: list["ReplayThread"] = field(default_factory=list)
+    stuck: int = 0
+    """How many of its ranks may never have got out of it."""
     over: bool = False
     failed: bool = False
 
     def waits_for_untraced(self) -> bool:
         """Playing on from such a call would have its ranks do what their GPUs never got to."""
-        return bool(self.state.untraced) and all(call.pending for call in self.calls.values())
+        return bool(self.state.untraced) and self.stuck == len(self.calls)
 
     def absent(self) -> list[int]:
         return [rank for rank in self.state.expected(self.number) if rank not in self.calls]
@@ -79,6 +80,7 @@ class ReplayThread:
     """Indices of the events still to play."""
     states: list[ChannelState | None]
     numbers: list[int]
+    last_call: int | None
     blocked_at: CallMatch | None = None
     only_strictly: bool = False
     """Blocked by the replay's strictness: the real call was asynchronous."""
@@ -92,8 +94,7 @@ class Replay:
         self.traces = {trace.rank: trace for trace in traces}
         self.states: dict[Channel, ChannelState] = {}
         self.threads: dict[int, dict[int, ReplayThread]] = {t.rank: self._split(t) for t in traces}
-        self.mismatches: list[Fault] = []
-        self.disputes_reached: list[Group] = []
+        self.disputes_reached: set[Group] = set()
         self._disputed = disputed
         for state in self.states.values():
             state.cover(self.traces)
@@ -113,14 +114,18 @@ class Replay:
             self._wake(thread)
 
     def open_matches(self) -> Iterator[CallMatch]:
-        """The oldest match of each channel that some member has not come to."""
-        return (state.open[min(state.open)] for state in self.states.values() if state.open)
+        """The oldest match of each channel that is not over, and any other that a thread is in."""
+        for state in self.states.values():
+            if state.channel.creation and state.channel.group in self._disputed:
+                continue
+            oldest = min(state.open, default=None)
+            yield from (
+                m for m in state.open.values() if m.number == oldest or m.waiters or m.failed
+            )
 
-    def judge(self, match: CallMatch) -> None:
-        """Compare the calls so far. Nobody gets past a match at which they disagree."""
-        if not match.failed and (fault := disagreement(match.calls)) is not None:
-            match.failed = True
-            self.mismatches.append(fault)
+    def thread_due(self, match: CallMatch, rank: int) -> ReplayThread | None:
+        """The rank's thread that makes the calls on this channel."""
+        return self.threads[rank].get(match.state.threads.get(rank, 0))
 
     def _split(self, trace: Trace) -> dict[int, ReplayThread]:
         """Number the calls on each channel, and sort the events by thread."""
@@ -137,7 +142,10 @@ class Replay:
             state = states[index] = state_of[event]
             numbers[index] = state.counts[rank]
             state.counts[rank] += 1
-        return {key: ReplayThread(trace, iter(own), states, numbers) for key, own in steps.items()}
+        last = trace.last_call()
+        return {
+            key: ReplayThread(trace, iter(own), states, numbers, last) for key, own in steps.items()
+        }
 
     def _states_of(self, trace: Trace) -> dict[Call, ChannelState]:
         channels = {call: call.channel(trace.rank) for call in dict.fromkeys(trace.calls())}
@@ -192,14 +200,15 @@ class Replay:
             match = state.open[number] = CallMatch(state, number, state.expected_count(number))
         match.calls[thread.trace.rank] = call
         match.awaited -= 1
+        match.stuck += call.pending or index == thread.last_call
         if self._disputed and call.op == "new_group" and call.group in self._disputed:
-            self.disputes_reached.append(call.group)
+            self.disputes_reached.add(call.group)
             match.failed = True
         if match.awaited > 0 or match.failed:
             return match
         for other in match.calls.values():
             if other.terms != call.terms or other.sends or other.totals:
-                self.judge(match)
+                match.failed = disagreement(match.calls) is not None  # Nobody gets past that.
                 break
             if not state.first_divergence and other.site != call.site:
                 state.first_divergence = match.calls

@@ -7,7 +7,6 @@ completed: only the others are taken to hold their rank.
 import io
 import json
 import pickle
-import pickletools
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,6 +18,7 @@ from pgcollection.diagnose.model import (
     MAX_WORLD_SIZE,
     Call,
     Channel,
+    ForeignError,
     Frame,
     Group,
     GroupTable,
@@ -73,11 +73,13 @@ class Dump:
     backends: dict[str, str]
     members: dict[str, tuple[int, ...]]
     """Of NCCL's groups. Gloo lists at most its newest group, under the name ""."""
+    was_at_work: bool
 
 
 def read_dump(content: bytes, file_name: str) -> Dump:
     try:
-        data = json.loads(content) if content.lstrip().startswith(b"{") else _unpickle(content)
+        is_pickle = content.startswith(pickle.PROTO)
+        data = _DataOnly(io.BytesIO(content)).load() if is_pickle else json.loads(content)
     except UnreadableError:
         raise
     except (*MALFORMED, EOFError, MemoryError, pickle.UnpicklingError):
@@ -95,32 +97,24 @@ def read_dump(content: bytes, file_name: str) -> Dump:
         ) from None
 
 
-class ForeignError(UnreadableError):
-    def __init__(
-        self, remark: str = "is neither a trace, a Flight Recorder dump nor a log of a job"
-    ) -> None:
-        super().__init__(remark)
-
-
 class _DataOnly(pickle.Unpickler):
     """Every way in which a pickle runs code begins with looking up a name."""
 
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise ForeignError(f"is a pickle that asks for {module}.{name}, which no dump does")
-
-
-def _unpickle(content: bytes) -> object:
-    # Anything but a dict is refused by its first opcodes, before a large file is worked through.
-    opcodes = pickletools.genops(content)
-    start = next(op.name for op, _, _ in opcodes if op.name not in ("PROTO", "FRAME"))
-    if start != "EMPTY_DICT":
-        raise ForeignError
-    return _DataOnly(io.BytesIO(content)).load()
+        raise UnreadableError(f"is a pickle that asks for {module}.{name}, which no dump does")
 
 
 def _parse(data: Mapping[str, Any], rank: int) -> Dump:
     raw = checked(data.get("entries", []), list)
-    dump = Dump(rank, [], bool(raw) and raw[0]["record_id"] > 0, {}, {}, {})
+    dump = Dump(
+        rank,
+        [],
+        bool(raw) and raw[0]["record_id"] > 0,
+        {},
+        {},
+        {},
+        bool(raw) and not raw[-1]["retired"],
+    )
     for name, config in data["pg_config"].items():
         listed = config["ranks"]
         ranks = integers(json.loads(listed) if isinstance(listed, str) else listed)
@@ -221,7 +215,6 @@ def _groups(
         for name in dump.backends:
             users[name].append(dump.rank)
     _add_absent_members(dumps, users)
-    users["0"] = list(range(world_size))
     about = {name: text for dump in dumps for name, text in dump.descriptions.items()}
     backends = {name: backend for dump in dumps for name, backend in dump.backends.items()}
     groups: dict[int, dict[str, Group]] = {dump.rank: {} for dump in dumps}
@@ -232,9 +225,10 @@ def _groups(
                 shared = name if name.isdecimal() else about[name]
                 groups[dump.rank][name] = table.get(shared, ranks, about[name], "nccl")
     for name, backend in backends.items():
-        group = table.get(name, users[name], about[name], backend)
-        for rank in users[name]:
-            groups.get(rank, {}).setdefault(name, group)
+        members = range(world_size) if name == "0" else users[name]
+        group = table.get(name, members, about[name], backend)
+        for rank in groups if name == "0" else members:
+            groups[rank].setdefault(name, group)
     return groups
 
 
@@ -271,7 +265,8 @@ def _trace(
     dump: Dump, groups: Mapping[str, Group], completed: Mapping[Group, int], any_wrapped: bool
 ) -> Trace:
     order = sorted(groups, key=lambda name: (len(name), name) if name.isdecimal() else (99, ""))
-    trace = Trace(dump.rank, None, groups=[groups[name] for name in order], tells_completion=True)
+    trace = Trace(dump.rank, None, groups=[groups[name] for name in order], is_dump=True)
+    trace.was_at_work = dump.was_at_work
     if dump.wrapped:  # On a group with no entry left, the rank did all that is known to be done.
         trace.dropped = {Channel(group): completed.get(group, 0) for group in groups.values()}
     numbers: dict[Group, int] = {}
@@ -296,12 +291,6 @@ def _trace(
         last_of_gloo = entry is dump.entries[-1] and group.backend == "gloo"
         trace.events.append(_call(entry, group, blocking=entry.pending or last_of_gloo))
     trace.events += unwaited
-    # NCCL's host runs ahead of the GPU, which is in the oldest call that has not completed.
-    for event in trace.events:
-        call = trace.events[event] if isinstance(event, int) else event
-        if isinstance(call, Call) and (call is not event or call.blocking):
-            trace.stuck_in = call
-            break
     return trace
 
 

@@ -42,6 +42,10 @@ def integers(values: Iterable[Any]) -> tuple[int, ...]:
     return result
 
 
+def frames_of(rows: Iterable[Any]) -> Site:
+    return tuple(Frame(checked(f, str), checked(n, int), checked(name, str)) for f, n, name in rows)
+
+
 def read_trace(lines: Iterable[bytes], table: GroupTable) -> tuple[Trace, str | None]:
     """The trace, and what was wrong with the file if only its start could be used."""
     lines = iter(lines)
@@ -116,10 +120,7 @@ class _TraceParser:
             self.trace.handled = checked(fields["error"], str)
             self.handled_at = len(self.trace.events)
         elif kind == "site":
-            self._sites[fields["id"]] = tuple(
-                Frame(checked(file, str), checked(number, int), checked(function, str))
-                for file, number, function in fields["frames"]
-            )
+            self._sites[fields["id"]] = frames_of(fields["frames"])
         elif kind == "group":
             self._group(fields)
         elif kind == "dropped":
@@ -130,6 +131,7 @@ class _TraceParser:
         return None
 
     def _group(self, fields: dict[str, Any]) -> None:
+        self.trace.ending, self.trace.error = Ending.STOPPED, ""  # It has outlived any end.
         listed = fields["ranks"]
         ranks: Sequence[int]
         ranks = range(*listed["range"]) if isinstance(listed, dict) else integers(listed)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from pgcollection.diagnose.model import JobLog, ProcessLog
+from pgcollection.diagnose.model import MAX_WORLD_SIZE, JobLog, LoggedGroup, ProcessLog
 from pgcollection.diagnose.sources.logs.lines import LineOrigin, LogLine
 
 _MAX_UNRANKED = 1 << 14
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node.)(?<!local.)rank[-_.]?(\d{1,6})(?!\d)")
+
+TORN = "lines of the log are cut or wrapped"
 
 Block = Generator[int | str, LogLine, None]
 """Reads a message of several lines: `line = yield writer` gives that writer's next line."""
@@ -51,6 +53,13 @@ class LogBuilder:
         """The lowest rank on each host."""
         self.times_seen: Counter[object] = Counter()
         """For a format that reads only the first few of many like messages."""
+        self.last_writers: dict[str, int] = {}
+        """Behind each prefix, the rank that began torch's last message of several lines."""
+        self.notes: list[str] = []
+        self.nccl_size = 0
+        self.nccl_ranks: dict[tuple[str, int], int] = {}
+        """By address and pid, the places in a communicator of all `nccl_size` processes."""
+        self._named: dict[tuple[str, int], ProcessLog] = {}
         self._ranks_of: defaultdict[tuple[str, LineOrigin], set[int]] = defaultdict(set)
         self._unranked: list[tuple[str, LineOrigin, ProcessLog]] = []
 
@@ -71,20 +80,46 @@ class LogBuilder:
         process.host = process.host or line.origin.host
         return process
 
+    def named_process(self, address: str, pid: int) -> ProcessLog:
+        """One that another process tells of. It may get its rank in `finish`."""
+        process = ProcessLog(f"process {pid} on {address}", pid, address)
+        return self._named.setdefault((address, pid), process)
+
+    def merge(self, process: ProcessLog, rank: int | None) -> None:
+        if rank is None or not 0 <= rank < MAX_WORLD_SIZE:
+            return self.job.unranked.append(process)
+        into = self.rank(rank)
+        for wait in process.waits:
+            into.add_wait(wait)
+        into.launched |= process.launched
+        if process.stack:
+            into.stack, into.works_at, into.moved = process.stack, process.works_at, process.moved
+        for name in ("pid", "host", "frozen", "mismatch", "saw_timeout", "stuck_watchdog"):
+            setattr(into, name, getattr(into, name) or getattr(process, name))
+        if process.error and not (into.error and into.error.fatal):
+            into.error = process.error
+
     def finish(self) -> JobLog:
         job = self.job
         by_pid = self._ranks_by_pid()
+        if job.world_size not in (None, self.nccl_size):  # NCCL may span several jobs.
+            self.nccl_ranks.clear()
+        elif self.nccl_ranks:
+            job.world_size = min(self.nccl_size, MAX_WORLD_SIZE)
+        for key, process in self._named.items():
+            self.merge(process, self.nccl_ranks.get(key, by_pid.get(process.pid)))
         numbers_are_ranks = self._numbers_are_ranks()
         for file, origin, process in self._unranked:
             rank = by_pid.get(process.pid)
             if rank is None:
                 rank = self._rank_of(file, origin, numbers_are_ranks)
-            if rank is None:
-                process.name = process.name or origin.label.rstrip(":") or PurePath(file).name
-                job.unranked.append(process)
-            else:
-                _merge(process, into=self.rank(rank))
+            process.name = process.name or origin.label.rstrip(":") or PurePath(file).name
+            self.merge(process, rank)
         self._apply_launchers()
+        self._check_coverage()
+        self._place_desync_reports()
+        if job.damage == TORN:
+            self.notes.append(f"Not all was read: {TORN}. Pass it as the job wrote it.")
         job.least_world_size = max(job.least_world_size, max(job.ranks, default=-1) + 1)
         job.stopped_count = len(self.stopped_pids)
         return job
@@ -132,17 +167,29 @@ class LogBuilder:
                 process = self.rank(rank)
                 process.host = process.host or host
 
+    def _place_desync_reports(self) -> None:
+        """In an excerpt that names no group, a place that equals the rank may be the world's."""
+        for rank, process in self.job.ranks.items():
+            for wait in process.waits:
+                if wait.group is None and (rank, wait.sequence) in process.lagging:
+                    wait.group = LoggedGroup("0", "default_pg", rank)
+                    self.notes.append(
+                        f"No line names the group of rank {rank}'s desync report, so it is taken "
+                        "to be the whole job. In another group its numbers are not global ranks."
+                    )
 
-def _merge(process: ProcessLog, into: ProcessLog) -> None:
-    for wait in process.waits:
-        into.add_wait(wait)
-    into.host = into.host or process.host
-    into.stack = into.stack or process.stack
-    into.mismatch = into.mismatch or process.mismatch
-    into.saw_timeout |= process.saw_timeout
-    into.stuck_watchdog |= process.stuck_watchdog
-    if process.error and not (into.error and into.error.fatal):
-        into.error = process.error
+    def _check_coverage(self) -> None:
+        """Whose output the files would hold, if that rank had written any."""
+        job = self.job
+        by_file: defaultdict[str, set[int]] = defaultdict(set)
+        for (file, _), ranks in self._ranks_of.items():
+            by_file[file] |= ranks
+        job.ranks_share_files = any(len(ranks) > 1 for ranks in by_file.values())
+        writers = set().union(*by_file.values())
+        has_others = (
+            max(job.least_world_size, job.world_size or 0, len(job.ranks)) > len(writers) > 0
+        )
+        job.is_filtered = has_others and writers <= {0, *self.first_ranks.values()}
 
 
 _CLOCK = re.compile(r"\[?[IWEF](\d{1,2})(\d\d) (\d\d):(\d\d):(\d\d)")

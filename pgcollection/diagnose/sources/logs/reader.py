@@ -3,7 +3,6 @@
 import re
 from typing import BinaryIO, NamedTuple
 
-from pgcollection.diagnose.model import JobLog
 from pgcollection.diagnose.sources.logs.builder import (
     Block,
     LaterLaunchError,
@@ -28,28 +27,25 @@ class LogReader:
     """Reads any number of files as the log of one job, in memory that grows only with its ranks."""
 
     def __init__(self) -> None:
-        self.notes: list[str] = []
-        self._log = LogBuilder()
+        self.builder = LogBuilder()
         self._format_of = {marker: each for each in FORMATS for marker in each.markers}
         self._index = MarkerIndex(self._format_of)
         self._open: dict[int | str, _OpenBlock] = {}
         self._idle_lines = 0
 
-    def read(self, name: str, start: bytes, file: BinaryIO) -> bool:
-        """Whether any format knew a line of the file. `start` has been read from it already."""
-        self._log.file, known = name, False
+    def read(self, name: str, file: BinaryIO) -> bool:
+        """Whether any format knew a line of the file."""
+        self.builder.file, known = name, False
         try:
-            for raw, markers in scan(start, file, self._index, lambda: bool(self._open)):
+            for raw, markers in scan(file, self._index, lambda: bool(self._open)):
                 known |= bool(markers)
                 for line in parse_lines(raw):
                     self._read_line(line, markers)
         except LaterLaunchError:
-            self.notes.append(f"{name} holds another launch of the job, which was passed over.")
-        self._close_all()
+            self.builder.notes.append(f"{name} holds another launch, which was passed over.")
+        finally:
+            self._close_all()
         return known
-
-    def finish(self) -> JobLog:
-        return self._log.finish()
 
     def _read_line(self, line: LogLine, markers: list[str]) -> None:
         taker = self._continue_block(line)
@@ -58,10 +54,11 @@ class LogReader:
         text = line.text
         formats = {self._format_of[marker]: None for marker in markers if marker in text}
         for log_format in formats:
-            if log_format is not taker and (block := log_format.read(line, self._log)):
+            if log_format is not taker and (block := log_format.read(line, self.builder)):
                 self._advance(_OpenBlock(block, log_format), None)
         if formats and "across cluster]" in text and _FOLDED.search(text):
-            self._log.job.folded = True
+            self.builder.job.folded = True
+            self.builder.job.damage = "Ray folded repeated lines"
 
     def _continue_block(self, line: LogLine) -> LogFormat | None:
         """The format whose open block took the line, if any."""

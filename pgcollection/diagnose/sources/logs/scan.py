@@ -55,14 +55,10 @@ def _hashes(words: "np.typing.NDArray[np.uint64]") -> "np.typing.NDArray[np.int6
 
 
 def scan(
-    start: bytes, file: BinaryIO, index: MarkerIndex, wants_every_line: Callable[[], bool]
+    file: BinaryIO, index: MarkerIndex, wants_every_line: Callable[[], bool]
 ) -> Iterator[tuple[bytes, list[str]]]:
-    """The lines that hold a marker, and the others while they are wanted, each with its markers.
-
-    `start` is what has already been read from the file.
-    """
-    while chunk := start + file.read(_CHUNK_BYTES) + file.readline(_MAX_LINE_BYTES):
-        start = b""
+    """The lines that hold a marker, and the others while wanted, each with its markers."""
+    while chunk := file.read(_CHUNK_BYTES) + file.readline(_MAX_LINE_BYTES):
         yield from _scan_chunk(chunk, index, wants_every_line)
 
 

@@ -1,4 +1,4 @@
-"""The arguments that Megatron-LM prints as it starts, which give the grid."""
+"""The arguments that Megatron-LM prints as it starts, which give the grid; and its end."""
 
 import re
 from typing import Any
@@ -33,6 +33,8 @@ def read(line: LogLine, log: LogBuilder) -> None:
         log.job.world_size = min(int(banner[1]), MAX_WORLD_SIZE)
         for name, size in _BANNER_SIZE.findall(line.text):
             grid[re.sub("[- ]", "_", name)] = int(size)
+    elif "training is done" in line.text:
+        log.job.finished = True
     elif argument := _ARGUMENT.search(line.text):
         name, value = argument.groups()
         if name in _SIZES and value != "True":
@@ -50,6 +52,7 @@ FORMAT = LogFormat(
         " world_size ......",
         "optimizer_instances ..",
         "use_tp_pp_dp_mapping",
+        "[after training is done]",
     ),
     read=read,
 )

@@ -12,8 +12,9 @@ second one's is used.
 
 import re
 
-from pgcollection.diagnose.model import Frame, LoggedError, LoggedGroup, Symptom, Wait
+from pgcollection.diagnose.model import MAX_FRAMES, Frame, LoggedError, LoggedGroup, Symptom, Wait
 from pgcollection.diagnose.sources.logs.builder import (
+    TORN,
     Block,
     LaterLaunchError,
     LogBuilder,
@@ -28,12 +29,17 @@ _WORK = re.compile(
 )
 _GROUP = re.compile(r"\[PG (?:ID )?(\d+)(?: PG GUID (\w+))? ?(?:\(([^()]*)\))? Rank (\d{1,7})\]")
 _SEQUENCE = re.compile(r"(?:at work|NCCL work|sequence id): (\d{1,20})")
-_WORLD_STATUS = re.compile(
+_STATUS = re.compile(
     r"Last enqueued NCCL work: (-?\d{1,20}), last completed NCCL work: (-?\d{1,20})"
 )
 _SIGNALLER = re.compile(r"timeout from +rank (\d{1,6})\b")
 _FRAME = re.compile(r"#\d+ (\S+) from (.+):(\d{1,9})$")
-_MAX_FRAMES = 100
+_DUMPED = re.compile(r"(?:dumping nccl trace|debug info) to (/\S{1,300})")
+_USUAL_DUMP_PATH = (
+    "~/.cache/torch/comm_lib_trace_rank_* (/tmp/nccl_trace_rank_* in older releases), unless "
+    "TORCH_FR_DUMP_TEMP_FILE or TORCH_NCCL_DEBUG_INFO_TEMP_FILE is set"
+)
+_LACKS_START = "the log lacks the timeout for which a rank went down"
 _STACKS_OF_ONE_CALL = 64
 _NO_SIZE = (0, (1 << 64) - 1)
 
@@ -52,24 +58,34 @@ _OPS = (
 
 def read(line: LogLine, log: LogBuilder) -> Block | None:
     line, text = _with_rank(line), line.text
+    if line.rank is not None:
+        log.process(line)  # Whatever it says, it shows that this rank's output is here.
+        log.last_writers[line.origin.label] = line.rank
+    if ("caught collective" in text) != ("before timing out" in text) and not _WORK.search(text):
+        log.job.damage = TORN
     if "terminated with exception" in text:
         _read_abort(line, log)
-    elif "WorkNCCL(" in text or "caught collective" in text:
+    elif "caught collective" in text or "following async exception" in text:
         _read_work(line, log)
     elif "detected by watchdog" in text or "Timeout at NCCL work" in text:
         _read_group(line, log)
     elif "Stack trace of the failed collective:" in text:
         return _read_stack(line, log)
-    elif "dump signal" in text:
+    elif "a dump signal" in text or "recorder dump signal" in text:
         _read_dump_signal(line, log)
     elif "got stuck for" in text or "Heartbeat monitor timed out" in text:
         log.process(line).stuck_watchdog = True
     elif "entire process down" in text:
         log.job.aborted = True
-        log.job.lacks_start |= line.rank is not None and not log.process(line).waits
+        if line.rank is not None and not log.process(line).waits:
+            log.job.damage = _LACKS_START
         _hint(line, log)
     elif "Terminating the process" in text:  # The heartbeat monitor ends every rank, stuck or not.
         log.job.aborted = True
+    elif dumped := _DUMPED.search(text):
+        log.job.dump_path = re.sub(r"\d+$", "*", dumped[1])
+    elif "to dump debug info" in text or "successfully dumped" in text:
+        log.job.dump_path = log.job.dump_path or _USUAL_DUMP_PATH
     return None
 
 
@@ -154,7 +170,7 @@ def _read_stack(line: LogLine, log: LogBuilder) -> Block:
     frames: list[Frame] = []
     try:
         # The frames are part of this message, so they carry the launcher's prefix but no tag.
-        while is_its_own and len(frames) < _MAX_FRAMES:
+        while is_its_own and len(frames) < MAX_FRAMES:
             following = yield line.origin.label
             if not (frame := _FRAME.search(following.text)):
                 return
@@ -170,9 +186,9 @@ def _read_dump_signal(line: LogLine, log: LogBuilder) -> None:
         _hint(line, log)
     if (signaller := _SIGNALLER.search(line.text)) and not log.rank(int(signaller[1])).waits:
         log.rank(int(signaller[1])).waits.append(Wait(Symptom.HINT))
-    group, status = _logged_group(line), _WORLD_STATUS.search(line.text)
-    if status and group and group.description == "default_pg":
-        process.last_world_call = int(status[1])
+    group, status = _logged_group(line), _STATUS.search(line.text)
+    if status and group and group.name:
+        process.enqueued[group.name] = int(status[1])
         if int(status[1]) > int(status[2]):
             _hint(line, log)
 
@@ -187,10 +203,10 @@ def _read_abort(line: LogLine, log: LogBuilder) -> None:
     timed_out = any(wait.symptom is Symptom.TIMEOUT for wait in process.waits)
     if timed_out:
         return
-    log.job.lacks_start |= "WorkNCCL(" in cause
     if cause.startswith(("CUDA error", "HIP error")):
         process.error = process.error or LoggedError(cause)
     elif "WorkNCCL(" in cause:
+        log.job.damage = _LACKS_START
         _read_work(line, log)
     elif not any(wait.symptom is Symptom.ERROR for wait in process.waits):
         log.process(line).add_wait(Wait(Symptom.ERROR, group=_logged_group(line)))
@@ -204,6 +220,7 @@ def _hint(line: LogLine, log: LogBuilder) -> None:
 
 FORMAT = LogFormat(
     markers=(
+        "ProcessGroupNCCL.cpp",
         "caught collective operation timeout",
         "raised the following async exception",
         "detected by watchdog at work",
@@ -216,6 +233,11 @@ FORMAT = LogFormat(
         "Terminating the process after",
         "taking the entire process down",
         "thread terminated with exception",
+        "milliseconds before timing out",
+        "preparing to dump debug info",
+        "trace successfully dumped",
+        "dumping nccl trace to",
+        "Recorder debug info to",
     ),
     read=read,
 )

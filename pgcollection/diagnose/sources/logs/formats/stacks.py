@@ -1,72 +1,64 @@
-"""The stacks of live processes, from `py-spy dump` and from `faulthandler`."""
+"""The stacks of live processes as text, from `py-spy dump` and from `faulthandler`."""
 
 import re
 
-from pgcollection.diagnose.model import Frame, ProcessLog, Site, Symptom, Wait
-from pgcollection.diagnose.sites import entered_call
-from pgcollection.diagnose.sources.logs.builder import Block, LogBuilder, LogFormat
+from pgcollection.diagnose.model import MAX_FRAMES, Frame, ProcessLog
+from pgcollection.diagnose.sources.logs.builder import TORN, Block, LogBuilder, LogFormat
 from pgcollection.diagnose.sources.logs.lines import LogLine
+from pgcollection.diagnose.sources.stacks import Thread, record_stack, working_thread
 
-_PY_SPY_THREAD = re.compile(r"\s*Thread (\w+) \(")
-_PY_SPY_FRAME = re.compile(r"\s+(?P<function>\S+) \((?P<file>[^()]+\.py):(?P<line>\d{1,9})\)$")
+_MAX_THREADS = 256
+_PY_SPY_THREAD = re.compile(r"\s*Thread (\w+) \((?!most recent)")
 _FAULTHANDLER_THREAD = re.compile(
     r"\s*((Current thread|Thread) 0x\w+ (\[.*\] )?|Stack )\(most recent"
 )
-_FAULTHANDLER_FRAME = re.compile(
-    r'\s+File "(?P<file>.+)", line (?P<line>\d{1,9}) in (?P<function>.+)'
+_FRAMES = (
+    re.compile(r"\s+(?P<function>\S+) \((?P<file>[^()]+\.py):(?P<line>\d{1,9})\)$"),
+    re.compile(r'\s+File "(?P<file>.+)", line (?P<line>\d{1,9}) in (?P<function>.+)'),
 )
-_MAX_FRAMES = 100
-
-# NCCL does not block the host in the call itself, but wherever it next needs the GPU.
-_WAITS_FOR_PEERS = re.compile(
-    r"cuda/(__init__|streams)\.py synchronize|p2p_communication\.py |_functional_collectives\.py "
-    r"|autograd/(graph|__init__)\.py "
-)
+_NATIVE_FRAME = re.compile(r"\s+\S.* \(\S+\.so[.\d]*\)$")
 
 
 def read(line: LogLine, log: LogBuilder) -> Block | None:
-    if "MainThread" in line.text and (thread := _PY_SPY_THREAD.match(line.text)):
-        return _read_py_spy(line, log.process(line), thread[1])
     if _FAULTHANDLER_THREAD.match(line.text):
-        return _read_faulthandler(line, log)
+        return _read_threads(line, log.process(line), _FAULTHANDLER_THREAD, log)
+    if thread := _PY_SPY_THREAD.match(line.text):
+        process = log.process(line)
+        if line.rank is None and thread[1].isdecimal():  # The main thread's id is the pid.
+            process.pid, process.name = int(thread[1][:9]), f"process {thread[1][:9]}"
+        return _read_threads(line, process, _PY_SPY_THREAD, log)
     return None
 
 
-def _read_py_spy(first: LogLine, process: ProcessLog, thread_id: str) -> Block:
-    """Only the main thread. In a backward pass it waits for the one that makes the calls."""
-    if first.rank is None and thread_id.isdecimal():  # On Linux, that thread's id is the pid.
-        process.pid, process.name = int(thread_id[:9]), f"process {thread_id[:9]}"
-    frames: list[Frame] = []
+def _read_threads(
+    first: LogLine, process: ProcessLog, header: re.Pattern[str], log: LogBuilder
+) -> Block:
+    """Until the next process's main thread: py-spy begins with that, and faulthandler ends."""
+    threads = [Thread(())]
     try:
-        while (text := (yield first.writer).text).strip() and not _PY_SPY_THREAD.match(text):
-            if not text[0].isspace():
+        while len(threads) < _MAX_THREADS:
+            text, (frames, native) = (yield first.writer).text, threads[-1]
+            if header.match(text):
+                is_root = frames and not frames[-1].file.endswith(("threading.py", "function.py"))
+                if "MainThread" in text or (is_root and header is _FAULTHANDLER_THREAD):
+                    return
+                threads.append(Thread(()))
+            elif found := next(filter(None, (frame.match(text) for frame in _FRAMES)), None):
+                frame = Frame(found["file"], int(found["line"]), found["function"])
+                threads[-1] = Thread((*frames, frame)[:MAX_FRAMES], native)
+            elif _NATIVE_FRAME.match(text) and not frames:
+                threads[-1] = Thread(frames, (*native, text)[:MAX_FRAMES])
+            elif text.lstrip().startswith('File "') and "???" not in text:
+                log.job.damage, threads = TORN, []
                 return
-            _add_frame(frames, _PY_SPY_FRAME.match(text))  # Native frames and locals match not.
+            elif text[:1].strip():
+                return
     finally:
-        _record(process, tuple(frames))
-
-
-def _read_faulthandler(first: LogLine, log: LogBuilder) -> Block:
-    frames: list[Frame] = []
-    try:
-        while frame := _FAULTHANDLER_FRAME.match((yield first.writer).text):
-            _add_frame(frames, frame)
-    finally:
-        if frames and not frames[-1].file.endswith("threading.py"):
-            _record(log.process(first), tuple(frames))
-
-
-def _add_frame(frames: list[Frame], found: re.Match[str] | None) -> None:
-    if found and len(frames) < _MAX_FRAMES:
-        frames.append(Frame(found["file"], int(found["line"]), found["function"]))
-
-
-def _record(process: ProcessLog, stack: Site) -> None:
-    if not stack:
-        return
-    process.stack = stack
-    if entered_call(stack) or _WAITS_FOR_PEERS.search(f"{stack[0].file} {stack[0].function}"):
-        process.add_wait(Wait(Symptom.STACK, stack=stack))
+        threads = [thread for thread in threads if thread.frames]
+        if header is _FAULTHANDLER_THREAD:
+            threads.reverse()
+        if threads and not threads[0].frames[-1].file.endswith("threading.py"):
+            record_stack(process, [working_thread(threads)])
 
 
 FORMAT = LogFormat(markers=('): "MainThread"', " (most recent call first):"), read=read)

@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Generator
 
 from pgcollection.diagnose.errors import MAX_MESSAGE_CHARACTERS, is_own_error, symptom_of
-from pgcollection.diagnose.model import Frame, LoggedError, ProcessLog, Site, Wait
+from pgcollection.diagnose.model import MAX_FRAMES, Frame, LoggedError, ProcessLog, Site, Wait
 from pgcollection.diagnose.sources.logs.builder import (
+    TORN,
     Block,
     LaterLaunchError,
     LogBuilder,
@@ -19,8 +20,9 @@ _FRAME = re.compile(r' *File "(.+)", line (\d{1,9}), in (.+)')
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>()]*(:|$)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 _OTHER_MESSAGE = re.compile(r"\[?[IWEF]\d{3,4} \d\d:")
-_MAX_FRAMES = 100
 _MAX_MESSAGE_LINES = 40
+_MAX_CUT_FRAMES = 1
+"""One may be a SyntaxError's, or another process may have written into it."""
 
 
 def read(line: LogLine, log: LogBuilder) -> Block | None:
@@ -32,7 +34,7 @@ def _read_chain(first: LogLine, log: LogBuilder) -> Block:
     # Torch's excepthook writes the tag and a space, so such a traceback ended the process.
     fatal = first.rank is not None and first.text.startswith(" ")
     indent = first.text.index(_START)
-    stack, message = yield from read_traceback(first.writer, indent)
+    stack, message = yield from read_traceback(first.writer, indent, log)
     if not message or not (is_own_error(message) or symptom_of(message)):
         return
     process = log.process(first)
@@ -45,21 +47,24 @@ def _read_chain(first: LogLine, log: LogBuilder) -> Block:
     if not _record_wait(process, stack, message) and not (process.error and process.error.fatal):
         process.error = LoggedError(message, stack, fatal and is_own)
     while (yield from _is_chained(first.writer)):
-        stack, message = yield from read_traceback(first.writer, indent)
+        stack, message = yield from read_traceback(first.writer, indent, log)
         _record_wait(process, stack, message)
 
 
 def read_traceback(
-    writer: int | str, indent: int
+    writer: int | str, indent: int, log: LogBuilder
 ) -> Generator[int | str, LogLine, tuple[Site, str]]:
     """The frames, innermost first, and the first line of the exception."""
-    frames: deque[Frame] = deque(maxlen=_MAX_FRAMES)
-    strays = 0
+    frames: deque[Frame] = deque(maxlen=MAX_FRAMES)
+    strays = cut = 0
     while strays < _MAX_MESSAGE_LINES:
         text = (yield writer).text[indent:].rstrip()
         if frame := _FRAME.fullmatch(text):
             frames.appendleft(Frame(frame[1], int(frame[2]), frame[3]))
             strays = 0
+        elif text.lstrip().startswith('File "') and (cut := cut + 1) > _MAX_CUT_FRAMES:
+            log.job.damage = TORN  # The exception may be cut too, before it tells of a timeout.
+            break
         elif frames and _EXCEPTION.match(text):
             return tuple(frames), text[:MAX_MESSAGE_CHARACTERS]
         else:

@@ -11,6 +11,7 @@ from pgcollection.diagnose.analysis.conclude import analyse
 from pgcollection.diagnose.model import Call, Channel, Ending, Evidence, Frame, Group, Trace
 from pgcollection.grid.table import ROWS
 
+pytestmark = pytest.mark.any_release
 DESCRIPTIONS = {row.field: row.description for row in ROWS}
 WORLD = Group("0", range(4), "default_pg", "nccl")
 LOW, HIGH = Group("1", (0, 1), "low", "nccl"), Group("2", (2, 3), "high", "nccl")
@@ -72,6 +73,14 @@ def test_the_end_of_a_chain_of_waiters_is_blamed():
 def test_ranks_behind_one_that_waits_for_an_untraced_rank_are_not_reported():
     finding = only_finding(job([call(WORLD)], [call(WORLD)], [call(HIGH)], [])[:3])
     assert (finding.groups, finding.ranks) == (("high",), [2, 3])
+    assert finding.suspects == []  # Every rank begins a trace, so its file is merely not here.
+
+
+def test_an_exception_is_reported_even_if_nobody_waits_for_its_rank():
+    traces = job([call(LOW)], [call(LOW)], ending=Ending.FINISHED)
+    traces[1].ending, traces[1].error = Ending.RAISED, "MemoryError"
+    finding = only_finding(traces)
+    assert (finding.kind, finding.suspects) == ("rank-failure", [1])
 
 
 def test_the_rank_that_raised_is_blamed_and_not_those_killed_after_it():

@@ -25,7 +25,8 @@ from tests.diagnose.hang_tools import (
     verdicts,
 )
 
-NCCL = Path(__file__).parent / "data" / "nccl"
+NCCL = Path(__file__).parents[1] / "data" / "nccl"
+pytestmark = pytest.mark.any_release
 VERDICTS = {
     "loss_vector": [("size-mismatch", ["pp"])],
     "empty_tracker": [("missing-rank", ["pp"])],
@@ -180,3 +181,28 @@ def test_a_megatron_rank_that_could_not_dump_is_the_suspect(name, frozen, kept, 
     report = diagnose(tmp_path)
     assert report["suspects"] == [frozen]
     assert {finding["kind"] for finding in report["findings"]} == {"missing-rank"}
+
+
+@pytest.mark.parametrize("lost", [[0], [2], [4], [7], [0, 1, 2, 3], [6, 7]])
+def test_ranks_whose_dumps_were_not_copied_are_not_blamed(lost, tmp_path):
+    shutil.copytree(NCCL / "sleeps", tmp_path, dirs_exist_ok=True)
+    for rank in lost:
+        (tmp_path / f"nccl_trace_rank_{rank}").unlink()
+    assert diagnose(tmp_path)["suspects"] in ([5], [])
+
+
+def test_a_dump_that_cannot_be_read_does_not_blame_its_rank(tmp_path):
+    shutil.copytree(NCCL / "is_killed", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "nccl_trace_rank_2").write_bytes(
+        (tmp_path / "nccl_trace_rank_0").read_bytes()[:999]
+    )
+    assert diagnose(tmp_path)["suspects"] == []
+
+
+def test_a_call_that_all_members_are_stuck_in_clears_nobody(tmp_path):
+    def stall(rank, dump):
+        dump["entries"][-1] |= {"state": "started", "retired": False}
+
+    report = rewritten("healthy", tmp_path, stall)
+    assert (report["status"], report["findings"]) == (2, [])
+    assert "ranks 0-3: last seen in barrier on world" in report["notes"][-1]

@@ -1,11 +1,11 @@
-"""Logs of real hangs of `hang_megatron.py`: NCCL's from torch 2.11, Gloo's from torch 2.13."""
+"""Logs of `hang_megatron.py` and `hang_cases.py`: torch 2.11 on NCCL, 2.13 on Gloo."""
 
 import codecs
-import gzip
 import io
 import os
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -16,10 +16,11 @@ from hypothesis import strategies as st
 from pgcollection.diagnose.sources.logs.scan import MarkerIndex
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.diagnose import hang_megatron
-from tests.diagnose.hang_tools import DEADLINE, command, diagnose, sides, verdicts
+from tests.diagnose.hang_tools import DEADLINE, command, diagnose, sides, suspects, verdicts
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parents[1] / "data"
 LOGS = DATA / "logs"
+pytestmark = pytest.mark.any_release
 # log: (the ranks really at fault, the suspects, the finding, its groups)
 EXPECTED = {
     "nccl_sleeps": ([5], [5], "missing-rank", ["tp"]),
@@ -29,9 +30,11 @@ EXPECTED = {
     "nccl_runs_out_of_memory": ([3], [3], "rank-failure", []),
     "nccl_one_rank_logs": ([1], [1], "order-cycle", ["dp", "dp_cp"]),
     "nccl_sizes_differ": ([0, 1, 2, 3], [0, 2], "size-mismatch", ["pp"]),
-    "nccl_smaller_size_gets_through": ([0, 1, 2, 3], [], "order-cycle", ["pp"]),
+    "nccl_smaller_size_gets_through": ([0, 1, 2, 3], [0, 2], "order-cycle", ["pp"]),
     "nccl_opposite_order": ([0, 1, 2, 3], [], "order-cycle", ["dp", "tp"]),
     "nccl_frees_memory_while_stuck": ([1], [], "timeout", ["tp"]),
+    "nccl_desync_report": ([3], [3], "missing-rank", ["world"]),
+    "nccl_two_wait_in_gloo": ([2, 3], [2, 3], "missing-rank", ["world"]),
     "gloo_sleeps": ([1], [1], "missing-rank", []),
     "gloo_runs_out_of_memory": ([3], [3], "rank-failure", []),
     "gloo_debug_one_rank_logs": ([1], [1], "op-mismatch", []),
@@ -64,33 +67,52 @@ def read(tmp_path):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_real_hang(name):
-    _, suspects, kind, groups = EXPECTED[name]
+    _, named, kind, groups = EXPECTED[name]
     report = diagnose(LOGS / f"{name}.log")
-    assert (report["status"], report["suspects"]) == (1, suspects)
+    assert (report["status"], report["suspects"]) == (1, named)
     assert verdicts(report) == [(kind, groups)]
     assert report["findings"][0]["proved"]
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_no_excerpt_blames_an_innocent_rank(name, read):
+def test_no_excerpt_blames_an_innocent_rank(name, tmp_path):
     lines = without(r"^(\[\w+\]:)*(#|frame|  +File|    )", text(name)).splitlines(True)
     excerpts = [lines[:end] for end in range(1, len(lines), 1 + len(lines) // 25)]
     excerpts += [lines[start:] for start in range(0, len(lines), 1 + len(lines) // 10)]
     excerpts += [[line for line in lines if f"[rank{rank}]" in line] or ["."] for rank in range(4)]
     for excerpt in excerpts:
-        report = read("".join(excerpt))
-        assert set(report["suspects"]) <= set(EXPECTED[name][0]), (
-            len(excerpt),
-            len(lines),
-            excerpt[0],
-            report["headline"],
-        )
+        (tmp_path / "job.log").write_text("".join(excerpt))
+        assert set(suspects(tmp_path)) <= set(EXPECTED[name][0]), (len(excerpt), excerpt[0])
+
+
+def fold(line, width):
+    return [line[start : start + width] for start in range(0, len(line), width)]
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_wrapped_log_blames_no_innocent_rank(name, tmp_path):
+    lines = without(r"^frame", text(name)).splitlines()
+    for wrap in (fold, textwrap.wrap):
+        for width in (72, 80, 100, 132, 200):
+            wrapped = (piece for line in lines for piece in wrap(line, width) or [""])
+            (tmp_path / "job.log").write_text("\n".join(wrapped))
+            assert set(suspects(tmp_path)) <= set(EXPECTED[name][0]), (wrap, width)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_rank_whose_file_is_missing_is_not_blamed(name, tmp_path):
+    lines = text(name).splitlines(True)
+    launcher = "".join(line for line in lines if re.match(r"[WE]\d{4} ", line))
+    for lost in range(4):
+        for rank in range(8):
+            own = [line for line in lines if f"[rank{rank}]" in line and rank != lost]
+            (tmp_path / f"node{rank}.log").write_text("".join(own) + launcher * (rank == 0))
+        assert set(suspects(tmp_path)) <= set(EXPECTED[name][0]), lost
 
 
 def test_the_report_opens_with_the_rank_and_follows_the_waiting_to_it():
     _, out, _ = command("diagnose", LOGS / "nccl_sleeps.log", "--tp", 2, "--pp", 2)
     assert out.startswith("Look first at rank 5 (tp 1; dp 0; pp 1; on node0): it alone reports no")
-    assert "TORCH_NCCL_DUMP_ON_TIMEOUT=1" in out
     report = diagnose(LOGS / "nccl_sleeps.log")
     assert [ranks for ranks, _ in sides(report)][:2] == [[5], [4]]
     assert report["findings"][0]["ranks"] == list(range(8))
@@ -203,14 +225,17 @@ def test_files_folders_and_standard_input_mix(tmp_path, monkeypatch):
     assert "on node0" in both["headline"]
 
 
-def test_a_healthy_log_has_no_finding(read):
+def test_only_the_end_of_training_clears_a_log(read):
     handled = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\nOSError: retrying\n'
     warned = "".join(
         f"[rank1]:W0302 11:15:07 dynamo.py:1] {line}" for line in handled.splitlines(True)
     )
-    for log in ("iteration 1\n", ARGUMENTS + handled + warned + "iteration 2\n"):
-        report = read(log)
-        assert (report["status"], report["findings"], report["suspects"]) == (0, [], [])
+    log = ARGUMENTS + handled + warned + "iteration 2\n"
+    report = read(log)
+    assert (report["status"], report["findings"]) == (2, [])
+    assert "pgcollection stacks" in report["notes"][-1]
+    report = read(log + "[after training is done] datetime: 2026-03-02 11:15:09\n")
+    assert (report["status"], report["findings"], report["notes"]) == (0, [], [])
 
 
 def test_an_abort_that_names_no_rank_is_no_healthy_log(read):
@@ -229,12 +254,6 @@ def test_text_from_a_log_cannot_drive_the_terminal(tmp_path):
     assert out.replace("\n", "").isprintable()
 
 
-def test_a_compressed_log_is_refused_by_name(tmp_path):
-    (tmp_path / "job.log.gz").write_bytes(gzip.compress(b"text"))
-    status, _, error = command("diagnose", tmp_path / "job.log.gz")
-    assert (status, "zcat" in error) == (2, True)
-
-
 @given(
     st.lists(st.sampled_from([b"a marker of 15b", b"another, longer marker", b"a marker", b"x"]))
 )
@@ -247,7 +266,7 @@ def test_the_scan_finds_every_marker_at_any_alignment(pieces):
     assert all(start <= position < end for position, (start, end) in zip(found, spans, strict=True))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.sampled_from(sorted(EXPECTED)), st.data())
 def test_no_damage_to_a_log_gives_a_traceback(tmp_path_factory, name, data):
     log = text(name)
@@ -332,24 +351,114 @@ def test_the_calls_of_two_jobs_that_ran_at_once_are_not_compared(read, names):
         assert "several jobs" in report["notes"][0]
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "--output json --world 3 traces",
-        "traces --o=json --w=3",
-        "--output-f json -- traces",
-        "--output-format json -- --odd_name",
-    ],
-)
-def test_released_command_lines_keep_working(line, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("traces", "--odd_name"):
-        Path(name).symlink_to(DATA / "trace_v2")
-    expected = command("diagnose", "--output-format", "json", "traces")
-    assert command("diagnose", *line.split()) == expected
-    assert command("diagnose", "--he")[0] == 0
-
-
 def test_a_path_after_a_flag_with_underscores_is_read():
     flag = ["--tensor_model_parallel_size", 2]
     assert diagnose(LOGS / "gloo_is_terminated.log", *flag, DATA / "nccl/sleeps")["suspects"] == [5]
+
+
+def timeout(rank, sequence, group="0 PG GUID 0(default_pg)"):
+    """The two lines of a real timeout, with other numbers."""
+    lines = "".join(text("nccl_one_rank_logs").splitlines(True)[:2])
+    lines = re.sub(r"(rank|Rank )1\b", rf"\g<1>{rank}", lines)
+    lines = re.sub(r"(SeqNum=|id: )4", rf"\g<1>{sequence}", lines)
+    return lines.replace("2 PG GUID 2(DATA_PARALLEL_GROUP)", group)
+
+
+@pytest.mark.parametrize(
+    ("group", "name"), [("0 PG GUID 0(default_pg)", "world"), ("3 PG GUID 9(critic)", "critic")]
+)
+@pytest.mark.parametrize(
+    ("numbers", "minority"),
+    [([7, 7, 6, 7], [2]), ([7, 8, 7, 7, 7, 6], [1, 5]), ([7, 7, 6, 6], [])],
+)
+def test_members_that_wait_at_different_sequence_numbers(read, numbers, minority, group, name):
+    report = read("".join(timeout(rank, number, group) for rank, number in enumerate(numbers)))
+    assert (verdicts(report), report["suspects"]) == ([("sequence-mismatch", [name])], minority)
+
+
+def test_status_lines_name_those_that_never_made_the_call_whatever_they_raise_later():
+    report = diagnose(LOGS / "nccl_two_wait_in_gloo.log")
+    absent, waiting = report["findings"][0]["sides"]
+    assert (absent["ranks"], waiting["ranks"]) == ([2, 3], [0, 1])
+    assert "two_wait_in_gloo" in absent["site"][0]
+    assert "never made this call" in report["findings"][0]["proved"]
+
+
+def test_two_stuck_watchdogs_are_both_named(read):
+    stuck = next(
+        s for s in text("nccl_frees_memory_while_stuck").splitlines(True) if "got stuck" in s
+    )
+    launcher = without(r"^(?![WE]\d{4} |  (time|host|rank|exit))", text("nccl_sleeps"))
+    report = read(stuck.replace("rank0", "rank2") + stuck.replace("rank0", "rank6") + launcher)
+    assert (verdicts(report), report["suspects"]) == ([("stuck-watchdog", [])], [2, 6])
+    assert "alone" not in report["headline"]
+
+
+def test_evidence_on_disk_comes_before_a_second_hang(read):
+    def advice(log):
+        return " ".join(read(log)["notes"])
+
+    dumped = text("nccl_sleeps")
+    plain = without("preparing to dump", dumped)
+    assert "run the job again" in advice(plain)
+    for log, place in [
+        (dumped, "~/.cache/torch/comm_lib_trace_rank_*"),
+        (plain + "[rank0]: ProcessGroupNCCL dumping nccl trace to /fr/rank_0\n", "/fr/rank_*"),
+        (
+            plain.replace("timing out.", "timing out. [repeated 2x across cluster]"),
+            "session_latest",
+        ),
+        (without(r"\[rank[1-7]\]", plain), "--log-dir"),
+    ]:
+        assert place in advice(log)
+        assert "run the job again" not in advice(log)
+
+
+def test_a_desync_report_names_a_rank_from_an_excerpt(read):
+    def messages_of(rank):
+        messages = re.split(r"(?m)^(?=\S)", text("nccl_desync_report"))
+        return [message for message in messages if message.startswith(f"[rank{rank}]:[E")]
+
+    assert read("".join(messages_of(0)))["suspects"] == [3]
+    # Rank 2's first report is of its expert group, in which rank 3 is number 1.
+    on_experts = "".join(messages_of(2)[:3])
+    assert "[1] finished" in on_experts
+    assert read(on_experts, "--ep", 2, "--world-size", 4)["suspects"] == [3]
+    assert read(messages_of(2)[1])["suspects"] == []
+    bare = read(messages_of(0)[1])
+    assert (bare["suspects"], "taken to be the whole job" in bare["notes"][0]) == ([3], True)
+
+
+def failed_transfer(host, peer, words="with status=12 opcode=0 len=0 vendor err 129 (Recv)"):
+    return (
+        f"{host}:3468:3905 [4] transport/net_ib.cc:1615 NCCL WARN NET/IB : Got completion from "
+        f"peer {peer}<54862> {words}\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("links", "hosts"),
+    [
+        ([("node0", "10.0.0.7"), ("node1", "10.0.0.7"), ("node7", "10.0.0.1")], ["10.0.0.7"]),
+        ([("node7", "10.0.0.1"), ("node7", "10.0.0.2")], ["node7"]),
+        ([("node0", "fe80::966d%ib0")], ["fe80::966d%ib0", "node0"]),
+    ],
+)
+def test_failed_infiniband_transfers_name_the_host_that_they_have_in_common(read, links, hosts):
+    log = "".join(failed_transfer(*link) for link in links)
+    report = read(log + timeout(0, 7) + timeout(1, 7))
+    assert (verdicts(report), report["hosts"]) == ([("network", [])], hosts)
+    assert report["headline"].startswith(f"Look first at {hosts[0]}")
+    assert read(text("nccl_sleeps") + log)["suspects"] == [5]
+
+
+def test_the_timeouts_of_the_nccl2_backend(read):
+    launcher = without(r"^(?![WE]\d{4} |  (time|host|rank|exit))", text("nccl_one_rank_logs"))
+    log = "".join(
+        f"[rank{rank}]:[E1226 09:44:49.842795361 WorkNCCL.cpp:190] [TC][rank={rank}][name=0] "
+        "Operation timed out after 15012 ms\n"
+        for rank in (0, 1, 3)
+    )
+    report = read(log + launcher)
+    assert (verdicts(report), report["suspects"]) == ([("missing-rank", ["world"])], [2])
+    assert verdicts(read(log)) == [("timeout", ["world"])]

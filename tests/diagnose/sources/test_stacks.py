@@ -1,0 +1,156 @@
+"""Stacks and NCCL's answers. Those in data/ are of `hang_megatron.py` on Transformer Engine."""
+
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.diagnose.hang_tools import command, diagnose, sides, verdicts
+
+pytestmark = pytest.mark.any_release
+DATA = Path(__file__).parents[1] / "data"
+STACKS = DATA / "stacks"
+REAL = {
+    "loads_data": ([5], "missing-rank", ["tp"]),
+    "skips_a_call": ([1], "missing-rank", ["dp"]),
+    "opposite_order": ([], "order-cycle", ["dp", "tp"]),
+}
+
+
+def ranks_of(name):
+    return sorted((STACKS / name).glob("rank-*"))
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_hang_under_nccl_with_its_answer_as_json_or_as_text(name):
+    suspects, kind, groups = REAL[name]
+    as_text = diagnose(*ranks_of(name), DATA / f"logs/ncclras_{name}.txt")
+    for report in (diagnose(STACKS / name), as_text):
+        assert (report["suspects"], verdicts(report)) == (suspects, [(kind, groups)])
+
+
+def test_stacks_alone_are_grouped_and_the_odd_rank_is_named_in_the_grids_terms():
+    report = diagnose(*ranks_of("loads_data"))
+    assert report["headline"] == (
+        "Look first at rank 5 (tp 1; dp 0; pp 1; on node0): it is stuck in loading data, while 7 "
+        "ranks wait."
+    )
+    assert [2, 3, 6, 7] in [ranks for ranks, _ in sides(report)]
+    report = diagnose(*ranks_of("skips_a_call"))
+    assert [ranks for ranks, _ in sides(report)] == [[3], [0, 1, 2]]
+    assert verdicts(report) == [("odd-stack", [])]
+    assert diagnose(*ranks_of("opposite_order"))["suspects"] == []
+
+
+def test_nccls_answer_alone_names_the_rank_or_else_the_process():
+    assert diagnose(STACKS / "loads_data/ncclras-node0.txt.gz")["suspects"] == [5]
+    report = diagnose(DATA / "logs/ncclras_loads_data.txt")
+    assert report["headline"].startswith("Look first at 127.0.0.1: process 59 ")
+
+
+def test_a_process_that_does_not_answer_nccl(tmp_path):
+    answer = json.loads(gzip.decompress((STACKS / "loads_data/ncclras-node0.txt.gz").read_bytes()))
+    world = max(answer["communicators"], key=lambda communicator: communicator["size"])
+    status = {"unresponsive": True, "considered_dead": False}
+    world["missing_ranks"] = [world["ranks"].pop(6) | {"status": status}]
+    (tmp_path / "ras.json").write_text(json.dumps(answer, indent=2))
+    (tmp_path / "ras.txt").write_text(
+        "INCOMPLETE\n  Missing communicator data from 1 job process\n"
+        "  Process 60 on node 127.0.0.1 managing GPU 0\n\n"
+    )
+    for paths in ([tmp_path / "ras.json"], [tmp_path / "ras.txt", *ranks_of("loads_data")]):
+        report = diagnose(*paths)
+        assert (report["suspects"], verdicts(report)) == ([6], [("rank-failure", [])])
+    assert diagnose(tmp_path / "ras.txt")["hosts"] == ["127.0.0.1"]
+
+
+def changed(directory, change):
+    for path in ranks_of("loads_data"):
+        magic, fields = json.loads(path.read_text())
+        change(fields)
+        (directory / path.name).write_text(json.dumps([magic, fields]))
+    return directory
+
+
+def move(fields):
+    main = next(thread for thread in fields["samples"][0] if thread["name"] == "MainThread")
+    main["frames"][0][1] += 1
+
+
+def test_a_rank_that_moves_is_slow_and_a_job_that_moves_is_not_stuck(tmp_path):
+    report = diagnose(changed(tmp_path, lambda fields: fields["rank"] == 5 and move(fields)))
+    assert (report["suspects"], "is slow, but still moves" in report["headline"]) == ([5], True)
+    shutil.copy(STACKS / "loads_data/ncclras-node0.txt.gz", tmp_path)
+    report = diagnose(changed(tmp_path, lambda fields: fields["rank"] > 2 and move(fields)))
+    assert (report["findings"], "the job is not stuck" in report["notes"][0]) == ([], True)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"samples": [], "problem": "py-spy: no"}, {"time": 0}, {"version": 2}, {"rank": "5"}],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_rank_without_a_usable_stack_is_named_and_not_blamed(tmp_path, change):
+    report = diagnose(changed(tmp_path, lambda f: f["rank"] == 5 and f.update(change)))
+    assert (report["suspects"], report["complete"]) == ([], False)
+    assert report["notes"][0].startswith(f"Not read: {tmp_path}/rank-5")
+
+
+def test_the_stacks_of_two_jobs_are_not_compared():
+    status, _, error = command("diagnose", STACKS)
+    assert (status, f"{STACKS}/skips_a_call" in error) == (2, True)
+
+
+AT_ITEM = ["train_step (train.py:40)", "main (train.py:90)"]
+IN_LOADER = [
+    "wait (threading.py:324)",
+    "get (queue.py:180)",
+    "_try_get_data (torch/utils/data/dataloader.py:1133)",
+    "main (train.py:88)",
+]
+ELSEWHERE = ["save (train.py:70)", "main (train.py:92)"]
+IN_A_CALL = ["all_reduce (torch/distributed/distributed_c10d.py:2935)", *AT_ITEM]
+RAY = {
+    "MainThread": ["main_loop (ray/_private/worker.py:887)", "<module> (default_worker.py:289)"],
+    "Thread-1": ["wait (threading.py:324)", *["run (tqdm/_monitor.py:60)"] * 9],
+}
+
+
+def dumped(directory, threads_by_rank):
+    for rank, threads in enumerate(threads_by_rank):
+        lines = [f"Process {100 + rank}: python", "Python v3.12.3 (/usr/bin/python3.12)", ""]
+        for number, (name, frames) in enumerate(threads.items()):
+            lines.append(f'Thread {100 + rank + 100 * number} (idle): "{name}"')
+            lines += [f"    {frame}" for frame in frames]
+        (directory / f"rank-{rank}.txt").write_text("\n".join(lines) + "\n")
+    return diagnose(directory)["suspects"]
+
+
+@pytest.mark.parametrize("in_ray", [False, True], ids=["torchrun", "async Ray actor"])
+@pytest.mark.parametrize(
+    ("most", "odd", "suspects"),
+    [
+        (AT_ITEM, IN_LOADER, [6]),
+        (AT_ITEM, ELSEWHERE, [6]),
+        (IN_A_CALL, ELSEWHERE, [6]),
+        (IN_LOADER, AT_ITEM, [0, 1, 2, 3, 4, 5, 7]),
+        (IN_LOADER, IN_LOADER, []),
+        (AT_ITEM, AT_ITEM, []),
+    ],
+)
+def test_py_spys_text_shows_no_wait_for_the_gpu(tmp_path, most, odd, suspects, in_ray):
+    stacks = [odd if rank == 6 else most for rank in range(8)]
+    threads = [RAY | {"AsyncIO Thread": s} if in_ray else {"MainThread": s} for s in stacks]
+    assert dumped(tmp_path, threads) == suspects
+
+
+def test_an_actor_that_was_given_no_task_is_the_odd_one(tmp_path):
+    assert dumped(tmp_path, [RAY | {"Dummy-1": IN_A_CALL}, RAY]) == [1]
+
+
+def test_in_a_backward_pass_the_engines_thread_counts(tmp_path):
+    main = {"MainThread": ["_engine_run_backward (torch/autograd/graph.py:829)", *AT_ITEM]}
+    engine = {"Dummy-1": [*ELSEWHERE[:1], "apply (torch/autograd/function.py:311)"]}
+    assert dumped(tmp_path, [main, main, main | engine, main]) == [2]
