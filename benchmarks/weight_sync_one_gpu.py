@@ -34,6 +34,13 @@ def transformers_model(shape: Mapping[str, Any]) -> torch.nn.Module:
     return model.to_empty(device="cuda")
 
 
+def after_freeing(run: Callable[[], object]) -> None:
+    """As a process does that offloads between runs."""
+    torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    torch.cuda.empty_cache()
+    run()
+
+
 def engine(port: int, repeats: int, buckets: list[int]) -> None:
     """The second process. It has no process group."""
     import transformers.models.auto.modeling_auto  # noqa: F401 (while the first process starts)
@@ -44,11 +51,11 @@ def engine(port: int, repeats: int, buckets: list[int]) -> None:
         model = transformers_model(shape)
         for bucket in buckets:
             sync = WeightSync(target=model, bucket_bytes=bucket, store=store, rank=1, world_size=2)
-            for _ in range(3):
+            for frees in (False, False, True, False):  # as in `to_the_engine`
                 for parameter in model.parameters():
                     parameter.data.zero_()
                 for _ in range(2 + repeats):
-                    sync.run()
+                    after_freeing(sync.run) if frees else sync.run()
                 store.set("checksum", str(checksum(model.parameters())))
             sync.close()
         del model, sync, parameter
@@ -75,14 +82,10 @@ def in_one_process(
 def to_the_engine(
     sync: WeightSync, weights: Mapping[str, torch.Tensor], check: Callable[[], None], repeats: int
 ) -> Iterator[tuple[str, float]]:
-    def run_after_freeing() -> None:  # as a trainer does that offloads between runs
-        torch.empty(2**30, dtype=torch.uint8, device="cuda")
-        torch.cuda.empty_cache()
-        sync.run()
-
     for what, run in (
         ("by CUDA IPC", sync.run),
-        ("by CUDA IPC, giving memory back between runs", run_after_freeing),
+        ("the trainer gives memory back between runs", partial(after_freeing, sync.run)),
+        ("both do", partial(after_freeing, sync.run)),
         (FROM_THE_HOST, lambda: sync.run(weights)),
     ):
         yield what, median_seconds(run, repeats)

@@ -171,7 +171,7 @@ class Transfer:
         self.config = job.config
         with same_model(*job, settings.family, settings.allow_different):
             routing = route_weights(*job, settings.family, settings.vocab_size)
-        routing, target, whole_reasons = self._narrow_to_needs(routing)
+        routing, targets, whole_reasons = self._narrow_to_needs(routing)
 
         gathered = zip(peers.ranks, peers.gather(self._location()), strict=True)
         locations = {rank: Location(*fields) for rank, fields in gathered}
@@ -204,7 +204,7 @@ class Transfer:
             plan.for_rank(peers.rank),
             placement,
             routing.sources,
-            target,
+            targets,
             self._device(),
             _CPU if placement.nccl_obstacle(network) else self._device(),
             f"plan {self._plans}",
@@ -213,11 +213,13 @@ class Transfer:
         )
         self._planned_for = self._description()
 
-    def _narrow_to_needs(self, routing: Routing) -> tuple[Routing, Layout | None, dict[str, str]]:
-        """The routing, this rank's target layout, and why each tensor that goes whole does."""
-        checkpoint, target = routing.checkpoint, routing.targets.get(self._peers.rank)
+    def _narrow_to_needs(
+        self, routing: Routing
+    ) -> tuple[Routing, dict[int, Layout], dict[str, str]]:
+        """The routing, the targets as this rank sees them, and why some tensors go whole."""
+        checkpoint, targets = routing.checkpoint, dict(routing.targets)
         if checkpoint is None:
-            return routing, target, {}
+            return routing, targets, {}
         own, problem = None, None
         if find := self._find_needs:
             own, problem = agreement.attempt(lambda: find(checkpoint.buffered, self.config))
@@ -231,8 +233,8 @@ class Transfer:
                 if need.whole_because:
                     reasons[checkpoint.buffered[need.tensor].name] = need.whole_because
         if own is not None:
-            target = narrowing.own_layout(checkpoint, own)
-        return narrowing.narrow(routing, workers) if workers else routing, target, reasons
+            targets[self._peers.rank] = narrowing.own_layout(checkpoint, own)
+        return narrowing.narrow(routing, workers) if workers else routing, targets, reasons
 
     def _slow_paths(self) -> Iterator[str]:
         report, placement, network = self.report, self._context.placement, self.plan.network_ranks

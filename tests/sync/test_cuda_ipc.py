@@ -56,35 +56,37 @@ def as_if_on_gpus(gpus, broken_rank=None):
 
 def move(grid):
     for parameter in grid.model[0].parameters() if grid.here else ():
-        parameter.data = (parameter.data + 1).share_memory_()
+        parameter.data = parameter.data.clone().share_memory_()
 
 
 @pytest.mark.filterwarnings("ignore:Gloo carries")
 @on_ranks
-def test_only_memory_that_stays_is_mapped_and_the_rest_is_staged():
-    source = Grid(range(2), tp=2).with_gpt()
+def test_only_a_target_that_stays_is_mapped_and_the_rest_is_staged():
+    source, target = Grid(range(2), tp=2).with_gpt(), Grid(range(2, 4), pp=2).with_gpt(1)
     for gpus, carrier in (("AAAA", "cuda-ipc"), ("ABAB", "cuda-ipc+direct")):
-        got, maps, results = {}, [], []
         with as_if_on_gpus(gpus) as opened:
-            move(source)
-            target = None if source.here else got.update
-            sync = make_sync(source, target, bucket_bytes=30_000, config=LLAMA)
+            sync, maps = make_sync(source, target, bucket_bytes=30_000), []
             for step in range(5):
-                if step == 3:  # as when it is offloaded and loaded again
-                    move(source)
-                for parameter in source.model[0].parameters() if source.here else ():
-                    parameter.data += 1
+                move(source)  # as when it is offloaded and loaded again
+                if step in (0, 3):
+                    move(target)
+                if source.here:
+                    source.randomise(step, tied=False)
                 opened.clear()
                 assert sync.run().backends["output_layer.weight"] == carrier
                 maps.append(bool(opened))
-                results.append(dict(got))
-        expected = checkpoint_of(source, config=LLAMA)
-        if source.here:
-            assert not any(maps)  # the staging buffers were mapped once, before
-            continue
-        assert maps == [False, True, False, False, True]
-        for result, behind in zip(results, (5, 4, 3, 1, 0), strict=True):
-            torch.testing.assert_close(result, {n: t - behind for n, t in expected.items()})
+                torch.testing.assert_close(target.logits(), source.logits(), atol=1e-4, rtol=1e-4)
+        assert maps == [False, source.here, False, False, source.here]
+
+
+@pytest.mark.filterwarnings("ignore:Gloo carries")
+@on_ranks
+def test_a_callable_gets_its_buckets_through_the_staging_buffer():
+    source, got = Grid(range(2), tp=2).with_gpt(), {}
+    with as_if_on_gpus("ABAB"):
+        sync_once(source, None if source.here else got.update, bucket_bytes=30_000, config=LLAMA)
+    expected = checkpoint_of(source, config=LLAMA)
+    assert_same_bits(got, {} if source.here else expected)
 
 
 @pytest.mark.filterwarnings("ignore:Gloo carries")

@@ -25,7 +25,7 @@ class RankContext(NamedTuple):
     plan: TransferPlan
     placement: Placement
     sources: Mapping[int, Layout]  # by rank
-    target: Layout | None
+    targets: Mapping[int, Layout]
     device: torch.device  # this rank's GPU, if it has one
     message_device: torch.device  # where messages and buckets lie: a GPU for NCCL, the CPU for Gloo
     prefix: str  # of this plan's keys in the watchdog's store
@@ -35,6 +35,10 @@ class RankContext(NamedTuple):
     @property
     def rank(self) -> int:
         return self.peers.rank
+
+    @property
+    def target(self) -> Layout | None:
+        return self.targets.get(self.rank)
 
     def bucket(self, stage: Stage) -> Bucket:
         """For the target's tensors that this stage fills and that are not written in place."""

@@ -39,6 +39,7 @@ class Load(NamedTuple):
 
     stage: int
     parcels: Sequence[Parcel]
+    is_own: bool = False  # for the reader to keep, rather than to send on
 
     @property
     def nbytes(self) -> int:
