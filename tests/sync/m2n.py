@@ -81,7 +81,7 @@ def _as_if_on_a_gpu():
 
 
 @contextmanager
-def stand_in(nccl=(2, 30, 5), **communicator):
+def stand_in(nccl="2.30.7", built_for="2.30.7", **communicator):
     library = Library()
 
     def reshard(src, dst, comm, stream, *, handle, **arguments):
@@ -106,7 +106,8 @@ def stand_in(nccl=(2, 30, 5), **communicator):
         Replicate=lambda: None,
     )
     core = Mock(get_unique_id=lambda: b"id")
-    core.get_version().libnccl.version = Mock(release=nccl, __str__=lambda _: str(nccl))
+    core.get_version().libnccl.version = Version(nccl)
+    core.get_version().nccl_bindings = Version(built_for)
     core.Communicator.init.return_value = Mock(**_CAPABLE | communicator)
     with _as_if_on_a_gpu(), patch.dict(sys.modules, {"nccl.core": core, "nccl.m2n": m2n}):
         yield library
@@ -120,7 +121,7 @@ def real_binding():
     communicator.configure_mock(ptr=0xC0, **_CAPABLE)
     checked_reshard = m2n.Handle.reshard
     # A CPU build of torch brings no libnccl to report on.
-    loaded = core.LibraryInfo(Version("2.30.7"), None, None)
+    loaded = core.LibraryInfo(core.get_version().nccl_bindings, None, None)
     versions = dataclasses.replace(core.get_version(), libnccl=loaded)
 
     def operand(tensor):

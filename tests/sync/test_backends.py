@@ -154,8 +154,10 @@ def test_one_rank_without_m2n_makes_all_fall_back():
 
     with stand_in(), patch.dict(sys.modules, {"nccl.m2n": None} if odd else {}):
         check(r"pgcollection\[m2n\]")
-    with stand_in(nccl=(2, 28, 9) if odd else (2, 30, 7)):
+    with stand_in(nccl="2.28.9" if odd else "2.30.7"):
         check(r"needs NCCL 2\.30\.5")
+    with stand_in(built_for="2.32.7" if odd else "2.30.7"):
+        check(r"built for NCCL 2\.32\.7, but torch has loaded 2\.30\.7")
     with stand_in(gin_type=0 if odd else 3):
         check("GPU-initiated networking")
     check("cannot be imported|needs GPUs|needs NCCL")  # as this machine really is

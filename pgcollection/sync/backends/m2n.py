@@ -69,9 +69,15 @@ class M2NBackend:
                 f"the M2N binding cannot be imported ({error}): pip install 'pgcollection[m2n]'"
             ) from error
         _check_device(self._context.message_device)
-        found = self._core.get_version().libnccl.version
+        versions = self._core.get_version()
+        found, built_for = versions.libnccl.version, versions.nccl_bindings
         if tuple(found.release) < _OLDEST_NCCL:
             raise LayoutError(f"M2N needs NCCL {'.'.join(map(str, _OLDEST_NCCL))}, not {found}")
+        if tuple(found.release) < tuple(built_for.release):  # NCCL would refuse it later
+            raise LayoutError(
+                f"nccl4py is built for NCCL {built_for}, but torch has loaded {found}: "
+                "pip install 'pgcollection[m2n]' has one that fits"
+            )
         self._handle = self._m2n.init()
         if self._context.rank == 0:
             self._context.watchdog.store.set(self._id_key, bytes(self._core.get_unique_id()).hex())
