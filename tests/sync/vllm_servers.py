@@ -1,6 +1,7 @@
 """Real vLLM servers on a CPU, with prefix caching on. `make test-vllm` runs it."""
 
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -61,7 +62,8 @@ def on_first_rank(action):
 
 
 def connect(source, engines, **options):
-    return VllmSync(source.model, source.groups, engines=engines, host="127.0.0.1", **options)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):  # of a slow path
+        return VllmSync(source.model, source.groups, engines=engines, host="127.0.0.1", **options)
 
 
 def processes_of(url):

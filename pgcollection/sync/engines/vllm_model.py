@@ -1,5 +1,6 @@
 """The model of a vLLM worker: what it needs of a checkpoint, and how an update reaches it."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -92,6 +93,9 @@ class ServedModel:
         if self._parallel.enable_eplb:
             return None, "the engine moves experts between its workers (EPLB)"
         own = [*model.named_parameters(), *model.named_buffers()]
+        for _, tensor in own:
+            if hasattr(tensor, "weight_loader"):
+                tensor.weight_loader = inspect.unwrap(tensor.weight_loader, stop=_is_original)
         try:
             trace = trace_loader(model.load_weights, own, list(tensors.values()))
         except _REFUSALS as error:
@@ -102,6 +106,11 @@ class ServedModel:
         if unseen := trace.reported & names - trace.writes.keys():
             return None, f"the engine loads {min(unseen)} in a way that cannot be traced"
         return trace, None
+
+
+def _is_original(loader: object) -> bool:
+    """A layerwise reload leaves its wrappers on, and between updates they drop what they get."""
+    return getattr(loader, "__name__", "") != "online_process_loader"
 
 
 def _config_to_send_for(hf_config: Any) -> object:
