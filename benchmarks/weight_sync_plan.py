@@ -6,37 +6,48 @@ spread over the same 8). Needs no torch:  python benchmarks/weight_sync_plan.py
 
 import time
 from functools import cache
+from multiprocessing import Process
 
+from pgcollection.sync.layout.boxes import Shape, all_of, length, share
 from pgcollection.sync.layout.inventory import Architecture, DType, GroupRank, Inventory, TensorInfo
 from pgcollection.sync.planning.plan import plan_transfer
 from pgcollection.sync.planning.routes import route_weights
 
 LAYERS, VOCABULARY, HIDDEN, FFN = 94, 151_936, 4096, 1536
-MODEL = Architecture(HIDDEN, 64, 4, 128, ffn=0, experts=128, expert_ffn=FFN)
+MODEL = Architecture(heads=64, kv_heads=4, head_dim=128, layers=LAYERS, vocabulary=152_064)
+BF16, WHOLE = DType("bfloat16", 2), GroupRank()
 
 
-def stored(shapes: dict[str, tuple[int, ...]]) -> tuple[TensorInfo, ...]:
-    return tuple(TensorInfo(name, shape, DType("bfloat16", 2)) for name, shape in shapes.items())
+def described(name: str, shape: Shape, dim: int = 0, place: GroupRank = WHOLE) -> TensorInfo:
+    """As Megatron describes a tensor of this unsharded shape that is cut along one dim."""
+    held = list(all_of(shape))
+    held[dim] = share(held[dim], *place)
+    return TensorInfo(name, tuple(map(length, held)), BF16, shape, tuple(held))
 
 
 @cache
 def trainer(stage: int, ep_rank: int) -> Inventory:
-    layer = {
-        "self_attention.linear_qkv.layer_norm_weight": (HIDDEN,),
-        "self_attention.linear_qkv.weight": (72 * 128 // 4, HIDDEN),
-        "self_attention.linear_proj.weight": (HIDDEN, 64 * 128 // 4),
-        "pre_mlp_layernorm.weight": (HIDDEN,),
-        "mlp.router.weight": (128, HIDDEN),
-        **{f"mlp.experts.linear_fc1.weight{n}": (2 * FFN, HIDDEN) for n in range(8)},
-        **{f"mlp.experts.linear_fc2.weight{n}": (HIDDEN, FFN) for n in range(8)},
-    }
-    layers = range(LAYERS)[12 * stage : 12 * (stage + 1)]
-    shapes = {f"decoder.layers.{n}.{name}": shape for n in layers for name, shape in layer.items()}
+    tp = GroupRank(ep_rank % 4, 4)
+    layer = [
+        described("self_attention.linear_qkv.layer_norm_weight", (HIDDEN,)),
+        described("self_attention.linear_qkv.weight", (72 * 128, HIDDEN), 0, tp),
+        described("self_attention.linear_proj.weight", (HIDDEN, 64 * 128), 1, tp),
+        described("pre_mlp_layernorm.weight", (HIDDEN,)),
+        described("mlp.router.weight", (128, HIDDEN)),
+    ]
+    for n in range(8):
+        fc1 = described(f"mlp.experts.linear_fc1.weight{n}", (2 * FFN, HIDDEN))
+        fc1 = fc1._replace(sections=(("gate", FFN), ("up", FFN)))
+        fc2 = described(f"mlp.experts.linear_fc2.weight{n}", (HIDDEN, FFN))
+        layer += [info._replace(experts=(8 * ep_rank + n,)) for info in (fc1, fc2)]
+    tensors = []
+    for n in range(LAYERS)[12 * stage : 12 * (stage + 1)]:
+        tensors += [info._replace(name=f"decoder.layers.{n}.{info.name}") for info in layer]
     ends = {0: "embedding.word_embeddings.weight", 7: "output_layer.weight"}
     if stage in ends:
-        shapes[ends[stage]] = (152_064 // 4, HIDDEN)
-    axes = GroupRank(ep_rank % 4, 4), GroupRank(stage, 8), GroupRank(ep_rank, 16)
-    return Inventory("megatron", stored(shapes), *axes, architecture=MODEL)
+        tensors.append(described(ends[stage], (152_064, HIDDEN), 0, tp))
+    axes = tp, GroupRank(stage, 8), GroupRank(ep_rank, 16)
+    return Inventory("megatron", tuple(tensors), *axes, architecture=MODEL)
 
 
 @cache
@@ -53,16 +64,23 @@ def engine(rank: int) -> Inventory:
     shapes = {f"model.layers.{n}.{k}": shape for n in range(LAYERS) for k, shape in layer.items()}
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         shapes[name] = (VOCABULARY // 8, HIDDEN)
-    return Inventory("hugging_face", stored(shapes), tp=GroupRank(rank, 8), ep=GroupRank(rank, 8))
+    tensors = tuple(TensorInfo(name, shape, BF16) for name, shape in shapes.items())
+    return Inventory("hugging_face", tensors, tp=GroupRank(rank, 8), ep=GroupRank(rank, 8))
+
+
+def measure(backend: str) -> None:
+    sources = {rank: trainer(rank // 64, rank % 16) for rank in range(512)}
+    targets = {rank: engine(rank % 8) for rank in range(512, 768)}
+    started = time.process_time()
+    routing = route_weights(sources, targets)
+    plan = plan_transfer(routing, backend, 256 * 2**20).for_rank(0)
+    seconds = time.process_time() - started
+    print(f"{backend}: {len(routing.routes):,} weights in {seconds:.1f} s;", end=" ")
+    print(f"a run moves {plan.bytes_moved / 1e12:.1f} TB")
 
 
 if __name__ == "__main__":
-    sources = {rank: trainer(rank // 64, rank % 16) for rank in range(512)}
-    targets = {rank: engine(rank % 8) for rank in range(512, 768)}
-    for backend in ("direct", "broadcast"):
-        started = time.process_time()
-        match = route_weights(sources, targets)
-        plan = plan_transfer(match, backend, 256 * 2**20).for_rank(0)
-        seconds = time.process_time() - started
-        print(f"{backend}: {len(match.routes):,} weights in {seconds:.1f} s;", end=" ")
-        print(f"a run moves {plan.bytes_moved / 1e12:.1f} TB")
+    for backend in ("direct", "broadcast"):  # each in a process of its own, with empty caches
+        process = Process(target=measure, args=(backend,))
+        process.start()
+        process.join()

@@ -11,6 +11,7 @@ from pgcollection.sync.config import SCALE_SUFFIX, BlockScaling
 from pgcollection.sync.fp8 import FP8, quantise
 from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.layout.pieces import Layout
+from pgcollection.sync.layout.values import write
 from pgcollection.sync.models import Loader, NamedTensors
 
 _MOST_NAMES = 8
@@ -28,13 +29,17 @@ class Delivery:
     ) -> None:
         self._layout, self._tensors, self._loader, self._scaling = layout, tensors, loader, scaling
         scales = tensors[len(layout.inventory.tensors) :]
-        self._scales = dict(zip(layout.buffered, scales, strict=False))
+        scaled = [number for number, info in layout.buffered.items() if info.scale_shape]
+        self._scales = dict(zip(scaled, scales, strict=False))
         self.error: Exception | None = None
         self._loaded_any = False
 
     def deliver(self, received: Tensors) -> None:
+        for number, tensor in received.items():
+            if self._layout.buffered[number].plus_one:
+                tensor.add_(1)
         if self._loader is None:
-            self._quantise_in_place(received)
+            self._write(received)
         elif received and self.error is None:
             try:
                 self._loaded_any |= not _reports_nothing(self._loader(self._named(received)))
@@ -51,12 +56,12 @@ class Delivery:
             )
         return self.error
 
-    def _quantise_in_place(self, received: Tensors) -> None:
+    def _write(self, received: Tensors) -> None:
         for number, tensor in received.items():
-            assert self._scaling is not None
-            values, scales = quantise(tensor, self._scaling)
-            self._tensors[number].copy_(values)
-            self._scales[number].copy_(scales)
+            if self._scaling and number in self._scales:
+                tensor, scales = quantise(tensor, self._scaling)
+                self._scales[number].copy_(scales)
+            write(self._tensors[number], tensor)
 
     def _named(self, received: Tensors) -> NamedTensors:
         named = []

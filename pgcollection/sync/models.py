@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import translate
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,15 +19,14 @@ from pgcollection.sync.comparison.megatron import read_settings
 from pgcollection.sync.config import SCALE_SUFFIX, stated_settings
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.family import plain_name
-from pgcollection.sync.layout import modules
+from pgcollection.sync.layout import modules, sharding
 from pgcollection.sync.layout.inventory import (
     Architecture,
-    DType,
     GroupRank,
     Inventory,
-    Split,
     TensorInfo,
 )
+from pgcollection.sync.layout.values import dtype_of, is_opaque, is_plain
 
 if TYPE_CHECKING:
     from megatron.core.transformer.module import MegatronModule
@@ -36,6 +36,11 @@ Loader = Callable[[NamedTensors], object]
 Model = nn.Module | Sequence[nn.Module]
 
 _LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+# Each mixer but Mamba, followed by an MLP or experts, in a HybridModel's pattern.
+_ALTERNATING = re.compile(r"([^ME-][E-])+")
+# Trainers that offload are read again in every run, and asking Megatron takes longer than a copy.
+_described: weakref.WeakKeyDictionary[nn.Module, tuple[object, list[TensorInfo]]]
+_described = weakref.WeakKeyDictionary()
 
 
 class LocalModel(NamedTuple):
@@ -128,10 +133,6 @@ def without_skipped(
     return kept
 
 
-def dtype_of(dtype: torch.dtype) -> DType:
-    return DType(str(dtype).removeprefix("torch."), dtype.itemsize)
-
-
 def _place(groups: object, field: str) -> GroupRank | None:
     group = getattr(groups, field, None)
     return GroupRank(group.rank(), group.size()) if isinstance(group, dist.ProcessGroup) else None
@@ -161,23 +162,36 @@ def _megatron(
                 "parameters may be stale. Pass the wrapper, so that the all-gather can be finished"
             )
         modules.widen_router_biases(model)
-        seen = set()
         named = modules.megatron_tensors(core(chunk), pipelined=pp.size > 1)
-        for name, tensor in without_skipped(named, skip, own_prefix):
-            obstacle = modules.obstacle(name, tensor, config)
-            if name in seen:
-                obstacle = "two tensors have this name, once their wrappers' names are left out"
-            seen.add(name)
-            shape, dtype = tuple(tensor.shape) or (1,), dtype_of(tensor.dtype)
-            infos.append(
-                TensorInfo(name, shape, dtype, *modules.partition(tensor), obstacle=obstacle)
-            )
-            tensors.append(tensor)
+        kept = without_skipped(named, skip, own_prefix)
+        infos += _megatron_infos(core(chunk), kept, config, groups)
+        tensors += [tensor for _, tensor in kept]
     settings = read_settings([model for _, model in found])
     inventory = Inventory(
         "megatron", tuple(infos), tp, pp, ep, expt_tp, _architecture(first), prefix, settings
     )
     return LocalModel(inventory, tensors)
+
+
+def _megatron_infos(
+    chunk: nn.Module, named: NamedTensors, config: object, groups: object
+) -> list[TensorInfo]:
+    signature = [(name, type(tensor), tensor.shape, tensor.dtype) for name, tensor in named]
+    if chunk in _described and _described[chunk][0] == signature:
+        return _described[chunk][1]
+    found = sharding.describe(chunk, {id(t) for _, t in named}, getattr(groups, "tp", None))
+    infos, seen = [], set()
+    for name, tensor in named:
+        shape, dtype = tuple(tensor.shape) or (1,), dtype_of(tensor.dtype)
+        info = TensorInfo(name, shape, dtype, opaque=is_opaque(tensor), **found.get(id(tensor), {}))
+        obstacle = modules.obstacle(name, config) or info.obstacle
+        if name in seen:
+            obstacle = "two tensors have this name, once their wrappers' names are left out"
+        seen.add(name)
+        infos.append(info._replace(obstacle=obstacle))
+    if not any(info.obstacle for info in infos):
+        _described[chunk] = signature, infos
+    return infos
 
 
 def _megatron_places(role: str, model: MegatronModule, groups: object) -> list[GroupRank]:
@@ -202,34 +216,27 @@ def _megatron_places(role: str, model: MegatronModule, groups: object) -> list[G
 
 
 def _architecture(model: MegatronModule) -> Architecture:
-    config = model.config
-    architecture = Architecture(
-        hidden=config.hidden_size,
+    config, hybrid = model.config, _hybrid_kind(model)
+    return Architecture(
         heads=config.num_attention_heads,
         kv_heads=config.num_query_groups,
         head_dim=config.kv_channels,
-        ffn=config.ffn_hidden_size,
-        layers=config.num_layers,
-        experts=config.num_moe_experts or 0,
-        expert_ffn=config.moe_ffn_hidden_size or 0,
-        shared_ffn=config.moe_shared_expert_intermediate_size or 0,
-        gated=config.gated_linear_unit,
+        layers=config.num_layers // 2 if hybrid == "paired" else config.num_layers,
+        linear_heads=getattr(config, "linear_num_key_heads", None) or 0,
+        vocabulary=getattr(model, "vocab_size", None),
         tied=getattr(model, "share_embeddings_and_output_weights", False),
         output_gate=config.attention_output_gate,
         zero_centered_norms=config.layernorm_zero_centered_gamma,
-        interleaved_rotary=config.rotary_interleaved,
-        hybrid=modules.is_a(model, "HybridModel", "MambaModel"),
-        vocabulary=getattr(model, "vocab_size", None),
+        hybrid=hybrid,
     )
-    if not config.multi_latent_attention:
-        return architecture
-    return architecture._replace(
-        head_dim=config.qk_head_dim,
-        q_rank=config.q_lora_rank or 0,
-        kv_rank=config.kv_lora_rank,
-        rope_dim=config.qk_pos_emb_head_dim,
-        value_dim=config.v_head_dim,
-    )
+
+
+def _hybrid_kind(model: MegatronModule) -> Literal["paired", "unpaired"] | None:
+    if not modules.is_a(model, "HybridModel", "MambaModel"):
+        return None
+    pattern = vars(model).get("hybrid_layer_pattern") or vars(model).get("hybrid_override_pattern")
+    decoder = (pattern or "").partition("/")[0].replace("|", "")
+    return "paired" if _ALTERNATING.fullmatch(decoder) else "unpaired"
 
 
 def _hugging_face(named: NamedTensors, groups: object, skip: Sequence[str]) -> LocalModel:
@@ -262,18 +269,13 @@ def _hugging_face(named: NamedTensors, groups: object, skip: Sequence[str]) -> L
 
 def _hugging_face_info(name: str, tensor: torch.Tensor) -> TensorInfo:
     local = local_part(tensor)
-    obstacle = modules.obstacle(name, local, config=None)
+    obstacle = None if is_plain(local) else f"it is a {type(local).__name__}, not plain memory"
     info = TensorInfo(name, tuple(local.shape) or (1,), dtype_of(local.dtype), obstacle=obstacle)
     if not isinstance(tensor, DTensor):
         return info
     if tensor.device_mesh.get_coordinate() is None:
         return info._replace(obstacle="this rank is outside its mesh. Pass target=None here")
-    splits = modules.dtensor_splits(tensor)
-    if splits is None:
+    held = modules.dtensor_part(tensor)
+    if held is None:
         return info._replace(obstacle=f"its placements {tensor.placements} are not supported")
-    return info._replace(
-        global_shape=tuple(tensor.shape),
-        splits=tuple(
-            Split(dim, GroupRank(rank, size), stride) for dim, rank, size, stride in splits
-        ),
-    )
+    return info._replace(global_shape=tuple(tensor.shape) or (1,), held=held)

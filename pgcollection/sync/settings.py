@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 from pgcollection import __version__
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.sync.comparison.table import named_by, problems_of
-from pgcollection.sync.family import Family
+from pgcollection.sync.families import family_problem
+from pgcollection.sync.family import Family, family_from_json, family_to_json
 from pgcollection.sync.planning.plan import BACKENDS
 
 BUCKET_BYTES = 256 * 2**20
@@ -22,7 +22,7 @@ class SyncSettings(NamedTuple):
     fallback: bool = True
     bucket_bytes: int = BUCKET_BYTES
     vocab_size: int | None = None
-    family: Family | None = None
+    family: Family | str | None = None
     timeout: timedelta = TIMEOUT  # this one may differ from rank to rank
     allow_different: str | Sequence[str] = ()
 
@@ -40,21 +40,21 @@ class SyncSettings(NamedTuple):
             type(self.vocab_size) is not int or self.vocab_size < 1
         ):
             yield f"vocab_size must be a positive integer, not {self.vocab_size!r}"
-        if not isinstance(self.family, Family | None):
-            yield f"family must be a Family, not {type(self.family).__name__}"
+        if problem := family_problem(self.family):
+            yield problem
         if usable_timeout(self.timeout) is not self.timeout:
             yield f"timeout must be a positive datetime.timedelta, not {self.timeout!r}"
         yield from problems_of(self.allow_different)
 
     def as_json(self) -> dict[str, Any]:
         """For an engine's workers, which get their arguments from the trainer."""
-        family = self.family and asdict(self.family)
+        family = family_to_json(self.family)
         allowed = sorted(named_by(self.allow_different))
         return self._asdict() | {"family": family, "timeout": None, "allow_different": allowed}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any], timeout: timedelta) -> "SyncSettings":
-        family = fields["family"] and Family(**fields["family"])
+        family = family_from_json(fields["family"])
         return cls(**fields | {"family": family, "timeout": timeout})
 
     def shared(self) -> dict[str, str]:

@@ -11,16 +11,17 @@ from types import MappingProxyType
 import torch
 
 from pgcollection.sync import agreement, backends
-from pgcollection.sync.backends.copies import Tensors, bucket_geometry, padding_views
+from pgcollection.sync.backends.copies import Tensors, bucket_geometry, geometry_of, padding_views
 from pgcollection.sync.backends.protocol import Backend, RankContext, Unavailable
 from pgcollection.sync.backends.tensor_memory import gpu_identity
 from pgcollection.sync.comparison.differences import same_model
 from pgcollection.sync.config import HuggingFaceConfig
 from pgcollection.sync.delivery import Delivery
 from pgcollection.sync.errors import LayoutError, SyncError, listing
+from pgcollection.sync.layout.converter import Converter
 from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.layout.pieces import Layout
-from pgcollection.sync.layout.regions import Memory
+from pgcollection.sync.layout.regions import Geometry, Memory
 from pgcollection.sync.planning import narrowing
 from pgcollection.sync.planning.narrowing import Need
 from pgcollection.sync.planning.placement import Location, place
@@ -165,8 +166,9 @@ class Transfer:
         peers, settings = self._peers, self._settings
         self._connections.close()
         self._planned_for: object = None
+        self._converter = Converter(self._source.model, settings.family)
         job = agreement.exchange_models(
-            peers, self._source.model, self._target.model, self._given_config
+            peers, self._converter.model, self._target.model, self._given_config
         )
         self.config = job.config
         with same_model(*job, settings.family, settings.allow_different):
@@ -264,8 +266,11 @@ class Transfer:
     ) -> Iterator[bool]:
         self._source.finish_parameter_gather()
         self._target.finish_parameter_gather()
-        self._connections.bind(self._context, self._source, self._target)
-        for received in self._connections.run(dict(enumerate(source)), dict(enumerate(target))):
+        computed = self._converter.compute(source, self._source.groups)
+        geometry = [*self._source.geometry, *map(geometry_of, computed)]
+        self._connections.bind(self._context, geometry, self._target.geometry)
+        readable = self._source.readable([*source, *computed])
+        for received in self._connections.run(readable, dict(enumerate(target))):
             if delivery:
                 delivery.deliver(received)
             del received
@@ -326,20 +331,20 @@ class _Connections:
         self.backends.append(backend)
         backend.connect()
 
-    def bind(self, context: RankContext, source: WatchedModel, target: WatchedModel) -> None:
-        if self._geometry == (source.geometry, target.geometry):
+    def bind(self, context: RankContext, source: list[Geometry], target: list[Geometry]) -> None:
+        if self._geometry == (source, target):
             return
         readable, writable = Memory(), Memory()
         if layout := context.sources.get(context.rank):
-            readable.add(layout.pieces, dict(enumerate(source.geometry)))
+            readable.add(layout.pieces, dict(enumerate(source)))
             readable.drop_duplicates()
         if layout := context.target:
             buffered = bucket_geometry(layout.buffered, context.message_device)
-            writable.add(layout.pieces, dict(enumerate(target.geometry)) | buffered)
+            writable.add(layout.pieces, dict(enumerate(target)) | buffered)
         for backend in self.backends:
             backend.bind(readable, writable)
         self._padding = padding_views(context.target, writable)
-        self._geometry = source.geometry, target.geometry
+        self._geometry = source, target
 
     def run(self, source: Tensors, target: Tensors) -> Iterator[Tensors]:
         for backend in self.backends:

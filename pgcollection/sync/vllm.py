@@ -128,7 +128,7 @@ class VllmSync:
         backend: str = "direct",
         bucket_bytes: int = BUCKET_BYTES,
         timeout: timedelta = TIMEOUT,
-        family: Family | None = None,
+        family: Family | str | None = None,
         skip: str | Sequence[str] = (),
         config: object = None,
         allow_different: str | Sequence[str] = (),

@@ -21,7 +21,8 @@ from pgcollection.sync.backends.copies import geometry_of
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.layout.modules import registries
 from pgcollection.sync.layout.regions import Geometry
-from pgcollection.sync.models import LocalModel, chunks_of, dtype_of, local_part, read_model
+from pgcollection.sync.layout.values import PlainValues, dtype_of, is_plain, stored_parts
+from pgcollection.sync.models import LocalModel, chunks_of, local_part, read_model
 from pgcollection.sync.written import caching_modules, make_stay
 
 #: Tensors to read in place of a model's, by name: one mapping, or one for each chunk.
@@ -33,7 +34,7 @@ class WatchedModel:
 
     def __init__(self, role: str, model: object, groups: object, skip: str | Sequence[str]) -> None:
         self.role = role
-        self._given, self._groups = model, groups
+        self._given, self.groups = model, groups
         self._skip = [skip] if isinstance(skip, str) else skip
         self.model: LocalModel | None = None  # as last read, without its tensors
         self.geometry: list[Geometry] = []
@@ -44,6 +45,7 @@ class WatchedModel:
         self._sharded_modules: list[FSDPModule] = []
         self._caching_modules: list[nn.Module] = []
         self._fingerprint: _ModelSnapshot | None = None
+        self._has_opaque = False
         self._origins: list[_Origin] = []
         self._is_replaced = False  # the last run read other tensors in place of the model's
 
@@ -77,13 +79,16 @@ class WatchedModel:
                     f"rank's part of it is {list(info.shape)}"
                 )
             tensors.append(tensor)
-            infos.append(info._replace(dtype=dtype_of(tensor.dtype)))
+            infos.append(info._replace(dtype=dtype_of(tensor.dtype), opaque=not is_plain(tensor)))
         self.model = self.model._replace(
             inventory=self.model.inventory._replace(tensors=tuple(infos))
         )
         self._fingerprint, self._is_replaced = None, True
         self._describe(tensors)
         return tensors
+
+    def readable(self, tensors: Sequence[torch.Tensor]) -> Mapping[int, torch.Tensor]:
+        return PlainValues(tensors) if self._has_opaque else dict(enumerate(tensors))
 
     def finish_parameter_gather(self) -> None:
         """Collective among the ranks of a Megatron model."""
@@ -103,7 +108,7 @@ class WatchedModel:
         for module in self._sharded_modules:
             module.reshard()
         try:
-            model = read_model(self.role, self._given, self._groups, self._skip)
+            model = read_model(self.role, self._given, self.groups, self._skip)
         except LayoutError:
             raise
         except Exception:
@@ -126,12 +131,19 @@ class WatchedModel:
         self._describe(tensors)
         self.in_inference_mode = any(tensor.is_inference() for tensor in tensors)
         self._caching_modules = caching_modules(modules)
-        self._fingerprint = _ModelSnapshot(self._given, modules, model.tensors)
+        if not self._has_opaque:  # whose memory can move with no sign
+            self._fingerprint = _ModelSnapshot(self._given, modules, model.tensors)
         return tensors
 
     def _describe(self, tensors: Sequence[torch.Tensor]) -> None:
         self.reads += 1
         self.geometry = [geometry_of(tensor) for tensor in tensors]
+        opaque = [number for number, tensor in enumerate(tensors) if not is_plain(tensor)]
+        for number in opaque:  # on no device, so that it is neither sent nor mapped as it lies
+            self.geometry[number] = self.geometry[number]._replace(
+                kind=(tensors[number].dtype, None)
+            )
+        self._has_opaque = bool(opaque)
         self.devices = {tensor.device for tensor in tensors}
         largest = max((t for t in tensors if t.is_cpu), key=torch.numel, default=None)
         uses_gpu = torch.cuda.is_initialized()
@@ -156,7 +168,7 @@ class WatchedModel:
             self._check_groups(why)
 
     def _check_groups(self, why: str) -> None:
-        for field, group in getattr(self._groups, "__dict__", {}).items():
+        for field, group in getattr(self.groups, "__dict__", {}).items():
             if isinstance(group, dist.ProcessGroup) and not c10d.is_alive(group):
                 raise LayoutError(
                     f"the group {self.role}_groups.{field} has been destroyed, but {why}. "
@@ -255,8 +267,10 @@ def check_separate(
     """Raise LayoutError if writing the target's tensors would change the source's."""
     if not (ours and theirs):
         return
-    extents = [(*_extent(tensor), index) for index, tensor in enumerate(ours) if tensor.numel()]
-    extents += [(*_extent(tensor), -1) for tensor in theirs if tensor.numel()]
+    extents = [
+        (*_extent(tensor), index) for index, tensor in enumerate(ours) if _is_addressed(tensor)
+    ]
+    extents += [(*_extent(tensor), -1) for tensor in theirs if _is_addressed(tensor)]
     furthest = {True: ("", 0, 0), False: ("", 0, 0)}  # of the source so far, and of the target
     for device, start, stop, index in sorted(extents):
         is_source = index >= 0
@@ -271,12 +285,18 @@ def check_separate(
         furthest[is_source] = max(furthest[is_source], (device, stop, index))
 
 
+def _is_addressed(tensor: torch.Tensor) -> bool:
+    return is_plain(tensor) and tensor.numel() > 0
+
+
 def _extent(tensor: torch.Tensor) -> tuple[str, int, int]:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return str(tensor.device), tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
 
 
 def _lacks_memory(tensor: torch.Tensor) -> bool:
+    if not is_plain(tensor):
+        return any(map(_lacks_memory, stored_parts(tensor)))
     return tensor.numel() > 0 and (tensor.is_meta or not tensor.untyped_storage().nbytes())
 
 

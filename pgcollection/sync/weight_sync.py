@@ -44,7 +44,7 @@ class WeightSync:
             for ``broadcast``, a callable or an fp8 target.
         timeout: The longest that a run may take, counted on each rank from its call.
         vocab_size: The vocabulary's size without padding, where no config tells.
-        family: Names and layouts that the built-in tables lack.
+        family: For a model type that is not built in: a `Family`, or the type that it is like.
         skip: Shell patterns for the names of tensors to leave out, of the source or the target.
         config: The target's transformers config, or its ``config.json`` as a dict. It chooses the
             family and the quantisation. One rank is enough; the default is the target's own.
@@ -92,7 +92,7 @@ class WeightSync:
         bucket_bytes: int = BUCKET_BYTES,
         timeout: timedelta = TIMEOUT,
         vocab_size: int | None = None,
-        family: Family | None = None,
+        family: Family | str | None = None,
         skip: str | Sequence[str] = (),
         config: object = None,
         allow_different: str | Sequence[str] = (),

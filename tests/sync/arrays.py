@@ -3,20 +3,37 @@
 Every element has a value of its own, so a misplaced one shows.
 """
 
+import re
 from collections import Counter
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from pgcollection.sync.layout.boxes import whole
+from pgcollection.sync.layout.boxes import all_of, share, whole
 from pgcollection.sync.layout.inventory import Architecture, DType, GroupRank, Inventory, TensorInfo
 from pgcollection.sync.layout.regions import Geometry, Memory, contiguous_strides, region_of
 from pgcollection.sync.planning.plan import plan_transfer
 from pgcollection.sync.planning.routes import route_weights
 
 FLOAT32 = DType("float32", 4)
-DENSE = Architecture(hidden=3, heads=8, kv_heads=2, head_dim=2, ffn=8)
+
+
+class Sizes(NamedTuple):
+    hidden: int = 3
+    heads: int = 8
+    kv_heads: int = 2
+    head_dim: int = 2
+    ffn: int = 8
+    experts: int = 0
+    expert_ffn: int = 0
+    shared_ffn: int = 0
+    tied: bool = False
+    zero_centered_norms: bool = False
+
+
+DENSE = Sizes()
 MOE = DENSE._replace(experts=4, expert_ffn=8, shared_ffn=16)
 
 
@@ -87,8 +104,36 @@ def megatron(full, model, tp=1, pp=1, dp=1, ep=1, expt_tp=1, style="local", pad=
             if pp > 1 or not model.tied:
                 padded = _padded(full.get("lm_head.weight", embedding), multiple * tp, pad)
                 tensors["output_layer.weight"] = _cut(padded, axes[0])
-        ranks.append((Inventory("megatron", (), *axes, architecture=model), tensors))
+        infos = tuple(_described(name, a.shape, model, axes) for name, a in tensors.items())
+        known = {k: v for k, v in model._asdict().items() if k in Architecture._fields}
+        ranks.append((Inventory("megatron", infos, *axes, Architecture(**known)), tensors))
     return ranks
+
+
+def _described(name, shape, model, axes):
+    """What `sharded_state_dict` says of such a tensor; test_sharding.py asks the real one."""
+    info, (place, _, ep, expt_tp) = TensorInfo(name, shape, FLOAT32), axes
+    if ".experts." in name:
+        place, experts = expt_tp, _cut(np.arange(model.experts), ep).tolist()
+        if re.search(r"experts\.weight", name):
+            rows, columns = shape
+            shape = (
+                (columns // len(experts), rows)
+                if name[-1] == "1"
+                else (columns, rows // len(experts))
+            )
+            info, name = info._replace(transposed=True), f"linear_fc{name[-1]}.weight"
+        elif len(shape) == 2:
+            experts = [experts[int(re.search(r"(?:_experts\.|weight)(\d+)", name)[1])]]
+        info, shape = info._replace(experts=tuple(experts)), shape[-2:]
+    full, held = list(shape), list(all_of(shape))
+    if "norm" not in name and "router" not in name:
+        dim = int("linear_proj" in name or "linear_fc2" in name)
+        full[dim] *= place.size
+        held[dim] = share([(0, full[dim])], *place, stride=2 if "linear_fc1" in name else 1)
+        if "linear_fc1" in name:
+            info = info._replace(sections=(("gate", full[0] // 2), ("up", full[0] // 2)))
+    return info._replace(global_shape=tuple(full), held=tuple(held))
 
 
 def _under(tensors, prefix):
@@ -180,12 +225,12 @@ def _fuse(tensors, experts):
 
 
 def inventories(ranks, first=0, dtype=FLOAT32):
-    return {
-        rank: inventory._replace(
-            tensors=tuple(TensorInfo(k, v.shape, dtype) for k, v in arrays.items())
-        )
-        for rank, (inventory, arrays) in enumerate(ranks, first)
-    }
+    found = {}
+    for rank, (inventory, arrays) in enumerate(ranks, first):
+        described = {info.name: info for info in inventory.tensors}
+        infos = [described.get(k, TensorInfo(k, v.shape, dtype)) for k, v in arrays.items()]
+        found[rank] = inventory._replace(tensors=tuple(i._replace(dtype=dtype) for i in infos))
+    return found
 
 
 def match(source, target, first=None, **options):

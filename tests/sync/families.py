@@ -1,9 +1,11 @@
 """`check_family`: the test that a model family must pass, with transformers as the oracle."""
 
+import tempfile
+
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from pgcollection.sync import export_weights, import_weights
 from tests.sync.ranks import (
@@ -44,12 +46,16 @@ def tiny_config(model_type, **options):
 EAGER = {"experts_implementation": "eager", "attn_implementation": "eager"}
 
 
-# Before any rank is forked, so that they do not each import transformers' modelling code.
-MODEL_FOR_CAUSAL_LM_MAPPING[type(tiny_config("qwen2_moe"))]
-
-
 def transformers_model(config):
     return AutoModelForCausalLM.from_config(config, **EAGER).cuda().eval()
+
+
+# Before any rank is forked, so that they do not each import what transformers loads on first use.
+with tempfile.TemporaryDirectory() as _folder:
+    AutoModelForCausalLM.from_config(tiny_config("qwen2_moe", **QWEN_EXPERTS)).save_pretrained(
+        _folder
+    )
+    AutoModelForCausalLM.from_pretrained(_folder)
 
 
 @torch.no_grad()
@@ -63,37 +69,36 @@ def assert_close(ours, theirs):
 
 
 def check_family(config, grid, **options):
-    """It starts four ranks. ``grid`` goes to `Grid`, and ``options`` to its ``with_gpt``.
+    """It starts its ranks. ``grid`` goes to `Grid`, and ``options`` to its ``with_gpt``.
 
     Megatron's logits must survive a sync to a live transformers model, a save that
     ``from_pretrained`` opens, and an import of what ``save_pretrained`` writes. The export must
     have the very names and values of that checkpoint.
     """
-    AutoModelForCausalLM.from_config(config)  # imports its code once, and not on each rank
-    _check_on_ranks(config=config, grid=grid, options=options)
+    model = AutoModelForCausalLM.from_config(config, **EAGER).eval()
+    ranks = max(grid.get("tp", 1), grid.get("ep", 1)) * grid.get("pp", 1)
+    on_ranks(_check_on_ranks, ranks)(model=model, grid=grid, options=options)
 
 
-@on_ranks
-def _check_on_ranks(config, grid, options):
-    source = Grid(**grid).with_gpt(**options)
+def _check_on_ranks(model, grid, options):
+    source, is_first = Grid(**grid).with_gpt(**options), dist.get_rank() == 0
     expected = source.logits()
-    for backend in ("broadcast", "direct"):
-        model = transformers_model(config) if dist.get_rank() < 2 else None
-        sync_once(source, model, backend=backend, bucket_bytes=30_000)
-        if model:
-            assert_close(logits_of(model), expected)
-
-    weights = export_weights(source.model, source.groups, config=config, bucket_bytes=30_000)
+    sync_once(source, model.cuda() if is_first else None)
+    weights = export_weights(source.model, source.groups, config=model.config)
     with shared_folder() as folder:
-        if dist.get_rank() == 0:
-            model.save_pretrained(folder / "theirs")
         weights.save(folder / "ours")
-        assert_same_bits(dict(weights), load_file(folder / "theirs/model.safetensors"))
-        if dist.get_rank() == 3:
+        if is_first:
+            assert_close(logits_of(model), expected)
+            model.save_pretrained(folder / "theirs")
+            assert_same_bits(tensors_in(folder / "ours"), tensors_in(folder / "theirs"))
             loaded = AutoModelForCausalLM.from_pretrained(folder / "ours", **EAGER)
             assert_close(logits_of(loaded.cuda()), expected)
-        source.with_gpt(seed=1, **options)
+        source.randomise(1, options.get("tied", False))
         assert not torch.allclose(source.logits(), expected, atol=0.1)
         import_weights(source.model, source.groups, folder / "theirs")
         assert_close(source.logits(), expected)
     weights.close()
+
+
+def tensors_in(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}

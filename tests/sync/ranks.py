@@ -4,6 +4,8 @@ A test marked ``@on_ranks`` runs on forked Gloo ranks. Under torchrun it runs on
 ranks instead:  benchmarks/one_gpu.sh 4 -m pytest tests/sync/test_models.py
 """
 
+import copy
+import dataclasses
 import functools
 import os
 import tempfile
@@ -26,6 +28,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from pgcollection import build_process_group_collection, use_process_groups
 from pgcollection.sync import Family, WeightSync
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.sync import layers
 from tiny_gpt import _seed
 
 VOCABULARY, LENGTH = 90, 8
@@ -53,12 +56,12 @@ EXPERTS = {
 }
 
 
-def on_ranks(test):
+def on_ranks(test, ranks=4):
     @functools.wraps(test)
     def launch(**arguments):
         with megatron_on_cpu():
             if "TORCHELASTIC_RUN_ID" not in os.environ:
-                run_on_ranks(functools.partial(test, **arguments), 4, timeout=240)
+                run_on_ranks(functools.partial(test, **arguments), ranks, timeout=240)
                 return
             if not dist.is_initialized():
                 if torch.cuda.is_available():
@@ -69,10 +72,15 @@ def on_ranks(test):
     return launch
 
 
+def on_two_ranks(test):
+    return on_ranks(test, 2)
+
+
 class Grid:
     """A grid on some of the ranks, and a GPT with random weights on it."""
 
-    def __init__(self, ranks=range(4), tp=1, pp=1, vp=None, ep=1, expt_tp=1):
+    def __init__(self, ranks=None, tp=1, pp=1, vp=None, ep=1, expt_tp=1):
+        ranks = ranks or range(dist.get_world_size())
         self.sizes = {
             "tensor_model_parallel_size": tp,
             "pipeline_model_parallel_size": pp,
@@ -90,7 +98,12 @@ class Grid:
         self.model = None
 
     def with_gpt(self, seed=0, tied=False, vocabulary=96, adapt=None, hybrid=None, **options):
-        """``adapt`` changes each chunk once it is built. ``hybrid`` is a HybridModel's pattern."""
+        """``adapt`` changes each chunk once it is built. ``hybrid`` is a HybridModel's pattern.
+
+        With ``te=True`` the layers are Transformer Engine's.
+        """
+        self.te = options.pop("te", False)
+        centered = not self.te and options.pop("layernorm_zero_centered_gamma", False)
         if self.here:
             tp = self.groups.tp.size()
             options["sequence_parallel"] = tp > 1 and "num_moe_experts" in options
@@ -104,20 +117,23 @@ class Grid:
                     self.model = [self._hybrid(hybrid, vocabulary)]
                 else:
                     self.model = [self._chunk(stage, tied, vocabulary) for stage in stages]
-            for chunk in self.model if adapt else ():
-                adapt(chunk)
+            for chunk in self.model:
+                if centered:
+                    layers.center_norms(chunk)
+                if adapt:
+                    adapt(chunk)
             self.randomise(seed, tied)
         return self
 
     def _chunk(self, vp_stage, tied, vocabulary):
         config, pp = self.config, self.groups.pp
-        place = {"use_transformer_engine": False, "vp_stage": vp_stage, "pp_rank": pp.rank()}
-        layers = get_gpt_decoder_block_spec(config, normalization=config.normalization, **place)
-        mtp = get_gpt_mtp_block_spec(config, layers, **place) if config.mtp_num_layers else None
+        place = {"use_transformer_engine": self.te, "vp_stage": vp_stage, "pp_rank": pp.rank()}
+        block = self._block(place)
+        mtp = get_gpt_mtp_block_spec(config, block, **place) if config.mtp_num_layers else None
         position = (vp_stage or 0) * pp.size() + pp.rank()
         model = GPTModel(
             config,
-            layers,
+            block,
             vocab_size=vocabulary,
             max_sequence_length=LENGTH,
             pre_process=position == 0,
@@ -130,18 +146,40 @@ class Grid:
         )
         return model.cuda().eval()
 
+    def _block(self, place):
+        config = self.config
+        if not config.linear_attention_freq:
+            return get_gpt_decoder_block_spec(config, normalization=config.normalization, **place)
+        layers.allow_delta_net()
+        if self.te:
+            specs = import_module(
+                "megatron.core.models.gpt.experimental_attention_variant_module_specs"
+            )
+            build = specs.get_transformer_block_with_experimental_attention_variant_spec
+            return build(config, place["vp_stage"], place["pp_rank"])
+        plain = copy.copy(config)
+        plain.experimental_attention_variant = None
+        block = get_gpt_decoder_block_spec(plain, normalization=config.normalization, **place)
+        if place["pp_rank"] == 0:
+            block.layer_specs[0] = layers.with_delta_net(block.layer_specs[0])
+        return block
+
     def _hybrid(self, pattern, vocabulary):
         hybrid = import_module("megatron.core.models.hybrid.hybrid_model")
         specs, pp = import_module("megatron.core.models.hybrid.hybrid_layer_specs"), self.groups.pp
+        stack = specs.hybrid_stack_spec
+        if "M" in pattern:
+            with_mamba = dataclasses.replace(stack.submodules, mamba_layer=layers.mamba_layer())
+            stack = dataclasses.replace(stack, submodules=with_mamba)
         model = hybrid.HybridModel(
             self.config,
-            specs.hybrid_stack_spec,
+            stack,
             vocab_size=vocabulary,
             max_sequence_length=LENGTH,
             hybrid_layer_pattern=pattern,
             pre_process=pp.rank() == 0,
             post_process=pp.rank() == pp.size() - 1,
-            position_embedding_type="rope",
+            position_embedding_type="none" if "M" in pattern else "rope",
             pg_collection=self.groups,
         )
         return model.cuda().eval()
@@ -164,7 +202,7 @@ class Grid:
                     place += (groups.tp.rank() * sharded,)
                 generator = torch.Generator().manual_seed(hash((seed, *place)) % 2**31)
                 values = torch.randn(tensor.shape, generator=generator, device="cpu") / 5
-                tensor.data.copy_(values + ("norm.weight" in name))
+                tensor.data.copy_((values + ("norm.weight" in name)).to(tensor.device))
 
     @torch.no_grad()
     def logits(self):

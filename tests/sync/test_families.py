@@ -1,17 +1,29 @@
 """Every built-in family gives Megatron's logits in transformers, and what has none is refused."""
 
-from functools import partial
+from fnmatch import fnmatch
 from importlib.util import find_spec
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from megatron.core.fusions.fused_bias_geglu import quick_gelu
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from pgcollection.sync import Family, LayoutError, export_weights, import_weights
+from tests.sync.cases import (
+    CASES,
+    DEEPSEEK,
+    GATED,
+    GEMMA,
+    GEMMA3,
+    MEGATRON_DEEPSEEK,
+    MEGATRON_GATED,
+    MEGATRON_GEMMA,
+    ROPE,
+    SHARED,
+)
 from tests.sync.families import (
+    EAGER,
     QWEN_EXPERTS,
     assert_close,
     check_family,
@@ -25,6 +37,7 @@ from tests.sync.ranks import (
     assert_same_bits,
     checkpoint_of,
     on_ranks,
+    on_two_ranks,
     shared_folder,
     sync_once,
     tensors,
@@ -35,206 +48,132 @@ needs_hybrid = pytest.mark.skipif(
 )
 
 
-class ZeroCenteredNorm(torch.nn.Module):
-    """Transformer Engine's, for which Megatron has no local counterpart."""
-
-    def __init__(self, size):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.zeros(size, device="cuda"))
-
-    def forward(self, hidden):
-        return F.rms_norm(hidden, self.weight.shape, 1 + self.weight, eps=1e-6)
+@pytest.mark.parametrize("name", CASES)
+def test_a_family(name):
+    theirs, grid, ours = CASES[name]
+    if "hybrid" in ours and not find_spec("megatron.core.models.hybrid"):
+        pytest.skip("this Megatron has no HybridModel")
+    check_family(tiny_config(name.partition(",")[0], **theirs), grid, **ours)
 
 
-def center_norms(model):
-    model.config.layernorm_zero_centered_gamma = True
-    for name, module in list(model.named_modules()):
-        if isinstance(module, torch.nn.RMSNorm):
-            parent, _, child = name.rpartition(".")
-            setattr(model.get_submodule(parent), child, ZeroCenteredNorm(len(module.weight)))
-
-
-def as_gemma(model, closing_norms=True):
-    """What Megatron-Bridge's Gemma adds to a GPTModel."""
-    center_norms(model)
-    if model.pre_process:
-        model.embedding.register_forward_hook(lambda _, __, hidden: hidden * 32**0.5)
-    for layer in model.decoder.layers if closing_norms else ():
-        for linear in (layer.self_attention.linear_proj, layer.mlp.linear_fc2):
-            linear.post_layernorm = ZeroCenteredNorm(32)
-            linear.register_forward_hook(lambda m, _, out: (m.post_layernorm(out[0]), out[1]))
-
-
-def add_kv_norms(model):
-    """The local spec has both the Q and the KV norm, or neither."""
-    for layer in model.decoder.layers:
-        layer.self_attention.kv_layernorm = torch.nn.RMSNorm(8, eps=1e-6).cuda()
-
-
-ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
-FULL_ATTENTION = {"layer_types": ["full_attention"] * 2, "head_dim": 4}
-SHARED = {"moe_shared_expert_intermediate_size": 16}
-DEEPSEEK_EXPERTS = {
-    "n_routed_experts": 4,
-    "num_experts_per_tok": 2,
-    "moe_intermediate_size": 16,
-    "first_k_dense_replace": 1,
-    "n_group": 1,
-    "topk_group": 1,
-    "routed_scaling_factor": 2.5,
-}
-SIGMOID_EXPERTS = {
-    **EXPERTS,
-    **SHARED,
-    "moe_layer_freq": [0, 1],
-    "moe_router_score_function": "sigmoid",
-    "moe_router_enable_expert_bias": True,
-    "moe_router_topk_scaling_factor": 2.5,
-}
-LATENT = {"q_lora_rank": 12, "kv_lora_rank": 8, "v_head_dim": 6}
-DEEPSEEK = {
-    **DEEPSEEK_EXPERTS,
-    **LATENT,
-    "qk_nope_head_dim": 6,
-    "qk_rope_head_dim": 4,
-    "num_key_value_heads": 8,
-}
-MEGATRON_DEEPSEEK = {
-    **SIGMOID_EXPERTS,
-    **LATENT,
-    "qk_head_dim": 6,
-    "qk_pos_emb_head_dim": 4,
-    "num_query_groups": 8,
-    "qk_layernorm": True,
-    "rope_type": "rope",
-    "rotary_scaling_factor": 1,
-}
-GEMMA = {**FULL_ATTENTION, "tie_word_embeddings": True, "query_pre_attn_scalar": 4}
-GEMMA3 = GEMMA | {"rope_parameters": {"full_attention": ROPE, "sliding_attention": ROPE}}
-MEGATRON_GEMMA = {
-    "tied": True,
-    "activation_func": partial(F.gelu, approximate="tanh"),
-    "adapt": as_gemma,
-}
-GATED = {**FULL_ATTENTION, "rope_parameters": ROPE | {"partial_rotary_factor": 1.0}}
-MEGATRON_GATED = {"attention_output_gate": True, "qk_layernorm": True, "adapt": center_norms}
-
-# Each model type with its config's options, a grid, and the options of the same model in Megatron.
-CASES = [
-    ("llama", {}, {"tp": 4}, {}),
-    ("mistral", {"sliding_window": None}, {"pp": 2}, {}),
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "depth": 1}
+VISION |= {"num_attention_heads": 1, "num_heads": 1, "image_size": 8, "patch_size": 4}
+MROPE = {"rope_parameters": ROPE | {"mrope_section": [1, 1, 0]}, "head_dim": 4}
+NARROW_EXPERTS = QWEN_EXPERTS | {"moe_intermediate_size": 8}
+MULTIMODAL = [
+    ("gemma3", "gemma3_text", GEMMA3, MEGATRON_GEMMA | {"qk_layernorm": True}),
+    ("llava", "llama", {}, {}),
+    ("qwen2_5_vl", "qwen2_5_vl_text", MROPE, {"add_qkv_bias": True}),
+    ("qwen3_vl", "qwen3_vl_text", MROPE, {"qk_layernorm": True}),
+    ("qwen3_5", "qwen3_5_text", GATED, MEGATRON_GATED),
     (
-        "qwen2",
-        {"tie_word_embeddings": True},
-        {"tp": 2, "pp": 2},
-        {"add_qkv_bias": True, "tied": True},
-    ),
-    (
-        "qwen3",
-        {"head_dim": 8, "num_hidden_layers": 4},
-        {"pp": 2, "vp": 2},
-        {"qk_layernorm": True, "kv_channels": 8, "num_layers": 4},
-    ),
-    (
-        "qwen2_moe",
-        QWEN_EXPERTS | {"shared_expert_intermediate_size": 16},
-        {"tp": 2, "ep": 4},
-        EXPERTS | SHARED | {"add_qkv_bias": True, "moe_shared_expert_gate": True},
-    ),
-    (
-        "qwen3_moe",
-        QWEN_EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [0]},
-        {"pp": 2, "ep": 2},
-        EXPERTS
-        | {"qk_layernorm": True, "num_layers": 3, "moe_layer_freq": [0, 1, 1]}
-        | {"num_layers_in_first_pipeline_stage": 2},
-    ),
-    ("mixtral", {"num_local_experts": 4, "intermediate_size": 16}, {"pp": 2, "ep": 2}, EXPERTS),
-    ("deepseek_v3", DEEPSEEK, {"tp": 2, "ep": 2}, MEGATRON_DEEPSEEK),
-    (
-        "deepseek_v3",
-        DEEPSEEK | {"q_lora_rank": None},
-        {"pp": 2},
-        MEGATRON_DEEPSEEK | {"q_lora_rank": None, "qk_layernorm": False, "adapt": add_kv_norms},
-    ),
-    (
-        "glm4_moe",
-        {
-            **DEEPSEEK_EXPERTS,
-            "use_qk_norm": True,
-            "attention_bias": True,
-            "partial_rotary_factor": 1,
-        },
-        {"pp": 2, "ep": 2},
-        SIGMOID_EXPERTS | {"qk_layernorm": True, "add_qkv_bias": True},
-    ),
-    (
-        "gpt_oss",  # with square experts, whose shapes do not show a missing transposition
-        {
-            **FULL_ATTENTION,
-            "num_local_experts": 4,
-            "num_experts_per_tok": 2,
-            "intermediate_size": 32,
-        },
-        {"tp": 2, "ep": 2},
-        EXPERTS
-        | {"moe_ffn_hidden_size": 32, "add_bias_linear": True, "softmax_type": "learnable"}
-        | {"activation_func": quick_gelu, "glu_linear_offset": 1, "activation_func_clamp_value": 7},
-    ),
-    ("gemma", GEMMA, {"tp": 2}, MEGATRON_GEMMA | {"adapt": partial(as_gemma, closing_norms=False)}),
-    (
-        "gemma2",
-        GEMMA | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
-        {"pp": 2},
-        MEGATRON_GEMMA,
-    ),
-    ("gemma3_text", GEMMA3, {"tp": 2, "pp": 2}, MEGATRON_GEMMA | {"qk_layernorm": True}),
-    ("qwen3_5_text", GATED, {"tp": 2}, MEGATRON_GATED),
-    (
-        "qwen3_next",
-        GATED | QWEN_EXPERTS | {"shared_expert_intermediate_size": 16},
-        {"ep": 2},
-        MEGATRON_GATED | EXPERTS | SHARED | {"moe_shared_expert_gate": True},
-    ),
-    pytest.param(
-        "mixtral",
-        {"num_local_experts": 4, "intermediate_size": 16},
-        {"pp": 2, "ep": 2},
-        EXPERTS | {"hybrid": "*E|*E", "num_layers": 4},
-        marks=needs_hybrid,
-        id="HybridModel",
+        "qwen3_vl_moe",
+        "qwen3_vl_moe_text",
+        MROPE | NARROW_EXPERTS,
+        EXPERTS | {"qk_layernorm": True, "moe_ffn_hidden_size": 8},
     ),
 ]
 
 
-@pytest.mark.parametrize(
-    ("model_type", "theirs", "grid", "ours"), CASES, ids=lambda v: v if isinstance(v, str) else ""
-)
-def test_a_family(model_type, theirs, grid, ours):
-    check_family(tiny_config(model_type, **theirs), grid, **ours)
-
-
-@on_ranks
-def test_gemma3_beside_its_vision_tower():
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 8}
+def multimodal_model(model_type, text_model_type, options):
+    text = tiny_config(text_model_type, **options)
     config = AutoConfig.for_model(
-        "gemma3",
-        text_config=tiny_config("gemma3_text", **GEMMA3).to_dict(),
-        vision_config=vision | {"num_attention_heads": 1, "patch_size": 4},
+        model_type,
+        text_config=text.to_dict(),
+        vision_config=VISION | {"out_hidden_size": 32, "deepstack_visual_indexes": []},
         mm_tokens_per_image=4,
+        tie_word_embeddings=text.tie_word_embeddings,
     )
-    model = AutoModelForImageTextToText.from_config(config).cuda().eval()
-    source = Grid(tp=2).with_gpt(**MEGATRON_GEMMA, qk_layernorm=True)
-    expected, skip = source.logits(), ["*vision_tower.*", "*multi_modal_projector.*"]
-    sync_once(source, model, skip=skip)
-    assert_close(logits_of(model), expected)
+    return AutoModelForImageTextToText.from_config(config, **EAGER).eval()
+
+
+@pytest.mark.any_release
+def test_the_language_model_of_a_multimodal_one():
+    cases = [(multimodal_model(*theirs), ours) for *theirs, ours in MULTIMODAL]
+    _check_language_models(cases=cases)
+
+
+@on_two_ranks
+def _check_language_models(cases):
+    source, skip = Grid(tp=2), ["*vision_tower.*", "*multi_modal_projector.*", "*visual.*"]
+    for model, options in cases:
+        expected = source.with_gpt(**options).logits()
+        sync_once(source, model.cuda(), skip=skip)
+        assert_close(logits_of(model), expected)
+        exported = checkpoint_of(source, config=model.config)
+        with shared_folder() as folder:
+            model.save_pretrained(folder)  # only rank 0 writes
+            dist.barrier()
+            saved = load_file(folder / "model.safetensors")
+            if model.config.model_type == "qwen3_vl_moe":  # published, its experts are transposed
+                stack = "model.language_model.layers.0.mlp.experts.gate_up_proj"
+                assert torch.equal(exported[stack], model.get_parameter(stack).mT)
+                dist.barrier()
+                if dist.get_rank() == 0:
+                    save_file(
+                        {k: v.clone() for k, v in exported.items()}, folder / "model.safetensors"
+                    )
+                dist.barrier()
+            else:
+                text = {k: v for k, v in saved.items() if not any(fnmatch(k, s) for s in skip)}
+                assert_same_bits(exported, text)
+            import_weights(source.with_gpt(1, **options).model, source.groups, folder, skip=skip)
+        assert_close(source.logits(), expected)
+
+
+@pytest.mark.any_release
+@on_two_ranks
+def test_ernies_experts_and_their_bias():
+    """Megatron adds a bias only to sigmoid scores, so with one it is a different router."""
+    sizes = {"moe_num_experts": 4, "moe_intermediate_size": 16, "moe_num_shared_experts": 1}
+    config = tiny_config("ernie4_5_moe", **sizes, moe_k=2, moe_layer_end_index=1)
+    options = EXPERTS | SHARED | {"rotary_interleaved": True, "moe_layer_freq": [0, 1]}
+    source, model = Grid(tp=2, ep=2).with_gpt(**options), transformers_model(config)
+    sync_once(source, model, skip="*.e_score_correction_bias")
+    assert_close(logits_of(model), source.logits())
+
+    options |= {"moe_router_enable_expert_bias": True, "moe_router_score_function": "sigmoid"}
+    allowed = {"allow_different": ["scoring_func", "e_score_correction_bias"]}
+    sync_once(source.with_gpt(**options), model, **allowed)
+    bias = source.model[0].decoder.layers[1].mlp.router.expert_bias
+    assert torch.equal(model.model.layers[1].mlp.gate.moe_statics.e_score_correction_bias[0], bias)
     with shared_folder() as folder:
-        model.save_pretrained(folder)  # only rank 0 writes
+        model.save_pretrained(folder)
         dist.barrier()
-        source.with_gpt(1, **MEGATRON_GEMMA, qk_layernorm=True)
-        import_weights(source.model, source.groups, folder, skip=skip)
-    assert_close(source.logits(), expected)
-    assert "language_model.model.norm.weight" in checkpoint_of(source, config=config)
+        saved = load_file(folder / "model.safetensors")
+        import_weights(source.with_gpt(1, **options).model, source.groups, folder, **allowed)
+    assert_same_bits(checkpoint_of(source, config=config, **allowed), saved)
+
+
+def round_trip(source, other, config):
+    weights = export_weights(source.model, source.groups, config=config)
+    exported = dict(weights)
+    with shared_folder() as folder:
+        weights.save(folder)
+        import_weights(other.model, other.groups, folder)
+    weights.close()
+    assert_same_bits(checkpoint_of(other, config=config), exported)
+    return exported
+
+
+@on_two_ranks
+def test_the_multi_token_prediction_of_mimo_and_qwen3_5():
+    """transformers has neither. The names are those that Megatron-Bridge and slime use."""
+    grids, mtp = (Grid(), Grid(tp=2)), {"mtp_num_layers": 1}
+    for seed, grid in enumerate(grids):
+        grid.with_gpt(seed, add_qkv_bias=True, **mtp)
+    exported = round_trip(*grids, {"model_type": "mimo"})
+    embedding, hidden = grids[0].model[0].mtp.layers[0].eh_proj.weight.chunk(2, 1)
+    joined = torch.cat([hidden, embedding], 1)
+    assert torch.equal(exported["model.mtp_layers.0.input_proj.weight"], joined)
+    assert "model.mtp_layers.0.self_attn.q_proj.bias" in exported
+
+    for seed, grid in enumerate(grids):
+        grid.with_gpt(seed, **MEGATRON_GATED, **mtp)
+    exported = dict(checkpoint_of(grids[1], config={"model_type": "qwen3_5_text"}))
+    own = {"fc", "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"}
+    layer = {name.replace("model.layers.1", "mtp.layers.0") for name in exported if "s.1." in name}
+    assert {n for n in exported if "mtp" in n} == layer | {f"mtp.{name}.weight" for name in own}
 
 
 @on_ranks
@@ -242,10 +181,8 @@ def test_every_expert_of_an_mtp_layer_is_exported_and_imported():
     """transformers has no MTP layers, so the names are those of DeepSeek-V3's published index."""
     options = MEGATRON_DEEPSEEK | {"mtp_num_layers": 1}
     source, other = (Grid(pp=2, ep=2).with_gpt(seed, **options) for seed in (0, 1))
-    weights = export_weights(
-        source.model, source.groups, config=tiny_config("deepseek_v3", **DEEPSEEK)
-    )
-    exported = dict(weights)
+    config = tiny_config("deepseek_v3", **DEEPSEEK).to_dict() | {"model_type": "kimi_k2"}
+    exported = round_trip(source, other, config)
 
     def in_layer(number):
         return {name.split(".", 3)[3] for name in exported if f".layers.{number}." in name}
@@ -260,32 +197,37 @@ def test_every_expert_of_an_mtp_layer_is_exported_and_imported():
         )
         expert = 2 * source.groups.ep.rank() + 1
         assert torch.equal(exported[f"model.layers.2.mlp.experts.{expert}.down_proj.weight"], down)
-    with shared_folder() as folder:
-        weights.save(folder)
-        import_weights(other.model, other.groups, folder)
-    assert_same_bits(checkpoint_of(other, config=tiny_config("deepseek_v3", **DEEPSEEK)), exported)
 
 
 @needs_hybrid
-@on_ranks
-def test_a_hybrid_model_needs_a_config_and_layers_that_pair_up():
-    source = Grid(tp=2).with_gpt(hybrid="*-*-", num_layers=4)
-    assert "model.layers.1.mlp.up_proj.weight" in checkpoint_of(source, config=tiny_config("llama"))
-    with pytest.raises(LayoutError, match=r"layers\.2\.mlp.*no Hugging Face name"):
-        checkpoint_of(source.with_gpt(hybrid="*--*", num_layers=4), config=tiny_config("llama"))
+@on_two_ranks
+def test_a_hybrid_models_layers_pair_up_under_every_family():
+    source, gpt = Grid(tp=2).with_gpt(hybrid="*-*-", num_layers=4), Grid(pp=2).with_gpt(1)
+    expected = checkpoint_of(source, config=tiny_config("llama"))
+    for family in (Family(), "mistral"):
+        assert_same_bits(checkpoint_of(source, family=family, vocab_size=90), expected)
+    sync_once(source, gpt)
+    assert_close(gpt.logits(), source.logits())
+    with pytest.raises(LayoutError, match="do not alternate"):
+        checkpoint_of(source.with_gpt(hybrid="*--*", num_layers=4))
 
 
-@on_ranks
+@pytest.mark.any_release
+@on_two_ranks
 def test_an_unknown_model_type_is_refused_unless_a_family_describes_it():
     source = Grid(tp=2).with_gpt()
     model = transformers_model(tiny_config("smollm3", no_rope_layers=[1, 1]))
     with pytest.raises(LayoutError, match=r"'smollm3' is none of .*mixtral.*family=Family"):
         sync_once(source, model)
-    sync_once(source, model, family=Family())
-    assert_close(logits_of(model), source.logits())
+    with pytest.raises(LayoutError, match=r"family='lama' is none of .*llama"):
+        sync_once(source, model, family="lama")
+    for seed, family in enumerate((Family(), "llama")):
+        sync_once(source.with_gpt(seed), model, family=family)
+        assert_close(logits_of(model), source.logits())
 
 
-@on_ranks
+@pytest.mark.any_release
+@on_two_ranks
 def test_a_config_of_another_model_is_refused():
     source = Grid(tp=2).with_gpt(qk_layernorm=True)
     for config, message in (
@@ -301,7 +243,8 @@ def test_a_config_of_another_model_is_refused():
             checkpoint_of(source, config=config)
 
 
-@on_ranks
+@pytest.mark.any_release
+@on_two_ranks
 def test_norms_that_store_their_scale_are_not_copied_into_a_gemma():
     source = Grid(tp=2).with_gpt(tied=True)
     config = tiny_config("gemma", **GEMMA)
@@ -312,6 +255,7 @@ def test_norms_that_store_their_scale_are_not_copied_into_a_gemma():
         checkpoint_of(source, config=config)
 
 
+@pytest.mark.any_release
 @on_ranks
 def test_a_familys_own_row_puts_each_heads_gate_after_its_query():
     source = Grid(tp=4).with_gpt(**MEGATRON_GATED)

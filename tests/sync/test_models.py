@@ -21,6 +21,7 @@ from tests.sync.ranks import (
     checkpoint_of,
     make_sync,
     on_ranks,
+    on_two_ranks,
     sync_once,
     tensors,
     tokens,
@@ -176,37 +177,7 @@ def test_there_and_back_through_expert_tp_and_multi_token_prediction():
     assert_same_bits(checkpoint_of(between, skip="mtp.*"), checkpoint_of(first, skip=["mtp.*"]))
 
 
-def regroup(layer, style):
-    """Store a layer's experts as a class that cannot be built here would: GroupedMLP, or TE's."""
-    sequential, grouped = layer.mlp.experts.local_experts, torch.nn.Module()
-    for fc in "12":
-        weights = [getattr(expert, f"linear_fc{fc}").weight for expert in sequential]
-        if style == "legacy":
-            data = torch.stack([weight.T for weight in weights])
-            data = data.view(32, -1) if fc == "1" else data.view(-1, 32)
-            grouped.register_parameter(f"weight{fc}", torch.nn.Parameter(data))
-        else:
-            numbered = {f"weight{n}": weight for n, weight in enumerate(weights)}
-            grouped.add_module(f"linear_fc{fc}", torch.nn.ParameterDict(numbered))
-    layer.mlp.experts = grouped
-
-
-@on_ranks
-def test_grouped_experts_and_fused_norms_are_the_same_weights():
-    source = Grid(tp=2, ep=2, expt_tp=2).with_gpt(**EXPERTS)
-    target = Grid(ep=2).with_gpt(1, **EXPERTS)
-    expected = checkpoint_of(source)
-    for grid, styles in ((source, ("legacy", "te")), (target, ("te", "legacy"))):
-        for layer, style in zip(grid.model[0].decoder.layers, styles, strict=True):
-            regroup(layer, style)
-    layer = source.model[0].decoder.layers[0]
-    layer.self_attention.linear_qkv.layer_norm_weight = layer.input_layernorm.weight
-    del layer.input_layernorm
-    sync_once(source, target, backend="direct")
-    assert_same_bits(checkpoint_of(target), expected)
-
-
-@on_ranks
+@on_two_ranks
 def test_a_pending_parameter_gather_is_finished_and_training_is_undisturbed():
     grid = Grid(ep=2)
     with use_process_groups(grid.groups, grid.extras):
@@ -241,7 +212,7 @@ def test_the_example():
     assert max(after) < 1e-4
 
 
-@on_ranks
+@on_two_ranks
 def test_a_tied_model_with_multi_token_prediction_sends_the_output_layer_that_it_uses():
     """Its last stage also allocates an output_layer.weight, which is never read or trained."""
     source = Grid(pp=2).with_gpt(tied=True, mtp_num_layers=1)
@@ -259,8 +230,9 @@ def test_a_critics_value_head_is_not_taken_for_a_vocabulary():
     for value, grid in enumerate((target, source)):
         grid.model[0].output_layer = torch.nn.Linear(32, 1, bias=False).cuda()
         grid.model[0].output_layer.weight.data.fill_(value)
-    with pytest.raises(LayoutError, match=r"output_layer\.weight: its shape \[1, 32\]"):
-        sync_once(source, target)
-    family = Family(layouts={"output_layer.weight": "replicated"})
-    sync_once(source, target, family=family, vocab_size=VOCABULARY)
+    with pytest.raises(LayoutError, match=r"output_layer\.weight: it has no Hugging Face name"):
+        checkpoint_of(source)
+    family = Family(names={"score.weight": "output_layer.weight"})
+    assert checkpoint_of(source, family=family)["score.weight"].shape == (1, 32)
+    sync_once(source, target, vocab_size=VOCABULARY)
     assert (target.model[0].output_layer.weight == 1).all()

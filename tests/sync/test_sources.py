@@ -10,7 +10,15 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 from pgcollection.sync import Family, LayoutError, SyncError
 from tests.sync.families import tiny_config, transformers_model
-from tests.sync.ranks import Grid, assert_same_bits, checkpoint_of, make_sync, on_ranks, sync_once
+from tests.sync.ranks import (
+    Grid,
+    assert_same_bits,
+    checkpoint_of,
+    make_sync,
+    on_ranks,
+    on_two_ranks,
+    sync_once,
+)
 
 LAYER = "decoder.layers.*."
 
@@ -25,7 +33,7 @@ def test_a_language_model_under_a_prefix_keeps_its_layers_numbers():
     expected, (gpt,) = checkpoint_of(source), source.model
     projector = torch.nn.Linear(2, 2, bias=False).cuda()
     source.model = holding(projector=projector, language_model=gpt)
-    with pytest.raises(LayoutError, match=r"projector\.weight: no known Megatron tensor"):
+    with pytest.raises(LayoutError, match=r"projector\.weight: it has no Hugging Face name"):
         checkpoint_of(source)
     assert_same_bits(checkpoint_of(source, skip="projector.*"), expected)
 
@@ -37,7 +45,7 @@ def test_a_language_model_under_a_prefix_keeps_its_layers_numbers():
     assert "lm_head.weight" not in got
 
 
-@on_ranks
+@on_two_ranks
 def test_wrapped_layers_keep_their_numbers():
     source = Grid(pp=2).with_gpt(num_layers=4)
     expected, layers = checkpoint_of(source), source.model[0].decoder.layers
@@ -50,7 +58,7 @@ def test_wrapped_layers_keep_their_numbers():
         checkpoint_of(source)
 
 
-@on_ranks
+@on_two_ranks
 def test_a_lora_tensor_on_a_fused_linear_gets_the_rows_of_that_linear():
     source = Grid(tp=2).with_gpt(num_layers=1)
     (layer,) = source.model[0].decoder.layers
@@ -69,7 +77,7 @@ def test_a_lora_tensor_on_a_fused_linear_gets_the_rows_of_that_linear():
         checkpoint_of(source, family=Family(names=names, layouts={qkv: "row", fc1: "column"}))
 
 
-@on_ranks
+@on_two_ranks
 def test_tensors_that_engines_fuse_arrive_in_one_call():
     latent = {"q_lora_rank": 12, "kv_lora_rank": 8, "num_query_groups": 8, "qk_layernorm": True}
     narrow = {"qk_head_dim": 2, "qk_pos_emb_head_dim": 2, "v_head_dim": 2, "rope_type": "rope"}
@@ -161,7 +169,7 @@ def test_a_new_module_at_the_address_of_an_old_one_is_noticed():
     assert_same_bits(model.state_dict(), expected)
 
 
-@on_ranks
+@on_two_ranks
 def test_the_config_of_a_callables_owner_chooses_the_vocabulary_without_a_model_type():
     class Engine(dict):
         config = SimpleNamespace(vocab_size=80)

@@ -1,7 +1,7 @@
 """Copies on one rank, worked out once: between tensors, into messages and into buckets."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from math import prod
 from operator import methodcaller
 
@@ -66,6 +66,12 @@ class RegionViews:
                 views.append(tensors[number])
         return views
 
+    def one_by_one(self, tensors: Tensors) -> Iterator[torch.Tensor]:
+        """For tensors that are made when they are asked for, and should not all exist at once."""
+        yield from self._fixed
+        for number, cut in () if self._fixed else self._cuts:
+            yield from cut(tensors[number]) if cut else [tensors[number]]
+
 
 class Copies:
     def __init__(self, to: Memory, of: Memory, copies: Iterable[RegionCopy]) -> None:
@@ -99,7 +105,7 @@ class Copies:
             if at_once:
                 copy_all(destinations.of(to), values.of(of))
                 continue
-            for destination, value in zip(destinations.of(to), values.of(of), strict=True):
+            for destination, value in zip(destinations.of(to), values.one_by_one(of), strict=True):
                 copy_one(destination, value)
 
 

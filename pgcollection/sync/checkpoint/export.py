@@ -38,7 +38,7 @@ def export_weights(
     source_groups: "ProcessGroupCollection",
     *,
     config: object,
-    family: Family | None = None,
+    family: Family | str | None = None,
     skip: str | Sequence[str] = (),
     vocab_size: int | None = None,
     bucket_bytes: int = BUCKET_BYTES,
@@ -56,7 +56,7 @@ def export_weights(
         config: The checkpoint's transformers config, or its ``config.json`` as a dict. It chooses
             the family, the unpadded vocabulary and the quantisation. What a dict of your own
             leaves out is taken from the model.
-        family: Names and layouts that the built-in tables lack.
+        family: For a model type that is not built in: a `Family`, or the type that it is like.
         skip: Shell patterns for the Megatron names of tensors to leave out.
         vocab_size: The vocabulary's size without padding, in place of the config's.
         bucket_bytes: The most extra memory that a rank uses, apart from one layer's tensors.

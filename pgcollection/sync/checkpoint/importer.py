@@ -1,7 +1,8 @@
 """Fill a Megatron model from a Hugging Face checkpoint, each rank reading only its own slices."""
 
 import os
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -18,9 +19,11 @@ from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.family import Family
 from pgcollection.sync.fp8 import dequantise
 from pgcollection.sync.layout.boxes import Box
+from pgcollection.sync.layout.converter import Converter
 from pgcollection.sync.layout.inventory import DType, Inventory, TensorInfo
 from pgcollection.sync.layout.pieces import EMBEDDING, OUTPUT, Layout, Piece, Roles
 from pgcollection.sync.layout.regions import Memory
+from pgcollection.sync.layout.values import write
 from pgcollection.sync.models import Model, without_skipped
 from pgcollection.sync.planning.routes import Routing, route_weights
 from pgcollection.sync.settings import TIMEOUT, SyncSettings, usable_timeout
@@ -44,7 +47,7 @@ def import_weights(
     target_groups: "ProcessGroupCollection",
     checkpoint: str | os.PathLike[str],
     *,
-    family: Family | None = None,
+    family: Family | str | None = None,
     skip: str | Sequence[str] = (),
     vocab_size: int | None = None,
     timeout: timedelta = TIMEOUT,
@@ -60,7 +63,7 @@ def import_weights(
         target_groups: Its collection.
         checkpoint: A folder that ``save_pretrained`` or `ExportedWeights.save` wrote. Its
             ``config.json`` chooses the family. Block-scaled fp8 is dequantised.
-        family: Names and layouts that the built-in tables lack.
+        family: For a model type that is not built in: a `Family`, or the type that it is like.
         skip: Shell patterns for the names of tensors to leave out, of the model or the checkpoint.
         vocab_size: The vocabulary's size without padding, in place of the config's.
         timeout: The longest that a rank waits for the others at a time.
@@ -109,7 +112,8 @@ def import_weights(
         agreement.refuse_together(peers, problem)
         assert prepared is not None
         tensors, reader = prepared
-        job = agreement.exchange_models(peers, model.model, None, reader.raw_config)
+        traced = Converter(model.model, family, invertible=True).model
+        job = agreement.exchange_models(peers, traced, None, reader.raw_config)
         routing, problem = agreement.attempt(lambda: reader.match(job.sources, settings))
         agreement.refuse_together(peers, problem)
         assert routing is not None
@@ -163,11 +167,26 @@ class _CheckpointReader:
     def fill(
         self, memory: Memory, tensors: dict[int, torch.Tensor], own: Layout, stored: Layout
     ) -> None:
+        def read_into(to: dict[int, torch.Tensor], weights: Iterable[str]) -> None:
+            for weight in weights:
+                for piece in stored.pieces.get(weight, ()):
+                    index = piece.view.tensor
+                    name = self._stored_names[stored.inventory.tensors[index].name]
+                    plus_one = index in stored.buffered and stored.buffered[index].plus_one
+                    for box, region in memory.find(weight, piece.box):
+                        values = self._read(name, piece, box)
+                        values = values.double() - 1 if plus_one else values
+                        RegionViews([region], memory).of(to)[0].copy_(values)
+
+        weights_in = defaultdict(list)
         for weight in own.weights:
-            for piece in stored.pieces.get(weight, ()):
-                name = self._stored_names[stored.inventory.tensors[piece.view.tensor].name]
-                for box, region in memory.find(weight, piece.box):
-                    RegionViews([region], memory).of(tensors)[0].copy_(self._read(name, piece, box))
+            weights_in[next(iter(own.bucket([weight])), None)].append(weight)
+        read_into(tensors, weights_in.pop(None, ()))
+        for index, weights in weights_in.items():  # these are quantised as a whole
+            tensor = tensors[index]
+            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            read_into({index: whole}, weights)
+            write(tensor, whole)
         for padding in padding_views(own, memory).of(tensors):
             padding.zero_()
 

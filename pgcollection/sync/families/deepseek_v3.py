@@ -1,10 +1,13 @@
-"""DeepSeek-V3: latent attention, shared experts and multi-token prediction (MTP)."""
+"""DeepSeek-V3: latent attention, shared experts and multi-token prediction (MTP).
+
+Kimi-K2 and GLM-4.7-Flash have the same tensors.
+"""
 
 from pgcollection.sync.families.llama import NORMS, OUTSIDE_LAYERS
 from pgcollection.sync.families.qwen import EXPERTS
-from pgcollection.sync.family import Family, Names, gated_mlp, in_layers
+from pgcollection.sync.family import gated_mlp, in_layers
 
-_LATENT_ATTENTION: Names = {
+_LATENT_ATTENTION = {
     "self_attn.q_proj.weight": "self_attention.linear_q_proj.weight",
     "self_attn.q_a_proj.weight": "self_attention.linear_q_down_proj.weight",
     "self_attn.q_a_layernorm.weight": "self_attention.q_layernorm.weight",
@@ -29,6 +32,6 @@ MTP = in_layers(
         "shared_head.norm.weight": "final_layernorm.weight",
     }
 )
-_DENSE = OUTSIDE_LAYERS | in_layers(NORMS | _LATENT_ATTENTION | gated_mlp("mlp", "mlp"))
+_DENSE = OUTSIDE_LAYERS | in_layers({**NORMS, **_LATENT_ATTENTION, **gated_mlp("mlp", "mlp")})
 
-FAMILIES = {"deepseek_v3": Family(names=_DENSE | MIXTURE | MTP)}
+FAMILIES = dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), _DENSE | MIXTURE | MTP)

@@ -1,16 +1,20 @@
 """Llama and Mistral, whose rows most other families build on."""
 
-from pgcollection.sync.family import Family, Names, gated_mlp, in_layers, linears
+from pgcollection.sync.family import gated_mlp, in_layers, linears, table
 
-OUTSIDE_LAYERS: Names = {
-    "model.embed_tokens.weight": "embedding.word_embeddings.weight",
-    "model.norm.weight": "decoder.final_layernorm.weight",
-    "lm_head.weight": "output_layer.weight",
-}
-NORMS: Names = {
-    "input_layernorm.weight": "input_layernorm.weight",
-    "post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
-}
+OUTSIDE_LAYERS = table(
+    {
+        "model.embed_tokens.weight": "embedding.word_embeddings.weight",
+        "model.norm.weight": "decoder.final_layernorm.weight",
+        "lm_head.weight": "output_layer.weight",
+    }
+)
+NORMS = table(
+    {
+        "input_layernorm.weight": "input_layernorm.weight",
+        "post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
+    }
+)
 ATTENTION = linears(
     {
         "self_attn.q_proj": "self_attention.linear_qkv:q",
@@ -20,6 +24,7 @@ ATTENTION = linears(
         "self_attn.o_proj": "self_attention.linear_proj",
     }
 )
-LLAMA = OUTSIDE_LAYERS | in_layers(NORMS | ATTENTION | gated_mlp("mlp", "mlp"))
+LAYER = NORMS | ATTENTION | gated_mlp("mlp", "mlp")
+LLAMA = OUTSIDE_LAYERS | in_layers(LAYER)
 
-FAMILIES = {"llama": Family(names=LLAMA), "mistral": Family(names=LLAMA)}
+FAMILIES = {"llama": LLAMA, "mistral": LLAMA, "ministral3": LLAMA}

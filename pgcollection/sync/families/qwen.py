@@ -1,7 +1,7 @@
-"""Qwen2 and Qwen3, with their mixtures of experts."""
+"""Qwen2 and Qwen3, with their mixtures of experts. OLMoE has the names of Qwen3's."""
 
 from pgcollection.sync.families.llama import LLAMA
-from pgcollection.sync.family import Family, Names, gated_mlp, in_layers
+from pgcollection.sync.family import gated_mlp, in_layers, table
 
 QK_NORMS = in_layers(
     {
@@ -10,13 +10,14 @@ QK_NORMS = in_layers(
     }
 )
 _FC1 = "mlp.experts.*.linear_fc1.weight"
-EXPERTS = in_layers(
+STACKED_EXPERTS = in_layers(
     {
-        "mlp.gate.weight": "mlp.router.weight",
-        **gated_mlp("mlp.experts.*", "mlp.experts.*"),
         "mlp.experts.gate_up_proj": [f"{_FC1}:gate", f"{_FC1}:up"],
         "mlp.experts.down_proj": "mlp.experts.*.linear_fc2.weight",
     }
+)
+EXPERTS = STACKED_EXPERTS | in_layers(
+    {"mlp.gate.weight": "mlp.router.weight", **gated_mlp("mlp.experts.*", "mlp.experts.*")}
 )
 SHARED_EXPERT = in_layers(
     {
@@ -24,27 +25,27 @@ SHARED_EXPERT = in_layers(
         "mlp.shared_expert_gate.weight": "mlp.shared_experts.gate_weight",
     }
 )
+QWEN2 = LLAMA
+QWEN3 = LLAMA | QK_NORMS
+QWEN3_MOE = QWEN3 | EXPERTS
 
 FAMILIES = {
-    "qwen2": Family(names=LLAMA),
-    "qwen2_moe": Family(names=LLAMA | EXPERTS | SHARED_EXPERT),
-    "qwen3": Family(names=LLAMA | QK_NORMS),
-    "qwen3_moe": Family(names=LLAMA | QK_NORMS | EXPERTS),
+    "qwen2": QWEN2,
+    "qwen2_moe": QWEN2 | EXPERTS | SHARED_EXPERT,
+    "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
+    "olmoe": QWEN3_MOE,
 }
 
-_ANY_QWEN = LLAMA | QK_NORMS | EXPERTS | SHARED_EXPERT
-_BIASES: Names = {
-    "model.norm.bias": "decoder.final_layernorm.bias",
-    **in_layers(
-        {
-            "input_layernorm.bias": "input_layernorm.bias",
-            "post_attention_layernorm.bias": "pre_mlp_layernorm.bias",
-            "self_attn.q_norm.bias": "self_attention.q_layernorm.bias",
-            "self_attn.k_norm.bias": "self_attention.k_layernorm.bias",
-            "mlp.gate.bias": "mlp.router.bias",
-            "mlp.gate.e_score_correction_bias": "mlp.router.expert_bias",
-        }
-    ),
-}
-#: The names that are used when no config says which family the model is.
-DEFAULT = Family(names=_ANY_QWEN | _BIASES)
+_BIASES = table({"model.norm.bias": "decoder.final_layernorm.bias"}) | in_layers(
+    {
+        "input_layernorm.bias": "input_layernorm.bias",
+        "post_attention_layernorm.bias": "pre_mlp_layernorm.bias",
+        "self_attn.q_norm.bias": "self_attention.q_layernorm.bias",
+        "self_attn.k_norm.bias": "self_attention.k_layernorm.bias",
+        "mlp.gate.bias": "mlp.router.bias",
+        "mlp.gate.e_score_correction_bias": "mlp.router.expert_bias",
+    }
+)
+#: The names that a `Family` adds to when no config names a built-in one.
+DEFAULT = QWEN3_MOE | SHARED_EXPERT | _BIASES

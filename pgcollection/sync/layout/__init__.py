@@ -1,1 +1,1 @@
-"""What each rank holds of each weight. Only `modules` imports torch."""
+"""What each rank holds of each weight, from the model's own description."""

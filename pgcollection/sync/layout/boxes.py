@@ -1,15 +1,20 @@
 """Arithmetic on ranges of a tensor. A span is ``(start, stop)``; a box has one span per dim."""
 
 from collections.abc import Iterator, Sequence
-from math import prod
 
 Span = tuple[int, int]
 Box = tuple[Span, ...]
 Shape = tuple[int, ...]
+#: For each dim of a whole tensor, the spans that a rank holds, in the order in which they lie.
+Held = tuple[tuple[Span, ...], ...]
 
 
 def whole(shape: Shape) -> Box:
     return tuple((0, size) for size in shape)
+
+
+def all_of(shape: Shape) -> Held:
+    return tuple(((0, size),) for size in shape)
 
 
 def shape_of(box: Box) -> Shape:
@@ -17,7 +22,10 @@ def shape_of(box: Box) -> Shape:
 
 
 def volume(box: Box) -> int:
-    return prod(shape_of(box))
+    elements = 1
+    for start, stop in box:
+        elements *= stop - start
+    return elements
 
 
 def overlap(first: Box, second: Box) -> Box | None:
@@ -48,24 +56,26 @@ def length(spans: Sequence[Span]) -> int:
     return sum(stop - start for start, stop in spans)
 
 
-def share(spans: Sequence[Span], rank: int, size: int, stride: int = 1) -> list[Span]:
+def share(spans: Sequence[Span], rank: int, size: int, stride: int = 1) -> tuple[Span, ...]:
     """One rank's share of the indices that ``spans`` list, cut as ``torch.chunk`` cuts.
 
     With a stride, the indices are that many equal blocks and the rank gets a share of each:
 
     >>> share([(0, 8)], rank=1, size=2, stride=2)
-    [(2, 4), (6, 8)]
+    ((2, 4), (6, 8))
     """
     block = length(spans) // stride
     step = -(-block // size)
     start, stop = min(rank * step, block), min((rank + 1) * step, block)
-    return [
-        span for n in range(stride) for span in _take(spans, n * block + start, n * block + stop)
-    ]
+    return select(spans, [(n * block + start, n * block + stop) for n in range(stride)])
+
+
+def select(spans: Sequence[Span], positions: Sequence[Span]) -> tuple[Span, ...]:
+    """The indices at these positions of the spans laid end to end."""
+    return tuple(span for start, stop in positions for span in _take(spans, start, stop))
 
 
 def _take(spans: Sequence[Span], start: int, stop: int) -> Iterator[Span]:
-    """Positions ``start`` to ``stop`` of the spans laid end to end."""
     position = 0
     for first, last in spans:
         low, high = max(start - position, 0), min(stop - position, last - first)

@@ -1,36 +1,22 @@
 """Where the source's weights lie in tensors that go by Hugging Face names."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
-from pgcollection.sync.layout.boxes import Shape, Span, length, share
+from pgcollection.sync.layout.boxes import Held, Shape, Span, all_of, length, select, share
 from pgcollection.sync.layout.inventory import GroupRank, Inventory, TensorInfo
-from pgcollection.sync.layout.naming import Contents, Naming
+from pgcollection.sync.layout.naming import Naming
 from pgcollection.sync.layout.pieces import (
     EMBEDDING,
     OUTPUT,
+    Contents,
     Layout,
     PlacementError,
     RowRange,
     TensorView,
     Weight,
     could_be_padding,
-    is_vocabulary,
     part_of,
 )
-
-_Held = list[list[Span]]  # for each dim, the spans that a rank holds
-
-
-class _Section(NamedTuple):
-    """Rows of a matrix that tensor parallelism shards as one."""
-
-    stack: list[RowRange]
-    kv_heads: int | None = None  # of K and V, whose heads are repeated rather than cut
-
-    @property
-    def rows(self) -> int:
-        return sum(stop - start for _, start, stop in self.stack)
 
 
 def hugging_face_layout(
@@ -55,64 +41,67 @@ class _HuggingFaceReader:
         self.twins = twins | {second: first for first, second in twins.items()}
 
     def add_tensor(self, index: int, info: TensorInfo) -> None:
-        contents = self.naming.contents(info.name)
-        first = contents.matrices[0]
+        contents = self.naming.contents(info.name, info.global_shape or info.shape)
+        name = contents.matrices[0][0].weight
         if twin := self.twins.get(info.name):
-            if {*first, *self._weights_of(twin)} != {EMBEDDING, OUTPUT}:
+            if {*contents.weights, *self.naming.weights_of(twin)} != {EMBEDDING, OUTPUT}:
                 raise PlacementError(f"it shares its memory with {twin}")
             self.layout.tied = True
-            if first == [OUTPUT]:
+            if name == OUTPUT:
                 return  # written as the embedding
-        if info.scale_shape:
-            if first in ([EMBEDDING], [OUTPUT]):
-                raise PlacementError("a quantised embedding or output layer is not supported")
-            info = self.layout.buffered[index] = info._replace(dtype=self.source[first[0]].dtype)
+        if info.scale_shape and name in (EMBEDDING, OUTPUT):
+            raise PlacementError("a quantised embedding or output layer is not supported")
+        if info.scale_shape or contents.plus_one:
+            # Adding one in the source's dtype could round away what the target's would keep.
+            dtype = self.source[name].dtype if info.scale_shape else info.dtype
+            info = info._replace(dtype=dtype, plus_one=contents.plus_one)
+            self.layout.buffered[index] = info
         if contents.transposed:
             info = _transposed(info)
+        if self.source[name].padded:
+            rows = self._vocabulary_rows(info, self.source[name].shape[0])
+            contents = contents._replace(matrices=[[RowRange(name, 0, rows)]])
         held = self._held(info, contents)
-        view = TensorView(index, transposed=contents.transposed)
         if not contents.stacked:
-            self._add(view, self._weights(first, info), held, contents.interleaved)
+            self._add(TensorView(index, None, None, contents.transposed), info, contents, held)
             return
         experts = [expert for span in held[0] for expert in range(*span)]
         for position, expert in enumerate(experts):
-            weights = self._weights(contents.matrices[expert], info)
-            self._add(view._replace(expert=position), weights, held[1:], contents.interleaved)
-
-    def _weights_of(self, name: str) -> list[str]:
-        try:
-            return self.naming.contents(name).matrices[0]
-        except PlacementError:
-            return []
+            view = TensorView(index, position, None, contents.transposed)
+            self._add(view, info, contents, held[1:], expert)
 
     def _add(
-        self, view: TensorView, weights: dict[str, Weight], held: _Held, interleaved: bool
+        self, view: TensorView, info: TensorInfo, contents: Contents, held: Held, expert: int = 0
     ) -> None:
-        for name in weights:
-            if name in self.layout.weights:
-                raise PlacementError(f"{self.layout.name_of(name)} holds {name} too")
-        self.layout.weights.update(weights)
-        if not interleaved:
-            self.layout.add(view, [rows for s in _sections(weights) for rows in s.stack], held)
+        stack = contents.matrices[expert]
+        self._add_weights(stack, info)
+        if contents.columns:
+            held = held[0], select(contents.columns, held[1])
+        if not contents.interleaved:
+            self.layout.add(view, stack, held)
             return
-        step = len(weights)
+        step = len(stack)
         if any(start % step or stop % step for start, stop in held[0]):
             raise PlacementError(f"its shard does not hold whole turns of {step} interleaved rows")
-        rows = [(start // step, stop // step) for start, stop in held[0]]
-        for position, (name, weight) in enumerate(weights.items()):
+        own = tuple((start // step, stop // step) for start, stop in held[0])
+        for position, rows in enumerate(stack):
             every_nth = view._replace(first_row=position, row_step=step)
-            self.layout.add(every_nth, [RowRange(name, 0, weight.shape[0])], [rows, *held[1:]])
+            self.layout.add(every_nth, [rows], (own, *held[1:]))
 
-    def _weights(self, names: Sequence[str], info: TensorInfo) -> dict[str, Weight]:
+    def _add_weights(self, stack: Sequence[RowRange], info: TensorInfo) -> None:
         """The source's weights, with this tensor's dtype and its padding."""
-        weights = {}
-        for name in names:
-            weight = self.source[name]._replace(dtype=info.dtype)
-            if is_vocabulary(name, weight):
-                rows = self._vocabulary_rows(info, weight.shape[0])
-                weight = weight._replace(shape=(rows, *weight.shape[1:]))
+        weights = self.layout.weights
+        # Only a converter can share a weight out among several tensors.
+        for name, _, _ in () if self.naming.is_converted(info.name) else stack:
+            if name in weights:
+                raise PlacementError(f"{self.layout.name_of(name)} holds {name} too")
+        for name, _, stop in stack:
+            weight = self.source[name]
+            if weight.dtype != info.dtype:
+                weight = weight._replace(dtype=info.dtype)
+            if weight.padded:
+                weight = weight._replace(shape=(stop, *weight.shape[1:]))
             weights[name] = weight
-        return weights
 
     def _vocabulary_rows(self, info: TensorInfo, source_rows: int) -> int:
         """Engines differ in whether they shard the embedding, and in how they pad it."""
@@ -134,25 +123,21 @@ class _HuggingFaceReader:
             )
         return fits[0] if fits else rows * size
 
-    def _held(self, info: TensorInfo, contents: Contents) -> _Held:
-        """The one reading of the tensor that its shape bears out."""
-        weights = self._weights(contents.matrices[0], info)
-        name, first = next(iter(weights.items()))
-        sections = _sections(weights)
-        if contents.interleaved:
-            sections = [_Section([rows for section in sections for rows in section.stack])]
-        experts = len(contents.matrices)
-        full = (sum(section.rows for section in sections), *first.shape[1:])
-        if contents.stacked:
-            full = (experts, *full)
+    def _held(self, info: TensorInfo, contents: Contents) -> Held:
+        """What the tensor says that it holds, or else the one reading that its shape bears out."""
+        full = self.naming.whole_shape(contents._replace(transposed=False))
+        if info.global_shape == full:
+            return info.held
         if info.global_shape:
-            readings = [_dtensor_share(info, full)]
-        else:
-            place = self.inventory.expt_tp if ".experts." in name else self.inventory.tp
-            readings = list(_matrix_shares(sections, first, place))
-            if contents.stacked:
-                stacks = [share([(0, experts)], *self.inventory.ep), [(0, experts)]]
-                readings = [[stack, *matrix] for stack in stacks for matrix in readings]
+            raise PlacementError(
+                f"its shape is {list(info.global_shape)}, the source's {list(full)}"
+            )
+        if info.shape == full:
+            return all_of(full)
+        readings = list(self._matrix_shares(contents, full[contents.stacked :]))
+        if contents.stacked:
+            stacks = share([(0, full[0])], *self.inventory.ep), ((0, full[0]),)
+            readings = [(stack, *matrix) for stack in stacks for matrix in readings]
         by_shape = {tuple(map(length, held)): held for held in readings}
         if info.shape not in by_shape:
             shapes = " or ".join(str(list(shape)) for shape in by_shape)
@@ -163,79 +148,51 @@ class _HuggingFaceReader:
             )
         return by_shape[info.shape]
 
-
-def _sections(weights: Mapping[str, Weight]) -> list[_Section]:
-    """One for each weight, except that an output gate goes head by head between its queries."""
-    sections: list[_Section] = []
-    previous = ""
-    for name, weight in weights.items():
-        rows = weight.shape[0]
-        if weight.heads and (part_of(previous), part_of(name)) == ("q", "output_gate"):
-            size = rows // weight.heads
-            heads = range(0, rows, size)
-            stack = [RowRange(part, top, top + size) for top in heads for part in (previous, name)]
-            sections[-1] = _Section(stack)
+    def _matrix_shares(self, contents: Contents, shape: Shape) -> Iterator[Held]:
+        """A rank's share of the rows, or of the columns, where they divide; then all of them."""
+        stack, everything = contents.matrices[0], all_of(shape)
+        place = self.inventory.expt_tp if ".experts." in stack[0].weight else self.inventory.tp
+        sections = [("", (0, shape[0]))] if contents.interleaved else _sections(stack)
+        rows: tuple[Span, ...] = ()
+        for weight, span in sections:
+            kv_heads = self.source[weight].heads if part_of(weight) in ("k", "v") else None
+            rank, size = _row_place(kv_heads, place)
+            if (kv_heads or length([span])) % size:
+                break
+            rows += share([span], rank, size)
         else:
-            kv_heads = weight.heads if part_of(name) in ("k", "v", "k_interleaved") else None
-            sections.append(_Section([RowRange(name, 0, rows)], kv_heads))
-        previous = name
-    return sections
+            yield rows, *everything[1:]
+        if len(shape) == 2 and shape[1] % place.size == 0:
+            yield everything[0], share(everything[1], *place)
+        yield everything
 
 
-def _matrix_shares(
-    sections: Sequence[_Section], first: Weight, place: GroupRank
-) -> Iterator[_Held]:
-    """A rank's share of each section, if they divide; then the whole of them."""
-    others = [[(0, size)] for size in first.shape[1:]]
-    all_rows = [(0, sum(section.rows for section in sections))]
-    if first.dim == 0 and all(_divides(section, place) for section in sections):
-        rows, top = [], 0
-        for section in sections:
-            rows += share([(top, top + section.rows)], *_row_place(section, place))
-            top += section.rows
-        yield [rows, *others]
-    elif first.dim == 1 and first.shape[1] % place.size == 0:
-        yield [all_rows, share(others[0], *place), *others[1:]]
-    yield [all_rows, *others]
+def _sections(stack: Sequence[RowRange]) -> Iterator[tuple[str, Span]]:
+    """The rows that engines shard as one: each weight's, or those of weights that take turns."""
+    last_position = {rows.weight: position for position, rows in enumerate(stack)}
+    top = bottom = end = 0
+    for position, (weight, start, stop) in enumerate(stack):
+        bottom += stop - start
+        end = max(end, last_position[weight])
+        if position == end:
+            yield weight, (top, bottom)
+            top = bottom
 
 
-def _row_place(section: _Section, place: GroupRank) -> GroupRank:
+def _row_place(kv_heads: int | None, place: GroupRank) -> GroupRank:
     """With fewer KV heads than ranks, a rank holds the whole head that its query heads use."""
-    if section.kv_heads and place.size % section.kv_heads == 0:
-        return GroupRank(place.rank * section.kv_heads // place.size, section.kv_heads)
+    if kv_heads and place.size % kv_heads == 0:
+        return GroupRank(place.rank * kv_heads // place.size, kv_heads)
     return place
-
-
-def _divides(section: _Section, place: GroupRank) -> bool:
-    return (section.kv_heads or section.rows) % _row_place(section, place).size == 0
 
 
 def _transposed(info: TensorInfo) -> TensorInfo:
     """The tensor as it would be with its last two dims swapped."""
     if len(info.shape) < 2:
         raise PlacementError(f"its shape {list(info.shape)} cannot be transposed")
-    order = list(range(len(info.shape)))
-    order[-2:] = order[-1], order[-2]
-
-    def swapped(shape: Shape) -> Shape:
-        return tuple(shape[dim] for dim in order)
-
+    shape, whole, held = info.shape, info.global_shape, info.held
     return info._replace(
-        shape=swapped(info.shape),
-        global_shape=info.global_shape and swapped(info.global_shape),
-        splits=tuple(split._replace(dim=order[split.dim]) for split in info.splits),
+        shape=(*shape[:-2], shape[-1], shape[-2]),
+        global_shape=whole and (*whole[:-2], whole[-1], whole[-2]),
+        held=held and (*held[:-2], held[-1], held[-2]),
     )
-
-
-def _dtensor_share(info: TensorInfo, full: Shape) -> _Held:
-    """A DTensor says itself what it holds."""
-    if info.global_shape != full:
-        raise PlacementError(
-            f"its shape is {list(info.global_shape or ())}, the source's {list(full)}"
-        )
-    held = [[(0, size)] for size in full]
-    for dim, place, stride in info.splits:
-        if length(held[dim]) % stride:
-            raise PlacementError(f"its dim {dim} is not {stride} equal blocks")
-        held[dim] = share(held[dim], *place, stride)
-    return held

@@ -6,9 +6,11 @@ Data-parallel replicas have equal inventories, so a job is analysed once for eac
 from math import prod
 from typing import Any, Literal, NamedTuple
 
-from pgcollection.sync.layout.boxes import Shape
+from pgcollection.sync.layout.boxes import Held, Shape, Span
 
 Ranks = tuple[int, ...]
+#: The names and the unsharded rows of the parts that a tensor packs, such as gate and up.
+Sections = tuple[tuple[str, int], ...]
 
 
 class DType(NamedTuple):
@@ -23,62 +25,64 @@ class GroupRank(NamedTuple):
     size: int = 1
 
 
-class Split(NamedTuple):
-    """One sharded placement of a DTensor."""
-
-    dim: int
-    place: GroupRank
-    stride: int = 1
-
-
 class TensorInfo(NamedTuple):
     """One local tensor. In a Megatron name the layer's number is global, the expert's local."""
 
     name: str
     shape: Shape
     dtype: DType
-    partition_dim: int | None = None  # Megatron's attributes, if they say that it is sharded
-    partition_stride: int = 1
-    global_shape: Shape | None = None  # of a DTensor
-    splits: tuple[Split, ...] = ()
+    #: What the tensor says of itself, as a DTensor and Megatron's ``sharded_state_dict`` do: its
+    #: unsharded shape, and the part that it holds. In Megatron, both are those of one expert.
+    global_shape: Shape | None = None
+    held: Held = ()
+    sections: Sections = ()
+    experts: tuple[int, ...] = ()  # their global numbers
+    transposed: bool = False  # its memory is [expert, input, output], whatever its shape
+    host_sections: Sections = ()  # those of the linear that it was added to, as LoRA's B is
+    marked_dim: int | None = None  # if Megatron's attributes say that it is sharded
+    marked_stride: int = 1
+    opaque: bool = False  # it is no plain memory, and is only read and written as a whole
     same_as: str | None = None  # an earlier tensor in the same memory
-    obstacle: str | None = None  # why its elements cannot be copied as they lie
+    obstacle: str | None = None  # why it cannot be copied
     scale_shape: Shape | None = None  # of its block scales, if it is quantised
+    plus_one: bool = False  # it stores the scale of a norm that Megatron stores minus one
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.dtype.itemsize
 
 
-class Architecture(NamedTuple):
-    """What a Megatron config says about the shapes and meanings of the unsharded tensors."""
+class Converted(NamedTuple):
+    """A Hugging Face tensor that a family's converter makes of one whole Megatron tensor."""
 
-    hidden: int
+    name: str
+    tensor: str
+    shape: Shape
+    dtype: DType
+    #: The Megatron tensor's rows and columns that it has, in its own order.
+    rows: tuple[Span, ...]
+    columns: tuple[Span, ...] = ()  # if they are not all in their places
+    transposed: bool = False
+    unsqueezed: bool = False  # it has a further first dim, of size one
+    #: It is no rearrangement, so the source makes it. ``rows`` are then its own that a rank keeps.
+    computed: bool = False
+
+
+class Architecture(NamedTuple):
+    """What Megatron's description of its tensors leaves out, and its config knows."""
+
     heads: int
     kv_heads: int
     head_dim: int
-    ffn: int
-    layers: int = 0
-    experts: int = 0
-    expert_ffn: int = 0
-    shared_ffn: int = 0
-    gated: bool = True
+    layers: int = 0  # as Hugging Face counts them
+    linear_heads: int = 0  # the key heads of linear attention
+    vocabulary: int | None = None  # with this grid's padding
     tied: bool = False
     output_gate: bool = False
     zero_centered_norms: bool = False
-    interleaved_rotary: bool = False
-    hybrid: bool = False  # attention and MLP are layers of their own, as in a HybridModel
-    vocabulary: int | None = None  # with this grid's padding
-    # Multi-latent attention, where head_dim is the part of a query that is not rotated.
-    q_rank: int = 0
-    kv_rank: int = 0
-    rope_dim: int = 0
-    value_dim: int = 0
-
-    @property
-    def blocks(self) -> int:
-        """The number of layers as Hugging Face counts them."""
-        return self.layers // 2 if self.hybrid else self.layers
+    #: In a HybridModel, attention and MLP are layers of their own. Where they alternate, each pair
+    #: counts as one layer.
+    hybrid: Literal["paired", "unpaired"] | None = None
 
 
 class Inventory(NamedTuple):
@@ -91,17 +95,24 @@ class Inventory(NamedTuple):
     architecture: Architecture | None = None
     prefix: str = ""  # the language model's path in the module that holds it
     settings: str = ""  # JSON for `comparison`: a Megatron model's, or those of a target's config
+    converted: tuple[Converted, ...] | None = None  # if the family has a converter
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Inventory":
-        kind, tensors, *places, architecture, prefix, settings = fields
-        tp, pp, ep, expt_tp = (GroupRank(*place) for place in places)
-        model = Architecture(*architecture) if architecture else None
-        infos = tuple(map(_tensor_from_json, tensors))
-        return cls(kind, infos, tp, pp, ep, expt_tp, model, prefix, settings)
+        plain = cls._make(_as_tuples(fields))
+        converted = plain.converted and tuple(_typed(Converted, row) for row in plain.converted)
+        return plain._replace(
+            tensors=tuple(_typed(TensorInfo, row) for row in plain.tensors),
+            architecture=plain.architecture and Architecture(*plain.architecture),
+            converted=converted,
+            **{axis: GroupRank(*getattr(plain, axis)) for axis in ("tp", "pp", "ep", "expt_tp")},
+        )
 
 
-def _tensor_from_json(fields: list[Any]) -> TensorInfo:
-    info = TensorInfo._make(tuple(value) if isinstance(value, list) else value for value in fields)
-    splits = tuple(Split(dim, GroupRank(*place), stride) for dim, place, stride in info.splits)
-    return info._replace(dtype=DType(*info.dtype), splits=splits)
+def _as_tuples(values: list[Any]) -> tuple[Any, ...]:
+    return tuple([_as_tuples(value) if type(value) is list else value for value in values])
+
+
+def _typed(record: Any, fields: tuple[Any, ...]) -> Any:
+    plain = record._make(fields)
+    return plain._replace(dtype=DType(*plain.dtype))

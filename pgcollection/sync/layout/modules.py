@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from pgcollection.sync.layout.boxes import Held, all_of, length, share
+
 if TYPE_CHECKING:
     from megatron.core.transformer.module import MegatronModule
 
@@ -40,7 +42,7 @@ def megatron_tensors(
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """As `saved_tensors`, with layers under their global numbers and out of their wrappers."""
     yield from _own_tensors(model, prefix)
-    is_stack = f".{prefix}".endswith((".decoder.layers.", ".mtp.layers."))
+    is_stack = isinstance(model, nn.ModuleList) and prefix.endswith(".layers.")
     for name, child in model._modules.items():
         if child is not None and is_stack:
             yield from _layer_tensors(child, name, pipelined, prefix)
@@ -52,7 +54,8 @@ def _layer_tensors(
     entry: nn.Module, position: str, pipelined: bool, prefix: str
 ) -> Iterator[tuple[str, torch.Tensor]]:
     # On a later stage a layer's position is not its number, so it gets a name that is refused.
-    number, path = (f"unnumbered_{position}" if pipelined else position), ""
+    is_staged = pipelined and f".{prefix}".endswith((".decoder.layers.", ".mtp.layers."))
+    number, path = (f"unnumbered_{position}" if is_staged else position), ""
     for inner_path, module in entry.named_modules():
         if isinstance(layer_number := vars(module).get("layer_number"), int):
             number, path = str(layer_number - 1), inner_path
@@ -74,17 +77,10 @@ def registries(modules: Sequence[nn.Module]) -> tuple[list[_Registry], list[_Reg
     return of_tensors, [module._modules for module in modules]
 
 
-def obstacle(name: str, tensor: torch.Tensor, config: object) -> str | None:
-    """Why a tensor's elements cannot be copied as they lie, if so."""
-    if vars(tensor).get("is_gtp_weight_remat"):
-        return "it is sharded by GTP, which is not supported"
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        return (
-            f"it is a {type(tensor).__name__}, not plain memory. Quantised parameters (fp8_param, "
-            "fp4_param) and a source under FSDP are not supported"
-        )
-    if "partition_sizes" in vars(tensor):
-        return "it packs blocks of unequal sizes (partition_sizes), which is not supported"
+def obstacle(name: str, config: object) -> str | None:
+    """Why a Megatron model's tensor cannot be copied, if so."""
+    if ".unnumbered_" in name:
+        return "its layer has no layer_number, so its place in the pipeline is not known"
     if "experts." in name and ".linear_fc1." in name:
         kind = "shared_expert" if ".shared_experts." in name else "mlp"
         if getattr(config, option := f"moe_{kind}_glu_interleave_size", None):
@@ -92,23 +88,18 @@ def obstacle(name: str, tensor: torch.Tensor, config: object) -> str | None:
     return None
 
 
-def partition(tensor: torch.Tensor) -> tuple[int | None, int]:
-    """The dim and stride of a tensor that Megatron marks as sharded."""
-    marks = vars(tensor)
-    dim = marks.get("partition_dim", -1) if marks.get("tensor_model_parallel") else -1
-    return (dim, marks.get("partition_stride", 1)) if dim >= 0 else (None, 1)
-
-
-def dtensor_splits(tensor: Any) -> list[tuple[int, int, int, int]] | None:
-    """A DTensor's sharded placements as (dim, rank, size, stride); None for other kinds."""
-    mesh, splits = tensor.device_mesh, []
+def dtensor_part(tensor: Any) -> Held | None:
+    """What this rank holds of a DTensor; None if its placements do not come to that."""
+    mesh, held = tensor.device_mesh, list(all_of(tuple(tensor.shape) or (1,)))
     for axis, placement in enumerate(tensor.placements):
         if type(placement).__name__ in ("Shard", "_StridedShard"):
-            dim, stride = placement.dim % tensor.ndim, getattr(placement, "split_factor", 1)
-            splits.append((dim, mesh.get_local_rank(axis), mesh.size(axis), int(stride)))
+            dim, stride = placement.dim, int(getattr(placement, "split_factor", 1))
+            if length(held[dim]) % stride:
+                return None
+            held[dim] = share(held[dim], mesh.get_local_rank(axis), mesh.size(axis), stride)
         elif not placement.is_replicate():
             return None
-    return splits
+    return tuple(held)
 
 
 def widen_router_biases(core: MegatronModule) -> None:

@@ -6,12 +6,14 @@ up projection. It goes by its Megatron name, with global numbers and a suffix fo
 with the place in a local tensor where it lies. A rank's *layout* is all of its pieces.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import accumulate, product
 from typing import NamedTuple
 
-from pgcollection.sync.layout.boxes import Box, Shape, Span, overlap
+from pgcollection.sync.layout.boxes import Box, Held, Shape, Span, overlap
 from pgcollection.sync.layout.inventory import DType, Inventory, TensorInfo
 
 EMBEDDING = "embedding.word_embeddings.weight"
@@ -35,8 +37,8 @@ class Roles(NamedTuple):
 class Weight(NamedTuple):
     shape: Shape
     dtype: DType
-    dim: int | None = None  # the dim that tensor parallelism cuts
-    heads: int | None = None  # of the parts of QKV
+    heads: int | None = None  # of the parts of attention's fused projections
+    padded: bool = False  # its rows are a vocabulary
 
 
 class TensorView(NamedTuple):
@@ -79,6 +81,21 @@ class RowRange(NamedTuple):
     stop: int
 
 
+class Contents(NamedTuple):
+    """What a tensor with a Hugging Face name holds."""
+
+    matrices: Sequence[Sequence[RowRange]]  # its one matrix, or each expert's
+    stacked: bool = False  # a first dim counts the matrices
+    transposed: bool = False
+    interleaved: bool = False  # the weights of a matrix alternate row by row
+    columns: tuple[Span, ...] = ()  # the weights' columns, if they are not in their places
+    plus_one: bool = False
+
+    @property
+    def weights(self) -> list[str]:
+        return list(dict.fromkeys(rows.weight for matrix in self.matrices for rows in matrix))
+
+
 @dataclass
 class Layout:
     inventory: Inventory
@@ -86,8 +103,9 @@ class Layout:
     weights: dict[str, Weight] = field(default_factory=dict)  # as this rank sees them
     pieces: dict[str, list[Piece]] = field(default_factory=dict)
     padding: list[Piece] = field(default_factory=list)  # rows past the vocabulary
-    #: The tensors that are received in a bucket, to be quantised or handed to a callable.
+    #: The tensors that pass through a bucket: they are quantised, or handed to a callable.
     buffered: dict[int, TensorInfo] = field(default_factory=dict)
+    converted: list[tuple[str, Contents]] = field(default_factory=list)  # with their names
     problems: list[str] = field(default_factory=list)
 
     def add_each(self, add_tensor: Callable[[int, TensorInfo], None]) -> None:
@@ -100,16 +118,11 @@ class Layout:
             except PlacementError as reason:
                 self.problems.append(f"{info.name}: {reason}")
 
-    def add(
-        self, view: TensorView, stack: Sequence[RowRange], held: Sequence[Sequence[Span]]
-    ) -> None:
+    def add(self, view: TensorView, stack: Sequence[RowRange], held: Held) -> None:
         """Add a view that holds, in each dim, the spans ``held`` of a stack of rows."""
-        others = [list(_with_positions(spans)) for spans in held[1:]]
-        for weight, rows, row in _held_rows(stack, held[0]):
-            for rest in product(*others):
-                box = (rows, *(span for span, _ in rest))
-                origin = (row, *(position for _, position in rest))
-                self.pieces.setdefault(weight, []).append(Piece(weight, box, view, origin))
+        for position, box, origin in _boxes(tuple([rows[1:] for rows in stack]), held):
+            weight = stack[position].weight
+            self.pieces.setdefault(weight, []).append(Piece(weight, box, view, origin))
 
     def name_of(self, weight: str) -> str:
         """The name that the user knows the weight by."""
@@ -134,8 +147,8 @@ def part_of(weight: str) -> str:
 
 
 def is_vocabulary(name: str, weight: Weight) -> bool:
-    """Whether its rows may be padded. A family can declare the output layer a value head."""
-    return name in (EMBEDDING, OUTPUT) and weight.dim == 0
+    """Whether its rows may be padded. A critic's value head has the output layer's name."""
+    return name in (EMBEDDING, OUTPUT) and weight.padded
 
 
 def could_be_padding(rows: int, other_rows: int, tp_size: int) -> bool:
@@ -143,17 +156,39 @@ def could_be_padding(rows: int, other_rows: int, tp_size: int) -> bool:
     return abs(rows - other_rows) < _PADDING_PER_RANK * max(tp_size, 8)
 
 
+def rows_in(stack: Sequence[RowRange], spans: Sequence[Span]) -> list[RowRange]:
+    """These rows of a stack, as a stack of as few ranges as can be."""
+    taken: list[RowRange] = []
+    for position, (start, stop), _ in _held_rows([rows[1:] for rows in stack], spans):
+        weight = stack[position].weight
+        if taken and (taken[-1].weight, taken[-1].stop) == (weight, start):
+            start = taken.pop().start
+        taken.append(RowRange(weight, start, stop))
+    return taken
+
+
+@lru_cache(maxsize=1024)  # every layer and every expert asks the same few questions
+def _boxes(stack: tuple[Span, ...], held: Held) -> list[tuple[int, Box, Shape]]:
+    """Each box that is held: the position of its range in the stack, the box, and its origin."""
+    others = [list(_with_positions(spans)) for spans in held[1:]]
+    boxes = []
+    for position, rows, row in _held_rows(stack, held[0]):
+        for rest in product(*others):
+            box = (rows, *(span for span, _ in rest))
+            boxes.append((position, box, (row, *(start for _, start in rest))))
+    return boxes
+
+
 def _with_positions(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
     positions = accumulate((stop - start for start, stop in spans), initial=0)
     return zip(spans, positions, strict=False)
 
 
-def _held_rows(stack: Sequence[RowRange], held: Sequence[Span]) -> Iterator[tuple[str, Span, int]]:
-    """Each run of held rows that lies in one range: its weight, its rows there, its local row."""
-    for (start, stop), position in _with_positions(held):
-        top = 0
-        for weight, first, last in stack:
-            low, high = max(start, top), min(stop, top + last - first)
-            if low < high:
-                yield weight, (first + low - top, first + high - top), position + low - start
-            top += last - first
+def _held_rows(stack: Sequence[Span], held: Sequence[Span]) -> Iterator[tuple[int, Span, int]]:
+    """Each run of held rows in one range: the range's position, its rows there, its local row."""
+    tops = list(accumulate((stop - start for start, stop in stack), initial=0))
+    for (start, stop), local in _with_positions(held):
+        for position in range(bisect_right(tops, start) - 1, bisect_left(tops, stop)):
+            low, high = max(start, tops[position]), min(stop, tops[position + 1])
+            shift = stack[position][0] - tops[position]
+            yield position, (low + shift, high + shift), local + low - start

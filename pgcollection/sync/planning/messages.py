@@ -5,16 +5,16 @@ deadlock, and no barrier is needed between them.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import chain, cycle, product, zip_longest
 from typing import NamedTuple
 
 from pgcollection.sync.layout.boxes import Box, Shape, cut, overlap, volume
 from pgcollection.sync.layout.inventory import DType, Ranks
 from pgcollection.sync.layout.pieces import tensor_of
 from pgcollection.sync.layout.regions import Slice
-from pgcollection.sync.planning.routes import Route
+from pgcollection.sync.planning.routes import Route, Shard, narrower
 
 # From this size, a tensor's slices travel alone, so that they can be sent from where they lie.
 # Packing costs a GPU little, while NCCL takes a peer's messages one by one.
@@ -24,6 +24,8 @@ _ALONE_BYTES, _ALONE_BYTES_ON_GPUS = 256 * 1024, 16 * 2**20
 # differ from rank to rank, and can then deadlock.
 _FEWEST_MESSAGES, _MOST_OPERATIONS = 8, 128
 _ALIGNMENT = 16
+# Every layer and every expert asks the same few questions, so their answers are kept.
+_REMEMBERED = 2**14
 
 
 class SliceMessage(NamedTuple):
@@ -66,7 +68,21 @@ class Traffic(NamedTuple):
 class _Flow(NamedTuple):
     holders: Ranks
     receivers: Ranks
+    at_hand: Ranks  # those that need what they hold
     dtype: DType
+
+
+class _Batch(NamedTuple):
+    """The hops of one message."""
+
+    hops: tuple[tuple[int, int], ...]
+    counts: tuple[tuple[int, int], ...]  # each sender, with the number of its receivers
+    ranks: frozenset[int]
+    fan_out: int  # the largest of those numbers
+
+
+_Part = tuple[Shape, Slice, int]  # its origin in the source's tensor, and its elements
+_Contents = tuple[tuple[Slice, ...], int]  # of one message, with their elements
 
 
 def aligned(nbytes: int) -> int:
@@ -82,102 +98,137 @@ def schedule(routes: Iterable[Route], budget: int, sent: Counter[int], on_gpus: 
     local, queues = [], []
     alone_bytes = _ALONE_BYTES_ON_GPUS if on_gpus else _ALONE_BYTES
     for flow, tensors in _flows(routes).items():
-        holders = set(flow.holders)
-        if at_hand := tuple(rank for rank in flow.receivers if rank in holders):
-            local.append(LocalSlices([item for slices in tensors for item in slices], at_hand))
-        if remote := tuple(rank for rank in flow.receivers if rank not in holders):
+        if flow.at_hand:
+            slices = [item for parts in tensors.values() for _, item, _ in parts]
+            local.append(LocalSlices(slices, flow.at_hand))
+        if flow.receivers:
             most = budget // _FEWEST_MESSAGES // flow.dtype.itemsize
-            contents = _contents(tensors, most, alone_bytes // flow.dtype.itemsize)
-            queues.append([(flow._replace(receivers=remote), slices) for slices in contents])
-    messages: list[SliceMessage] = []
+            contents = _contents(tensors.values(), most, alone_bytes // flow.dtype.itemsize)
+            queues.append([(flow, *message) for message in contents])
+    messages = []
     for turn in zip_longest(*queues):  # one from each flow, so that all ranks are kept busy
-        for flow, slices in filter(None, turn):
-            messages += _address(flow, slices, sent)
+        for flow, slices, elements in filter(None, turn):
+            nbytes = elements * flow.dtype.itemsize
+            for batch in _deal(tuple(sorted(flow.holders, key=sent.__getitem__)), flow.receivers):
+                for sender, count in batch.counts:
+                    sent[sender] += count * nbytes
+                messages.append((SliceMessage(slices, flow.dtype, nbytes, batch.hops), batch))
     return Traffic(local, _rounds(messages, budget))
 
 
-def _flows(routes: Iterable[Route]) -> dict[_Flow, list[list[Slice]]]:
+def _flows(routes: Iterable[Route]) -> dict[_Flow, dict[str, list[_Part]]]:
     """For each set of holders and of receivers, each source tensor's slices in memory order."""
-    found: dict[_Flow, dict[str, list[tuple[Shape, Slice]]]] = defaultdict(dict)
-    for route in routes:
-        tensor = tensor_of(route.weight)
-        have = tuple(shard.box for shard in route.sources)
-        need = tuple(shard.box for shard in route.targets)
-        for i, j, box in _overlaps(have, need):
-            source, target = route.sources[i], route.targets[j]
-            flow = _Flow(source.ranks, target.ranks, route.wire_dtype([target]))
-            found[flow].setdefault(tensor, []).append((source.origin, Slice(route.weight, box)))
-    return {
-        flow: [[item for _, item in sorted(slices)] for slices in tensors.values()]
-        for flow, tensors in found.items()
-    }
+    found: dict[_Flow, dict[str, list[_Part]]] = defaultdict(dict)
+    for weight, _, dtype, sources, targets in routes:
+        tensor = tensor_of(weight)
+        for flow, origin, box, elements in _overlaps(tuple(sources), tuple(targets), dtype):
+            parts = found[flow].setdefault(tensor, [])
+            parts.append((origin, Slice(weight, box), elements))
+    for tensors in found.values():
+        for parts in tensors.values():
+            parts.sort()
+    return found
 
 
-@lru_cache(maxsize=256)  # every layer and every expert asks the same few questions
-def _overlaps(have: tuple[Box, ...], need: tuple[Box, ...]) -> list[tuple[int, int, Box]]:
-    pairs = ((i, j, overlap(a, b)) for i, a in enumerate(have) for j, b in enumerate(need))
-    return [(i, j, box) for i, j, box in pairs if box]
+@lru_cache(maxsize=_REMEMBERED)
+def _overlaps(
+    sources: tuple[Shard, ...], targets: tuple[Shard, ...], dtype: DType
+) -> list[tuple[_Flow, Shape, Box, int]]:
+    found = []
+    for source, target in product(sources, targets):
+        if box := overlap(source.box, target.box):
+            flow = _flow(source.ranks, target.ranks, narrower(dtype, target.dtype))
+            found.append((flow, source.origin, box, volume(box)))
+    return found
 
 
-def _contents(tensors: list[list[Slice]], most: int, alone: int) -> Iterator[list[Slice]]:
+@lru_cache(maxsize=_REMEMBERED)
+def _flow(holders: Ranks, needers: Ranks, dtype: DType) -> _Flow:
+    at_hand = set(holders).intersection(needers)
+    receivers = tuple(rank for rank in needers if rank not in at_hand)
+    return _Flow(holders, receivers, tuple(sorted(at_hand)), dtype)
+
+
+def _contents(tensors: Iterable[list[_Part]], most: int, alone: int) -> Iterator[_Contents]:
     """The slices of each message. Tensors of fewer than ``alone`` elements share one."""
-    small: list[Slice] = []
-    for slices in tensors:
-        if sum(volume(box) for _, box in slices) >= alone:
-            yield from _fill(slices, most)
+    small: list[_Part] = []
+    for parts in tensors:
+        if sum([elements for _, _, elements in parts]) >= alone:
+            yield from _fill(parts, most)
         else:
-            small += slices
-    yield from _fill(small, most)
+            small += parts
+    if small:
+        yield from _fill(small, most)
 
 
-def _fill(slices: Sequence[Slice], most: int) -> Iterator[list[Slice]]:
-    """The slices in order, in lists of at most ``most`` elements."""
+def _fill(parts: Sequence[_Part], most: int) -> Iterator[_Contents]:
+    """The slices in order, in messages of at most ``most`` elements."""
     contents: list[Slice] = []
     size = 0
-    for weight, box in slices:
-        for part in cut(box, most):
-            elements = volume(part)
-            if size + elements > most:
-                yield contents
+    for _, whole, elements in parts:
+        pieces = [(whole, elements)]
+        if elements > most:
+            pieces = [(Slice(whole.weight, box), volume(box)) for box in cut(whole.box, most)]
+        for item, count in pieces:
+            if size + count > most:
+                yield tuple(contents), size
                 contents, size = [], 0
-            contents.append(Slice(weight, part))
-            size += elements
-    if contents:
-        yield contents
+            contents.append(item)
+            size += count
+    yield tuple(contents), size
 
 
-def _address(flow: _Flow, slices: list[Slice], sent: Counter[int]) -> Iterator[SliceMessage]:
-    """Deal the receivers out to the replicas that have sent least, a few to each in a message."""
-    nbytes = sum(volume(box) for _, box in slices) * flow.dtype.itemsize
-    senders = sorted(flow.holders, key=sent.__getitem__)
-    hops = []
-    for n, receiver in enumerate(flow.receivers):
-        sender = senders[n % len(senders)]
-        sent[sender] += nbytes
-        hops.append((sender, receiver))
+@lru_cache(maxsize=_REMEMBERED)
+def _deal(senders: Ranks, receivers: Ranks) -> list[_Batch]:
+    """Deal the receivers out to the senders in turn, a few to each in a message."""
+    hops = list(zip(cycle(senders), receivers))
     most = len(senders) * _MOST_OPERATIONS // _FEWEST_MESSAGES
+    batches = []
     for start in range(0, len(hops), most):
-        yield SliceMessage(tuple(slices), flow.dtype, nbytes, tuple(hops[start : start + most]))
+        own = tuple(hops[start : start + most])
+        counts = Counter(sender for sender, _ in own)
+        ranks = frozenset(chain.from_iterable(own))
+        batches.append(_Batch(own, tuple(counts.items()), ranks, max(counts.values())))
+    return batches
 
 
-def _rounds(messages: Iterable[SliceMessage], budget: int) -> list[list[SliceMessage]]:
+def _rounds(
+    messages: Sequence[tuple[SliceMessage, _Batch]], budget: int
+) -> list[list[SliceMessage]]:
     """Put each message in the first round in which all of its ranks have room."""
+    sizes = [
+        max(aligned(message.nbytes), batch.fan_out * -(-budget // _MOST_OPERATIONS))
+        for message, batch in messages
+    ]
+    if sum(sizes) <= budget:
+        return [[message for message, _ in messages]] if messages else []
+    stand_ins = _stand_ins({batch.ranks for _, batch in messages})
     rounds: list[list[SliceMessage]] = []
-    loads: list[Counter[int]] = []
-    first_open: Counter[int] = Counter()
-    for message in messages:
-        ranks = {rank for hop in message.hops for rank in hop}
-        fan_out = max(Counter(sender for sender, _ in message.hops).values())
-        size = max(aligned(message.nbytes), fan_out * -(-budget // _MOST_OPERATIONS))
-        n = max(first_open[rank] for rank in ranks)
-        while n < len(rounds) and any(loads[n][rank] + size > budget for rank in ranks):
+    loads: list[dict[int, int]] = []
+    first_open: dict[int, int] = defaultdict(int)
+    nearly_full = budget - budget // _FEWEST_MESSAGES
+    for (message, batch), size in zip(messages, sizes, strict=True):
+        ranks = stand_ins[batch.ranks]
+        n = max(map(first_open.__getitem__, ranks))
+        while n < len(rounds) and max(map(loads[n].__getitem__, ranks)) + size > budget:
             n += 1
         if n == len(rounds):
             rounds.append([])
-            loads.append(Counter())
+            loads.append(defaultdict(int))
         rounds[n].append(message)
+        load = loads[n]
         for rank in ranks:
-            loads[n][rank] += size
-            if loads[n][rank] > budget - budget // _FEWEST_MESSAGES and first_open[rank] == n:
+            load[rank] += size
+            if load[rank] > nearly_full and first_open[rank] == n:
                 first_open[rank] += 1
     return rounds
+
+
+def _stand_ins(sets: Collection[frozenset[int]]) -> dict[frozenset[int], set[int]]:
+    """Ranks that are in the very same messages have equal loads, so one can stand for them all."""
+    memberships = defaultdict(list)
+    for number, ranks in enumerate(sets):
+        for rank in ranks:
+            memberships[rank].append(number)
+    chosen = set({tuple(numbers): rank for rank, numbers in memberships.items()}.values())
+    return {ranks: chosen & ranks for ranks in sets}

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from pgcollection.sync.layout.boxes import whole
 from pgcollection.sync.layout.inventory import Inventory, Ranks, TensorInfo
 from pgcollection.sync.layout.pieces import Layout, Piece, TensorView, tensor_of
+from pgcollection.sync.planning.collector import without_collector
 from pgcollection.sync.planning.meshes import BeyondM2N, Reshard, reshards
 from pgcollection.sync.planning.messages import Traffic, aligned, schedule
 from pgcollection.sync.planning.routes import Route, Routing, Shard
@@ -47,6 +48,7 @@ class TransferPlan:
         return replace(self, stages=stages)
 
 
+@without_collector()
 def plan_transfer(
     routing: Routing,
     backend: str,

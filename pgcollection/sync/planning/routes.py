@@ -3,26 +3,29 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.sync.config import HuggingFaceConfig
-from pgcollection.sync.errors import LayoutError, listing
-from pgcollection.sync.families import built_in
-from pgcollection.sync.families.qwen import DEFAULT
-from pgcollection.sync.family import Family, extend, split_numbers, with_plain_names
+from pgcollection.sync.errors import LayoutError
+from pgcollection.sync.family import Family, as_family
 from pgcollection.sync.layout.boxes import Box, Shape, overlap, volume
 from pgcollection.sync.layout.hugging_face import hugging_face_layout
 from pgcollection.sync.layout.inventory import DType, GroupRank, Inventory, Ranks, TensorInfo
 from pgcollection.sync.layout.megatron import megatron_layout
-from pgcollection.sync.layout.naming import Naming
-from pgcollection.sync.layout.pieces import OUTPUT, Layout, Roles, is_vocabulary, tensor_of
-from pgcollection.sync.layout.vocabulary import real_rows, tie, trim
-
-#: Each distinct layout of a source or a target, with the ranks that have it.
-_Layouts = list[tuple[Layout, Ranks]]
+from pgcollection.sync.layout.pieces import (
+    OUTPUT,
+    Layout,
+    Roles,
+    is_vocabulary,
+    tensor_of,
+)
+from pgcollection.sync.layout.vocabulary import real_rows, trim
+from pgcollection.sync.planning.collector import without_collector
+from pgcollection.sync.planning.source import Layouts, Source, distinct, problems_of, refuse
 
 
 class Shard(NamedTuple):
@@ -45,8 +48,12 @@ class Route(NamedTuple):
 
     def wire_dtype(self, targets: Iterable[Shard]) -> DType:
         """The narrowest dtype in which it can reach these targets and be cast only once."""
-        first, *others = {target.dtype for target in targets} or {self.dtype}
-        return first if not others and first.itemsize < self.dtype.itemsize else self.dtype
+        dtypes = {target.dtype for target in targets}
+        return narrower(self.dtype, dtypes.pop()) if len(dtypes) == 1 else self.dtype
+
+
+def narrower(source: DType, target: DType) -> DType:
+    return target if target.itemsize < source.itemsize else source
 
 
 @dataclass(frozen=True)
@@ -57,11 +64,12 @@ class Routing:
     checkpoint: Layout | None  # the whole tensors that callables are given, if there are any
 
 
+@without_collector()
 def route_weights(
     sources: Mapping[int, Inventory],
     targets: Mapping[int, Inventory],
     config: HuggingFaceConfig = HuggingFaceConfig(),  # noqa: B008 (it is immutable)
-    family: Family | None = None,
+    family: Family | str | None = None,
     vocab_size: int | None = None,
     roles: Roles = Roles(),  # noqa: B008
 ) -> Routing:
@@ -71,64 +79,34 @@ def route_weights(
             raise LayoutError(f"No rank has a {role}: pass {role}= on the ranks that hold it.")
     if not any(inventory.tensors for inventory in sources.values()):
         raise LayoutError(f"The {roles.source} has no tensors, or skip= leaves out all of them.")
-    if (
-        family is None
-        and not config.model_type
-        and "callable" in {i.kind for i in targets.values()}
-    ):
+    kinds = {inventory.kind for inventory in targets.values()}
+    if "callable" in kinds and family is None and not config.model_type:
         raise LayoutError(
             "A callable cannot say which names it expects, and an engine ignores those of another "
             "model. Pass the model's config=, or family=."
         )
-    needs_names = any(inventory.kind != "megatron" for inventory in targets.values())
-    table = _choose_family(config, family) if needs_names else family or Family()
-    return _Router(sources, table, config, vocab_size, roles).route_to(targets)
-
-
-def _choose_family(config: HuggingFaceConfig, own: Family | None) -> Family:
-    if config.model_type and config.model_type not in built_in() and own is None:
-        raise LayoutError(
-            f"The model type {config.model_type!r} is none of {', '.join(sorted(built_in()))}. "
-            "Describe it with family=Family(names=...), or pass family=Family() if its tensors "
-            "have the names and the meanings of Llama's or Qwen's."
-        )
-    return extend(built_in().get(config.model_type or "", DEFAULT), own or Family())
+    source = Source(sources, config, family, roles, converted=kinds != {"megatron"})
+    refuse([*problems_of(roles.source, source.layouts), *source.absent_ranks()])
+    return _Router(source, as_family(family), config, vocab_size, roles).route_to(targets)
 
 
 class _Router:
     def __init__(
         self,
-        sources: Mapping[int, Inventory],
+        source: Source,
         family: Family,
         config: HuggingFaceConfig,
         vocab_size: int | None,
         roles: Roles,
     ) -> None:
+        self.source, self.weights, self.tied = source, source.weights, source.tied
         self.family, self.config, self.vocab_size, self.roles = family, config, vocab_size, roles
-        self.source = [(self._megatron(own), ranks) for own, ranks in _distinct(sources)]
-        _refuse([*_problems(roles.source, self.source), *self._absent_ranks()])
-        self.tied = all(layout.tied for layout, _ in self.source)
-        if self.tied:
-            for layout, _ in self.source:
-                tie(layout)
-        found = {name: w for layout, _ in self.source for name, w in layout.weights.items()}
-        self.weights = {name: found[name] for name in sorted(found, key=_depth)}
-        first = self.source[0][0].inventory
-        assert first.architecture is not None
-        self.model = first.architecture
-        self.naming = Naming(
-            with_plain_names(family, first.prefix),
-            self.weights,
-            self.model,
-            roles,
-            pair_hybrid_layers=config.model_type in built_in(),
-        )
 
     def route_to(self, targets: Mapping[int, Inventory]) -> Routing:
         models = {rank: own for rank, own in targets.items() if own.kind != "callable"}
         callables = tuple(sorted(targets.keys() - models.keys()))
-        target = [(self._target_layout(own), ranks) for own, ranks in _distinct(models)]
-        _refuse(_problems(self.roles.target, target))
+        target = [(self._target_layout(own), ranks) for own, ranks in distinct(models)]
+        refuse(problems_of(self.roles.target, target))
         self._trim_vocabulary(target)
         # Checkpoints leave a tied output layer out, unless their config says that it is not tied.
         expected = [name for name in self.weights if not (self.tied and name == OUTPUT)]
@@ -139,25 +117,22 @@ class _Router:
             target.append((checkpoint, callables))
         if self.tied and not any(OUTPUT in layout.weights for layout, _ in target):
             self.weights.pop(OUTPUT, None)
-        _refuse([*self._disagreements(target), *self._left_out(target, expected)])
+        refuse([*self._disagreements(target), *self._left_out(target, expected)])
 
-        have, need = _shards(self.source), _shards(target)
-        routes, gaps = {}, list[str]()
-        for name, weight in self.weights.items():
-            routes[name] = Route(name, weight.shape, weight.dtype, have[name], need[name])
-            gaps += self._gaps(routes[name])
-        _refuse(gaps)
-        return Routing(routes, _by_rank(self.source), _by_rank(target), checkpoint)
-
-    def _megatron(self, inventory: Inventory) -> Layout:
-        own = Family(layouts=self.family.layouts)
-        return megatron_layout(inventory, with_plain_names(own, inventory.prefix))
+        have, need = _shards(self.source.layouts), _shards(target)
+        routes, gaps = {}, []
+        for name, (shape, dtype, *_) in self.weights.items():
+            route = routes[name] = Route(name, shape, dtype, have.get(name, ()), need.get(name, ()))
+            if gap := _gap(shape, route.sources, route.targets, self.roles):
+                gaps.append(f"{name}: {gap}")
+        refuse(gaps)
+        return Routing(routes, _by_rank(self.source.layouts), _by_rank(target), checkpoint)
 
     def _target_layout(self, inventory: Inventory) -> Layout:
         if inventory.kind == "megatron":
-            return self._megatron(inventory)
+            return megatron_layout(inventory, self.family.layouts)
         vocab_size = self.vocab_size or self.config.vocab_size
-        layout = hugging_face_layout(inventory, self.weights, self.naming, vocab_size)
+        layout = hugging_face_layout(inventory, self.weights, self.source.naming, vocab_size)
         for info in inventory.tensors:
             layout.problems += self._scale_problems(info)
         return layout
@@ -182,43 +157,33 @@ class _Router:
 
     def _checkpoint_layout(self, wanted: Sequence[str]) -> Layout:
         """What callables are given: every weight, whole, under its name in a checkpoint."""
-        tensors, problems = self.naming.checkpoint(wanted)
-        _refuse(problems)
+        tensors, problems = self.source.naming.checkpoint(wanted)
+        refuse(problems)
         inventory = Inventory("callable", tuple(tensors))
-        layout = hugging_face_layout(inventory, self.weights, self.naming, None)
+        layout = hugging_face_layout(inventory, self.weights, self.source.naming, None)
         layout.tied = bool(self.config.tie_word_embeddings) and OUTPUT in self.weights
         layout.buffered = dict(enumerate(tensors))
         if fp8 := self.config.fp8:
             for index, info in enumerate(tensors):
                 if fp8.quantises(info.name, info.shape):
                     layout.buffered[index] = info._replace(scale_shape=fp8.scale_shape(info.shape))
-        _refuse(layout.problems)
+        refuse(layout.problems)
         return layout
 
-    def _trim_vocabulary(self, target: _Layouts) -> None:
+    def _trim_vocabulary(self, target: Layouts) -> None:
         for name, weight in self.weights.items():
             if is_vocabulary(name, weight):
-                holders = [layout for layout, _ in self.source + target if name in layout.weights]
+                holders = [
+                    layout for layout, _ in self.source.layouts + target if name in layout.weights
+                ]
                 rows = real_rows(name, holders, self.vocab_size, self.config.vocab_size, self.roles)
                 for layout in holders:
                     trim(layout, name, rows)
                 self.weights[name] = weight._replace(shape=(rows, *weight.shape[1:]))
 
-    def _absent_ranks(self) -> Iterator[str]:
-        """A callable takes whatever it is given, so the source must show that it is complete."""
-        places = {(layout.inventory.pp, layout.inventory.ep) for layout, _ in self.source}
-        nobody = f"no rank gives the {self.roles.source}'s"
-        for pp, ep in sorted(places):
-            next_stage, next_experts = _next_rank(pp), _next_rank(ep)
-            if (next_stage, ep) not in places:
-                where = f" at expert-parallel rank {ep.rank}" if ep.size > 1 else ""
-                yield f"{nobody} pipeline stage {next_stage.rank} of {pp.size}{where}"
-            if (pp, next_experts) not in places:
-                yield f"{nobody} expert-parallel rank {next_experts.rank} of {ep.size}"
-
-    def _disagreements(self, target: _Layouts) -> Iterator[str]:
+    def _disagreements(self, target: Layouts) -> Iterator[str]:
         source_role, target_role = self.roles
-        for layout, _ in self.source:
+        for layout, _ in self.source.layouts:
             for name, weight in layout.weights.items():
                 if weight != self.weights.get(name, weight):
                     yield f"{name}: the {source_role}'s ranks disagree on its shape or dtype"
@@ -242,7 +207,7 @@ class _Router:
                         "Give an fp8 tensor block scales, or use a callable that quantises"
                     )
 
-    def _left_out(self, target: _Layouts, expected: Sequence[str]) -> Iterator[str]:
+    def _left_out(self, target: Layouts, expected: Sequence[str]) -> Iterator[str]:
         """Weights that a target lacks. One complete replica must not hide another that is not."""
         source_role, target_role = self.roles
         stages: dict[GroupRank, set[str]] = defaultdict(set)
@@ -263,24 +228,29 @@ class _Router:
             inventory = layout.inventory
             if layout.tied and not self.tied:
                 yield untied
-            some_experts = inventory.ep.size > 1 or any(info.splits for info in inventory.tensors)
+            is_dtensor = inventory.kind != "megatron" and any(i.held for i in inventory.tensors)
+            some_experts = inventory.ep.size > 1 or is_dtensor
             stage = anywhere if inventory.pp.size == 1 else stages[inventory.pp]
             for name in dense if some_experts else expected:
                 if name in stage and name not in layout.weights:
                     yield f"{tensor_of(name)}: the {target_role} lacks it on {name_ranks(ranks)}"
 
-    def _gaps(self, route: Route) -> Iterator[str]:
-        source_role, target_role = self.roles
-        # A Megatron weight is cut along one dim, so only neighbours in this order can overlap.
-        boxes = sorted(shard.box for shard in route.sources)
-        held, size = sum(map(volume, boxes)), prod(route.shape)
-        needed = sum(map(volume, {shard.box for shard in route.targets}))
-        if any(overlap(first, second) for first, second in pairwise(boxes)):
-            yield f"{route.weight}: the {source_role}'s ranks shard it in different ways"
-        elif held != size:
-            yield f"{route.weight}: the {source_role}'s ranks hold {held} of its {size} elements"
-        elif needed < size:
-            yield f"{route.weight}: the {target_role}'s ranks hold {needed} of its {size} elements"
+
+@lru_cache(maxsize=2**12)  # layers and experts are alike
+def _gap(
+    shape: Shape, sources: tuple[Shard, ...], targets: tuple[Shard, ...], roles: Roles
+) -> str | None:
+    # A Megatron weight is cut along one dim, so only neighbours in this order can overlap.
+    boxes = sorted(shard.box for shard in sources)
+    held, size = sum(map(volume, boxes)), prod(shape)
+    needed = sum(map(volume, {shard.box for shard in targets}))
+    if any(overlap(first, second) for first, second in pairwise(boxes)):
+        return f"the {roles.source}'s ranks shard it in different ways"
+    if held != size:
+        return f"the {roles.source}'s ranks hold {held} of its {size} elements"
+    if needed < size:
+        return f"the {roles.target}'s ranks hold {needed} of its {size} elements"
+    return None
 
 
 def _needs_quantising(source: DType, target: DType) -> bool:
@@ -288,55 +258,25 @@ def _needs_quantising(source: DType, target: DType) -> bool:
     return "float" in source.name and is_narrow and source != target
 
 
-def _depth(weight: str) -> tuple[int, list[int]]:
-    """Sorts the embedding first, then the layers in order, then whatever follows them."""
-    numbers = [int(number) for number in split_numbers(weight)[1]]
-    stacks = ("embedding.", "decoder.layers.", "mtp.layers.", "")
-    return next(n for n, stack in enumerate(stacks) if weight.startswith(stack)), numbers
-
-
-def _next_rank(place: GroupRank) -> GroupRank:
-    return place._replace(rank=(place.rank + 1) % place.size)
-
-
-def _distinct(inventories: Mapping[int, Inventory]) -> list[tuple[Inventory, Ranks]]:
-    ranks = defaultdict(list)
-    for rank in sorted(inventories):
-        ranks[inventories[rank]].append(rank)
-    return [(inventory, tuple(replicas)) for inventory, replicas in ranks.items()]
-
-
-def _by_rank(layouts: _Layouts) -> dict[int, Layout]:
+def _by_rank(layouts: Layouts) -> dict[int, Layout]:
     return {rank: layout for layout, ranks in layouts for rank in ranks}
 
 
-def _shards(layouts: _Layouts) -> dict[str, list[Shard]]:
-    holders: dict[tuple[str, Box, DType], list[int]] = defaultdict(list)
-    origins: dict[tuple[str, Box, DType], Shape] = {}
+def _shards(layouts: Layouts) -> dict[str, tuple[Shard, ...]]:
+    """Weights that lie alike on the same ranks, as those of most layers do, share their shards."""
+    places = defaultdict(list)
     for index, (layout, _) in enumerate(layouts):
         for name, weight in layout.weights.items():
-            for piece in layout.pieces.get(name, ()):
-                holders[name, piece.box, weight.dtype].append(index)
-                origins[name, piece.box, weight.dtype] = piece.origin
-    shards = defaultdict(list)
-    merged: dict[tuple[int, ...], Ranks] = {}  # few distinct sets, each perhaps of many ranks
-    for key, indices in holders.items():
-        if tuple(indices) not in merged:
-            merged[tuple(indices)] = tuple(sorted({r for n in indices for r in layouts[n][1]}))
-        name, box, dtype = key
-        shards[name].append(Shard(box, dtype, merged[tuple(indices)], origins[key]))
-    return shards
+            for _, box, _, origin in layout.pieces.get(name, ()):
+                places[name].append((index, box, weight.dtype, origin))
 
+    @cache
+    def shards(held: tuple[tuple[int, Box, DType, Shape], ...]) -> tuple[Shard, ...]:
+        ranks: dict[tuple[Box, DType], set[int]] = defaultdict(set)
+        origins = {}
+        for index, box, dtype, origin in held:
+            ranks[box, dtype].update(layouts[index][1])
+            origins[box, dtype] = origin
+        return tuple(Shard(*key, tuple(sorted(ranks[key])), origins[key]) for key in ranks)
 
-def _refuse(problems: Iterable[str]) -> None:
-    if lines := list(problems):
-        raise LayoutError(listing("These tensors do not fit; nothing was written:", lines))
-
-
-def _problems(role: str, layouts: _Layouts) -> Iterator[str]:
-    ranks: dict[str, list[int]] = defaultdict(list)
-    for layout, replicas in layouts:
-        for problem in layout.problems:
-            ranks[problem] += replicas
-    for problem, where in ranks.items():
-        yield f"{problem} ({role}, {name_ranks(where)})"
+    return {name: shards(tuple(held)) for name, held in places.items()}

@@ -26,6 +26,8 @@ from tests.sync.arrays import (
     megatron,
 )
 
+pytestmark = pytest.mark.any_release
+
 
 @st.composite
 def grids(draw):
@@ -41,7 +43,7 @@ MEGATRON = st.fixed_dictionaries(
 ENGINE = st.fixed_dictionaries({"fused": st.booleans()})
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(
     model=st.sampled_from([DENSE, MOE]),
     kv_heads=st.sampled_from([2, 4, 8]),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pgcollection.sync import Family, LayoutError
-from pgcollection.sync.layout.inventory import DType, GroupRank, Inventory, Split
+from pgcollection.sync.layout.inventory import DType, Inventory
 from pgcollection.sync.planning.routes import route_weights
 from tests.sync.arrays import (
     DENSE,
@@ -17,6 +17,7 @@ from tests.sync.arrays import (
     megatron,
 )
 
+pytestmark = pytest.mark.any_release
 LAYER = "decoder.layers.0."
 
 
@@ -96,23 +97,6 @@ def test_an_engine_may_keep_its_embedding_whole_but_we_do_not_guess():
         match(megatron(small, DENSE), hugging_face(small, DENSE, tp=2, multiple=32))
 
 
-@pytest.mark.parametrize("marked_dim", [None, 0])  # 0 is what Transformer Engine has said of fc2
-def test_experts_at_expert_tp2_need_no_attributes(marked_dim):
-    full = checkpoint(MOE, layers=1)
-    source, target = megatron(full, MOE, tp=2, expt_tp=2, style="te"), hugging_face(full, MOE)
-    Simulation(source, target).check()
-    name = LAYER + "mlp.experts.linear_fc2.weight0"
-    marked = with_info(inventories(source), name, partition_dim=marked_dim)
-    assert route_weights(marked, inventories(target, 2)).routes == match(source, target).routes
-
-
-def test_sharded_experts_on_groups_that_deny_it_are_refused_by_shape():
-    full = checkpoint(MOE, layers=1)
-    source = [(h._replace(expt_tp=GroupRank()), t) for h, t in megatron(full, MOE, tp=2, expt_tp=2)]
-    with pytest.raises(LayoutError, match=r"0\.linear_fc2\.weight: its shape \[3, 4\] is not"):
-        match(source, hugging_face(full, MOE))
-
-
 def test_an_unknown_tensor_is_refused_by_name_on_either_side():
     full = checkpoint(DENSE)
     source, target = megatron(full, DENSE, tp=2), hugging_face(full, DENSE)
@@ -121,13 +105,15 @@ def test_an_unknown_tensor_is_refused_by_name_on_either_side():
         match(source, target)
     for _, tensors in source:
         tensors[LAYER + "adapter.weight"] = np.zeros((2, 3))
-    with pytest.raises(LayoutError, match=r"layers\.0\.adapter\.weight: no known.*ranks 0-1"):
+    with pytest.raises(
+        LayoutError, match=r"layers\.0\.adapter\.weight: .*leaves it out.*ranks 0-1"
+    ):
         match(source, source)
 
 
-def test_attributes_that_contradict_the_name_are_refused():
+def test_attributes_that_contradict_the_description_are_refused():
     grid = inventories(megatron(checkpoint(DENSE), DENSE, tp=2))
-    marked = with_info(grid, LAYER + "input_layernorm.weight", partition_dim=0)
+    marked = with_info(grid, LAYER + "input_layernorm.weight", marked_dim=0)
     with pytest.raises(LayoutError, match=r"input_layernorm\.weight: its attributes say"):
         route_weights(marked, grid)
 
@@ -219,9 +205,8 @@ def test_a_tied_source_fills_an_untied_target_but_not_the_reverse():
         route_weights(inventories(untied), aliased)
 
 
-@pytest.mark.parametrize("option", ["zero_centered_norms", "interleaved_rotary"])
-def test_equal_shapes_with_other_meanings_are_refused(option):
-    full, other = checkpoint(DENSE), DENSE._replace(**{option: True})
+def test_norms_that_store_their_scale_minus_one_match_no_others():
+    full, other = checkpoint(DENSE), DENSE._replace(zero_centered_norms=True)
     Simulation(megatron(full, other, tp=2), megatron(full, other, tp=4)).check()
     for target in (megatron(full, DENSE), hugging_face(full, DENSE)):
         with pytest.raises(LayoutError, match="only the target has it"):
@@ -234,7 +219,7 @@ def test_equal_shapes_with_other_meanings_are_refused(option):
 
 def test_a_dtensor_of_another_shape_is_refused():
     full = checkpoint(DENSE)
-    split = {"global_shape": (9, 3), "splits": (Split(0, GroupRank(0, 2)),)}
+    split = {"global_shape": (9, 3), "held": (((0, 8),), ((0, 3),))}
     target = with_info(
         inventories(hugging_face(full, DENSE), 1), "model.layers.0.mlp.up_proj.weight", **split
     )

@@ -1,0 +1,285 @@
+"""Learn what a family's converter does to each tensor, so that still only slices need to move.
+
+It first runs on a tensor with no values, which shows the names, the shapes and the operations. If
+those only move elements, it runs on row numbers and on column numbers, whose results say from
+where. Layers that get the same operations share that trace. Anything else is computed in each run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from itertools import product
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from pgcollection.sync.family import Family, as_family
+from pgcollection.sync.layout import values
+from pgcollection.sync.layout.boxes import Shape, Span, all_of, length, share
+from pgcollection.sync.layout.inventory import Converted, DType, TensorInfo
+from pgcollection.sync.layout.megatron import Matrix, MegatronReader
+from pgcollection.sync.layout.pieces import Piece, PlacementError
+from pgcollection.sync.layout.regions import Geometry, region_of
+
+if TYPE_CHECKING:
+    from pgcollection.sync.models import LocalModel
+
+_aten = torch.ops.aten
+# Besides views, the operations that only move elements. Any other is taken for arithmetic.
+_MOVES = {
+    *(_aten.cat, _aten.stack, _aten.clone, _aten._to_copy, _aten._unsafe_view, _aten.unsafe_split),
+    *(_aten.index, _aten.index_select, _aten.flip, _aten.roll, _aten.repeat),
+}
+
+_Outputs = list[tuple[str, torch.Tensor]]
+#: The fields of `Converted` that say where an output's elements come from.
+_Arrangement = dict[str, Any]
+
+
+class Converter:
+    """One source rank's. Making one is not collective, and does nothing without a function.
+
+    With ``invertible``, a tensor that would have to be computed is refused.
+    """
+
+    def __init__(
+        self, model: LocalModel | None, family: Family | str | None, *, invertible: bool = False
+    ) -> None:
+        #: With the traces, and with an obstacle for each tensor that the function fails on.
+        self.model = model
+        self._computed: list[tuple[Matrix, list[Converted]]] = []
+        self._traces: dict[Hashable, list[_Arrangement] | None] = {}
+        family = as_family(family)
+        if model is None or family.convert is None:
+            return
+        self._convert: Callable[[str, torch.Tensor], Any] = family.convert
+        self._inventory = inventory = model.inventory
+        self._invertible = invertible
+        reader = MegatronReader(inventory, family.layouts)
+        tensors, converted = [], []
+        for index, info in enumerate(inventory.tensors):
+            try:
+                for matrix in () if info.obstacle else reader.matrices(index, info):
+                    converted += self._trace(matrix, info)
+            except PlacementError as reason:
+                info = info._replace(obstacle=str(reason))
+            tensors.append(info)
+        inventory = inventory._replace(tensors=tuple(tensors), converted=tuple(converted))
+        self.model = model._replace(inventory=inventory)
+
+    @torch.no_grad()
+    def compute(self, tensors: Sequence[torch.Tensor], groups: Any) -> list[torch.Tensor]:
+        """This rank's rows of each computed tensor. Collective in the tensor-parallel groups."""
+        results = []
+        for matrix, outputs in self._computed:
+            whole = _place_in_whole(matrix, values.read(tensors[matrix.view.tensor]))
+            if matrix.held != all_of(matrix.shape) and self._place(matrix).size > 1:
+                group = groups.expt_tp if self._is_expert(matrix) else groups.tp
+                if "nccl" in dist.get_backend(group):
+                    whole = whole.cuda()
+                # Each byte is zero on the ranks that lack it, so this loses no bit.
+                dist.all_reduce(whole.view(torch.uint8), dist.ReduceOp.MAX, group)
+            made = self._call(matrix, whole)
+            if _described(made) != [(own.name, own.shape, own.dtype) for own in outputs]:
+                raise ValueError(f"convert gave other tensors for {matrix.stored_name} than before")
+            for (_, tensor), output in zip(made, outputs, strict=True):
+                start, stop = output.rows[0] if output.rows else (0, 0)
+                own = tensor.reshape(output.shape)[start:stop].to(whole.device)
+                results.append(own.clone(memory_format=torch.contiguous_format))
+        return results
+
+    def _trace(self, matrix: Matrix, info: TensorInfo) -> list[Converted]:
+        dtype = getattr(torch, info.dtype.name)
+        probe = torch.empty(matrix.shape, dtype=dtype, device="meta")
+        try:
+            with _Operations() as log:
+                outputs = self._call(matrix, probe)
+            only_moves = log.only_moves and all(tensor.is_meta for _, tensor in outputs)
+        except PlacementError:  # it may need values, as a quantiser does
+            device = "cuda" if torch.cuda.is_initialized() else "cpu"
+            outputs = self._call(matrix, torch.ones(matrix.shape, dtype=dtype, device=device))
+            only_moves = False
+        arrangements = None
+        if only_moves:
+            shapes = [tensor.shape for _, tensor in outputs]
+            key = repr((matrix.shape, log.calls, [log.number(t) for _, t in outputs], shapes))
+            if key not in self._traces:
+                self._traces[key] = self._arrangements(matrix)
+            arrangements = self._traces[key]
+        if arrangements and not _reorders_vocabulary(matrix, arrangements):
+            pairs = zip(_described(outputs), arrangements, strict=True)
+            return [Converted(name, matrix.name, *rest, **how) for (name, *rest), how in pairs]
+        return self._as_computed(matrix, outputs)
+
+    def _as_computed(self, matrix: Matrix, outputs: _Outputs) -> list[Converted]:
+        """The ranks that share the input also share the rows of each output."""
+        if self._invertible:
+            raise PlacementError(
+                "convert does more than rearrange its rows and columns, which an import cannot undo"
+            )
+        assert self._inventory.architecture is not None
+        if self._inventory.architecture.tied and any(w.padded for w in matrix.weights.values()):
+            raise PlacementError("convert changes its values, but it is a tied embedding")
+        converted = []
+        for name, shape, dtype in _described(outputs):
+            rows = share([(0, shape[0])], *self._place(matrix))
+            converted.append(Converted(name, matrix.name, shape, dtype, rows, computed=True))
+        self._computed.append((matrix, converted))
+        return converted
+
+    def _arrangements(self, matrix: Matrix) -> list[_Arrangement] | None:
+        """None unless each output is some rows and some columns of the input."""
+        rows, *rest = matrix.shape
+        row_numbers = torch.arange(rows, dtype=torch.int32, device="cpu").view(-1, *[1] * len(rest))
+        column_numbers = torch.arange(torch.Size(rest).numel(), dtype=torch.int32, device="cpu")
+        from_rows, from_columns = (
+            self._call_on_numbers(matrix, numbers.expand(matrix.shape))
+            for numbers in (row_numbers, column_numbers.view(rest))
+        )
+        found = [
+            _arrangement(*pair, matrix.shape) for pair in zip(from_rows, from_columns, strict=True)
+        ]
+        return [how for how in found if how] if all(found) else None
+
+    def _call_on_numbers(self, matrix: Matrix, numbers: torch.Tensor) -> list[torch.Tensor]:
+        with _Operations(keep_dtype=True):
+            try:  # The numbers repeat along a dim, and take no memory unless they must.
+                outputs = self._call(matrix, numbers)
+            except PlacementError:
+                outputs = self._call(matrix, numbers.contiguous())
+        return [tensor for _, tensor in outputs]
+
+    def _call(self, matrix: Matrix, whole: torch.Tensor) -> _Outputs:
+        try:
+            outputs = [(name, tensor) for name, tensor in self._convert(matrix.stored_name, whole)]
+        except Exception as error:
+            raise PlacementError(f"convert raised {error!r}") from error
+        if not outputs:
+            raise PlacementError("convert gave nothing for it. Leave it out with skip=")
+        if not all(isinstance(n, str) and isinstance(t, torch.Tensor) for n, t in outputs):
+            raise PlacementError("convert must give a list of (name, tensor)")
+        return outputs
+
+    def _is_expert(self, matrix: Matrix) -> bool:
+        return bool(self._inventory.tensors[matrix.view.tensor].experts)
+
+    def _place(self, matrix: Matrix) -> Any:
+        return self._inventory.expt_tp if self._is_expert(matrix) else self._inventory.tp
+
+
+class _Operations(TorchDispatchMode):
+    """Notes the operations of a block, and keeps their results on the device of their inputs."""
+
+    def __init__(self, keep_dtype: bool = False) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[object] = []
+        self.only_moves = True
+        self._keep_dtype = keep_dtype
+        self._seen: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def number(self, tensor: torch.Tensor) -> int:
+        return self._seen.setdefault(id(tensor), (len(self._seen), tensor))[0]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.overloadpacket is _aten._to_copy and args[0].is_meta:
+            kwargs = {"dtype": kwargs.get("dtype")}
+        elif func.overloadpacket is _aten._to_copy and self._keep_dtype:
+            # The traced run showed that these casts change nothing, but they would round numbers.
+            is_to_float = kwargs.get("dtype", args[0].dtype).is_floating_point
+            kwargs = {} if is_to_float else {"dtype": kwargs.get("dtype")}
+        result = func(*args, **kwargs)
+        if self._keep_dtype:
+            return result
+        inputs, outputs = (
+            list(_tensors_in((args, list(kwargs.values())))),
+            list(_tensors_in(result)),
+        )
+        self.calls.append((str(func), self._spelled((args, list(kwargs.items()), result))))
+        dtypes = {t.dtype for t in inputs + outputs if t.is_meta or t.is_floating_point()}
+        is_move = func.is_view or func.overloadpacket in _MOVES
+        if dtypes and not (is_move and len(dtypes) == 1):
+            self.only_moves = False
+        return result
+
+    def _spelled(self, value: Any) -> object:
+        """A tensor of the trace by its number, and any other, such as an index, by its values."""
+        if isinstance(value, torch.Tensor):
+            return self.number(value) if value.is_meta else value.tolist()
+        return list(map(self._spelled, value)) if isinstance(value, list | tuple) else value
+
+
+def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+
+
+def _described(outputs: _Outputs) -> list[tuple[str, Shape, DType]]:
+    return [(name, tuple(t.shape) or (1,), values.dtype_of(t.dtype)) for name, t in outputs]
+
+
+def _arrangement(rows: torch.Tensor, columns: torch.Tensor, shape: Shape) -> _Arrangement | None:
+    """From the row and the column of the input that each element of an output came from."""
+    unsqueezed = rows.ndim == len(shape) + 1 and len(rows) == 1
+    if unsqueezed:
+        rows, columns = rows[0], columns[0]
+    if rows.ndim != len(shape) or not rows.numel():
+        return None
+    for transposed in (False, True) if len(shape) == 2 else (False,):
+        if transposed:
+            rows, columns = rows.T, columns.T
+        row_order, column_order = rows[(slice(None), *[slice(1)] * (rows.ndim - 1))], columns[:1]
+        if not (_repeats(rows, row_order) and _repeats(columns, column_order)):
+            continue
+        own = _runs(column_order)
+        in_place = rows.shape[1:] == shape[1:] and own == ((0, column_order.numel()),)
+        if in_place or len(shape) == 2:
+            how = {"rows": _runs(row_order), "columns": () if in_place else own}
+            return how | {"transposed": transposed, "unsqueezed": unsqueezed}
+    return None
+
+
+def _repeats(numbers: torch.Tensor, line: torch.Tensor) -> bool:
+    stored = numbers[tuple(slice(None) if step else slice(1) for step in numbers.stride())]
+    return torch.equal(*torch.broadcast_tensors(stored, line))
+
+
+def _runs(numbers: torch.Tensor) -> tuple[Span, ...]:
+    """``[4, 5, 0, 1]`` gives ``((4, 6), (0, 2))``."""
+    spans: list[Span] = []
+    for number in numbers.flatten().tolist():
+        start = spans.pop()[0] if spans and spans[-1][1] == number else number
+        spans.append((start, number + 1))
+    return tuple(spans)
+
+
+def _reorders_vocabulary(matrix: Matrix, arrangements: Sequence[_Arrangement]) -> bool:
+    """Rows of a vocabulary are matched from the top, for each side has its own padding."""
+    if not any(weight.padded for weight in matrix.weights.values()):
+        return False
+    return any(
+        len(how["rows"]) > 1 or how["rows"][0][0] or how["unsqueezed"] for how in arrangements
+    )
+
+
+def _place_in_whole(matrix: Matrix, tensor: torch.Tensor) -> torch.Tensor:
+    """The unsharded tensor, with this rank's part in it and zeros elsewhere."""
+    local_box = tuple((0, length(spans)) for spans in matrix.held)
+    piece = Piece("", local_box, matrix.view, (0,) * len(local_box))
+    _, offset, shape, strides = region_of(
+        piece, Geometry(tensor.shape, tensor.stride() or (1,), None)
+    )
+    local = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
+    whole = tensor.new_zeros(matrix.shape)
+    parts = [local]
+    for dim, spans in enumerate(matrix.held):
+        sizes = [stop - start for start, stop in spans]
+        parts = [block for part in parts for block in part.split(sizes, dim)]
+    for box, part in zip(product(*matrix.held), parts, strict=True):
+        whole[tuple(slice(*span) for span in box)] = part
+    return whole
