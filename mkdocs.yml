@@ -25,8 +25,7 @@ nav:
       - Recording: recording.md
       - Before launch: preflight.md
   - Weights:
-      - Syncing: weight-sync.md
-      - vLLM: vllm.md
+      - Syncing: weights.md
       - Export and import: export.md
       - Model families: families.md
   - Reference:

@@ -249,7 +249,8 @@ class Transfer:
             yield f"CUDA IPC failed, so Gloo carries the weights: {self._obstacles[CUDA_IPC]}"
         elif obstacle and any(placement.locations[rank].gpu for rank in network):
             yield f"Gloo carries the weights, many times slower than NCCL, because {obstacle}."
-        if self._context.device.type == "cuda" and self._source.is_pageable:
+        uploads = self._context.message_device != _CPU or self._peers.rank in placement.readers
+        if uploads and self._source.is_pageable:
             yield (
                 "The source's weights are in host memory that is not pinned, from which a GPU "
                 "reads several times slower. Allocate them with pin_memory=True."

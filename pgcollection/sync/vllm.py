@@ -266,7 +266,10 @@ class VllmSync:
             self.close()
             if not isinstance(error, Exception):
                 raise
-            headline = "The update of vLLM failed. Make a new sync with the engines that are left."
+            headline = (
+                "The update of vLLM failed. Make a new sync with the engines that are left; one "
+                "that may be partly written stays paused until that has updated it."
+            )
             raise SyncError(listing(headline, [*faults, cause])) from error
 
 

@@ -38,14 +38,16 @@ class WeightSync:
             tensors; or a callable that takes a list of (name, whole tensor) pairs. None on ranks
             that do not serve.
         target_groups: The target's collection; None if it is not sharded, or not on this rank.
-        backend: ``"broadcast"``, ``"direct"`` or ``"nccl-m2n"``.
+        backend: ``"broadcast"``, ``"direct"`` or ``"nccl-m2n"``. It must be the same on every rank,
+            as must ``fallback``, ``bucket_bytes``, ``vocab_size`` and ``family``.
         fallback: Whether what ``nccl-m2n`` cannot carry goes by ``broadcast``, or is refused.
         bucket_bytes: The most extra memory that a rank uses, apart from one module's whole tensors
             for ``broadcast``, a callable or an fp8 target.
         timeout: The longest that a run may take, counted on each rank from its call.
         vocab_size: The vocabulary's size without padding, where no config tells.
         family: For a model type that is not built in: a `Family`, or the type that it is like.
-        skip: Shell patterns for the names of tensors to leave out, of the source or the target.
+        skip: Shell patterns for the names of tensors to leave out, such as ``"mtp.*"``. The source
+            and the target each go by their own names, and a callable by the source's.
         config: The target's transformers config, or its ``config.json`` as a dict. It chooses the
             family and the quantisation. One rank is enough; the default is the target's own.
         allow_different: Config keys, such as ``"rope_theta"``, in which the target may differ.

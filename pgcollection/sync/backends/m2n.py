@@ -35,6 +35,7 @@ class M2NBackend:
         self._id_key = f"{context.prefix}/m2n"
         self._handle: Any = None
         self._comm: Any = None
+        self._is_busy = False
 
     def connect(self) -> None:
         self._context.connect_all_or_none(self._load_library, self._make_communicator)
@@ -56,7 +57,7 @@ class M2NBackend:
 
     def close(self, *, abort: bool) -> None:
         handle, comm, self._handle, self._comm = self._handle, self._comm, None, None
-        if handle is not None and not abort:
+        if handle is not None and not self._is_busy:  # or it would wait for a lost peer
             handle.destroy()
         if comm is not None:
             (comm.abort if abort else comm.destroy)()
@@ -104,6 +105,7 @@ class M2NBackend:
 
     def _run_group(self, calls: Sequence[_M2NCall], source: Tensors, target: Tensors) -> None:
         tiles = []  # alive until the stream has run the calls
+        self._is_busy = True
         with self._m2n.group():
             for reshard, outgoing, incoming in calls:
                 sent = outgoing.pack(source) if outgoing else None
@@ -111,6 +113,7 @@ class M2NBackend:
                 tiles.append((sent, received))
                 self._enqueue(reshard, sent, received)
         self._context.watchdog.wait_for_stream(self._context.message_device)
+        self._is_busy = False
         for call, (_, received) in zip(calls, tiles, strict=True):
             if call.incoming and received is not None:
                 call.incoming.unpack(received, target)
