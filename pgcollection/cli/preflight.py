@@ -7,50 +7,88 @@ import warnings
 from contextlib import ExitStack, redirect_stdout
 
 from pgcollection.diagnose.model import MAX_WORLD_SIZE
-from pgcollection.ranks.script import add_script_arguments, script_from
+from pgcollection.diagnose.report import HangReport
+from pgcollection.grid.errors import GridError
+from pgcollection.ranks.script import Script, add_script_arguments, script_from
 
 
 def main(argv: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
+    # Before torch is imported: a process that has started CUDA or a thread pool cannot be forked.
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
+    os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled")  # They would wait for a network.
+    if not options.module and [os.path.basename(w) for w in options.command[:1]] == ["torchrun"]:
+        _read_torchrun(options, parser)
     script = script_from(options, parser)
+    if options.world_size is None:
+        parser.error("give --world-size N, or the whole torchrun command")
     for name in ("world_size", "gpus_per_node", "jobs", "timeout"):
         if not 0 < getattr(options, name) <= MAX_WORLD_SIZE:
             parser.error(f"--{name.replace('_', '-')} must be above 0 and at most {MAX_WORLD_SIZE}")
 
-    # Before torch is imported: a process that has started CUDA or a thread pool cannot be forked.
-    os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
-    script.set_path()
-    with ExitStack() as stack:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
-            from pgcollection.diagnose.preflight import fake_backend
-            from pgcollection.diagnose.preflight.ranks import PreflightJob
-            from pgcollection.diagnose.preflight.rounds import preflight
+    from pgcollection.diagnose.preflight.ranks import PreflightError
 
-            fake_backend.import_ahead()
-            fake_backend.import_megatron_ahead()
-            if options.megatron_on_cpu:
-                from pgcollection.testing import megatron_on_cpu
-
-                stack.enter_context(megatron_on_cpu())
-        job = PreflightJob(
-            script, options.world_size, options.gpus_per_node, options.timeout, options.jobs
-        )
-        report = preflight(job)
+    try:
+        report = _check(script, options)
+    except (PreflightError, GridError) as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
     print(report.render(options.output_format))
     return report.exit_status
+
+
+def _check(script: Script, options: argparse.Namespace) -> HangReport:
+    from pgcollection.diagnose.preflight.fake_backend import import_ahead
+    from pgcollection.diagnose.preflight.ranks import PreflightJob, check_sandbox
+    from pgcollection.diagnose.preflight.recipe import import_training, preflight_recipe
+    from pgcollection.diagnose.preflight.rounds import preflight
+    from pgcollection.testing import megatron_on_cpu
+
+    job = PreflightJob(
+        script, options.world_size, options.gpus_per_node, options.timeout, options.jobs
+    )
+    check_sandbox(job)
+    script.set_path()
+    with ExitStack() as stack:
+        stack.callback(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode)
+        sys.dont_write_bytecode = True  # This process imports from the user's folder too.
+        stack.enter_context(redirect_stdout(sys.stderr))
+        with warnings.catch_warnings(action="ignore"):
+            if options.shrink:
+                import_training()
+            import_ahead()
+            if options.megatron_on_cpu or options.shrink:
+                stack.enter_context(megatron_on_cpu())
+        return preflight_recipe(job) if options.shrink else preflight(job)
+
+
+def _read_torchrun(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:
+    """Take the script and the job's size from a torchrun command."""
+    from torch.distributed.run import get_args_parser
+
+    launch = get_args_parser().parse_args(options.command[1:])
+    nodes = str(launch.nnodes).rpartition(":")[2]
+    if str(launch.nproc_per_node).isdecimal():  # It may also be "gpu".
+        options.gpus_per_node = int(launch.nproc_per_node)
+    if launch.no_python or not nodes.isdecimal():
+        parser.error("the torchrun command must start Python, on a whole number of --nnodes")
+    if options.world_size is None:
+        options.world_size = int(nodes) * options.gpus_per_node
+    options.command = [launch.training_script, *launch.training_script_args]
+    options.module = launch.module
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pgcollection preflight",
-        description="Run a torchrun script, unedited, once for each rank on this machine's CPU, "
-        "with no communication, and report the calls that would hang or disagree.",
+        description="Run a torchrun script, or a whole torchrun command, once for each rank on "
+        "this machine's CPU, and report the calls that would hang or disagree. It changes no file.",
         epilog="Exit status: 0 no finding, 1 findings, 2 not all could be analysed.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("--world-size", type=int, required=True, metavar="N", help="the ranks of the real job")
+    add("--world-size", type=int, metavar="N", help="the ranks of the real job")
+    add("--shrink", action="store_true", help="cut a megatron.training recipe down to a CPU's size")
     add(
         "--megatron-on-cpu", action="store_true", help="serve what Megatron asks of CUDA by the CPU"
     )

@@ -52,6 +52,7 @@ class Supervisor:
 
     By default all ranks run at once, and a rank that has ended keeps its sockets open, so that its
     peers raise no errors that hide its own. With ``at_once``, a rank makes way for the next.
+    Each fork calls ``first`` while it still has one thread.
     """
 
     def __init__(
@@ -60,8 +61,10 @@ class Supervisor:
         ranks: Iterable[int],
         timeout: float,
         at_once: int | None = None,
+        first: Callable[[], None] = lambda: None,
     ) -> None:
         self._function, self._timeout, self._at_once = function, timeout, at_once
+        self._first = first
         self._waiting = collections.deque(ranks)
         self._running: list[_Fork] = []
         self._ended: list[_Fork] = []
@@ -81,7 +84,9 @@ class Supervisor:
         """Start what there is room for, wait a moment, and give the new exits, earliest first."""
         deadline = time.monotonic() + self._timeout
         while self._waiting and len(self._running) < (self._at_once or math.inf):
-            self._running.append(_Fork(self._function, self._waiting.popleft(), deadline))
+            self._running.append(
+                _Fork(self._function, self._waiting.popleft(), deadline, self._first)
+            )
         wait([fork.reports for fork in self._running], _POLL_SECONDS)
         exits, now = [], time.monotonic()
         for fork in list(self._running):
@@ -96,8 +101,14 @@ class Supervisor:
 
 
 class _Fork:
-    def __init__(self, function: Callable[[int], object], rank: int, deadline: float) -> None:
-        self._rank, self._deadline = rank, deadline
+    def __init__(
+        self,
+        function: Callable[[int], object],
+        rank: int,
+        deadline: float,
+        first: Callable[[], None],
+    ) -> None:
+        self._rank, self._deadline, self._first = rank, deadline, first
         context = multiprocessing.get_context("fork")
         self.reports, writer = context.Pipe(duplex=False)
         self._stack_file = tempfile.TemporaryFile()  # noqa: SIM115 (`stop` closes it)
@@ -178,6 +189,7 @@ class _Fork:
     def _detach(self) -> None:
         """Make the fork safe to compute in, able to say where it is, and unable to linger."""
         os.setpgid(0, 0)
+        self._first()
         gc.freeze()  # Inherited garbage may join, as it is freed, threads that were not copied.
         torch.set_num_threads(1)  # OpenMP would wait for such threads as well.
         faulthandler.enable(self._stack_file, all_threads=False)

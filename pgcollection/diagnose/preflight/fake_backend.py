@@ -4,27 +4,36 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from unittest.mock import patch
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
-from pgcollection.compat.intercept import intercept
+from pgcollection.compat import stack
+from pgcollection.compat.patches import Feature
 
+_FEATURE = Feature("preflight")
+_FAKE_BACKEND = _FEATURE.needs("torch.testing._internal.distributed.fake_pg:FakeStore")
+_CREATE_GROUP = _FEATURE.needs("torch.distributed.distributed_c10d:_new_process_group_helper")
+_INIT = _FEATURE.needs("torch.distributed:init_process_group")
+_MONITORED_BARRIER = _FEATURE.needs("torch.distributed:monitored_barrier")
+_GET_BACKEND = _FEATURE.needs("torch.distributed:get_backend")
+_WAIT = _FEATURE.needs("torch.distributed:Work.wait")
+_IS_COMPLETED = _FEATURE.needs("torch.distributed:Work.is_completed")
+_STORES = [
+    _FEATURE.needs(f"{module}:{name}")
+    for module in ("torch.distributed", "torch.distributed.rendezvous")
+    for name in ("TCPStore", "FileStore")
+]
 _STORE_METHODS = ("set", "get", "add", "compare_set", "wait", "check", "delete_key", "num_keys")
 
 
 def import_ahead() -> None:
     """Import what each rank would, so that forks of this process need not."""
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # Registers it.
+    _FAKE_BACKEND.locate()  # Its module registers it.
     importlib.import_module("torch._dynamo")  # Dispatch modes and optimizers load it when used.
-
-
-def import_megatron_ahead() -> None:
-    for name in ("", ".models.gpt", ".models.gpt.gpt_layer_specs", ".optimizer"):
+    for name in ("core", "core.models.gpt.gpt_layer_specs", "core.optimizer"):
         with suppress(ImportError):  # If the script needs it, the script will say so.
-            importlib.import_module(f"megatron.core{name}")
+            importlib.import_module(f"megatron.{name}")
 
 
 def megatron_on_path() -> tuple[str, str] | None:
@@ -43,18 +52,16 @@ def on_fake_backend(rank: int, world_size: int, store: object) -> Iterator[None]
     `store` has the methods of a `Store`, and serves each one that the script makes or is given.
     A recorder entered later still sees the backend that was asked for.
     """
-    create = c10d._new_process_group_helper
-    store_class, wait = _store_class(store), dist.Work.wait
-    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    create, wait, real_get_backend = _CREATE_GROUP.get(), _WAIT.get(), _GET_BACKEND.get()
+    store_class = _store_class(store)
 
     def init_process_group(
         init: Callable[..., None], backend: str | None = None, *args: object, **kwargs: object
     ) -> None:
-        as_asked = _with_backend(c10d._new_process_group_helper, backend or "undefined")
-        with patch.object(c10d, "_new_process_group_helper", as_asked):
+        with _CREATE_GROUP.replace(_with_backend(_CREATE_GROUP.get(), backend or "undefined")):
             init("fake", store=store_class(), rank=rank, world_size=world_size)
 
-    def new_process_group_helper(*args: object, **kwargs: object) -> object:
+    def create_group(*args: object, **kwargs: object) -> object:
         return _with_backend(create, "fake")(*args, **kwargs | {"backend_options": None})
 
     def monitored_barrier(
@@ -62,27 +69,24 @@ def on_fake_backend(rank: int, world_size: int, store: object) -> Iterator[None]
     ) -> None:
         dist.barrier(group)  # The real one refuses any backend but Gloo.
 
-    def get_backend(group: dist.ProcessGroup | None = None) -> str:
+    def get_backend(group: dist.ProcessGroup | None = None) -> object:
         # Pipelining refuses to exchange shapes on the fake backend, but here they do arrive.
-        if (
-            sys._getframe(1)
-            .f_globals.get("__name__", "")
-            .startswith("torch.distributed.pipelining")
-        ):
-            return "gloo"
-        return c10d.get_backend(group)
+        caller, _ = stack.first_caller(lambda frame: stack.is_in(frame, __name__))
+        is_pipelining = stack.is_in(caller, "torch.distributed.pipelining")
+        return "gloo" if is_pipelining else real_get_backend(group)
 
-    with (
-        patch.object(dist, "get_backend", get_backend),
-        patch.object(c10d, "_new_process_group_helper", new_process_group_helper),
-        intercept(c10d.init_process_group, init_process_group),  # DeviceMesh imported it by name.
-        intercept(c10d.monitored_barrier, monitored_barrier),
-        patch.multiple(dist, TCPStore=store_class, FileStore=store_class),
-        patch.multiple(rendezvous, TCPStore=store_class, FileStore=store_class),
-        # Every call is done when it returns, but torch's finished Work refuses these two.
-        patch.object(dist.Work, "wait", lambda work, timeout=None: wait(work)),
-        patch.object(dist.Work, "is_completed", lambda work: True),
-    ):
+    with ExitStack() as patches:
+        for patch in (
+            _GET_BACKEND.replace(get_backend),
+            _CREATE_GROUP.replace(create_group),
+            _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
+            _MONITORED_BARRIER.intercept(monitored_barrier),
+            *(target.replace(store_class) for target in _STORES),
+            # Every call is done when it returns, but torch's finished Work refuses these two.
+            _WAIT.replace(lambda work, timeout=None: wait(work)),
+            _IS_COMPLETED.replace(lambda work: True),
+        ):
+            patches.enter_context(patch)
         yield
 
 

@@ -1,208 +1,153 @@
-"""Keep a rank from seeing files that, in a real job, would not have been written yet.
+"""Pass what a rank changed on its private disk to the others, when a real job would have.
 
-Ranks run one after another, so rank 1 would find the checkpoint that rank 0 saved at its very end,
-resume from it, and never run a step. So each write is noted with the calls that its rank had made.
-A file is hidden from a rank that has not come to one of those calls.
+Ranks run one after another, so rank 1 must not find the checkpoint that rank 0 saved at its very
+end. It must find the index that rank 0 wrote before a barrier. So a change travels like a message:
+with the writer's next call, to the ranks that meet it there.
 """
 
-import errno
-import json
 import os
+import shutil
 import stat
-import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple, Self
-from unittest.mock import patch
+from typing import NamedTuple
 
-import torch
+from pgcollection.diagnose.preflight.progress import Channel, Progress
+from pgcollection.diagnose.preflight.sandbox import PrivateDisk
 
-_WRITES = os.O_WRONLY | os.O_RDWR
-_NOT_THE_JOBS = ("/dev/", "/proc/", "/sys/")
-_stat, _listdir, _scandir, _mkdir = os.stat, os.listdir, os.scandir, os.mkdir
-
-Progress = Mapping[str, int]
-"""How many calls a rank has made on each group, or with each peer."""
+# How an overlay marks a removal, and a folder that hides an older one of its name.
+_REMOVED, _OPAQUE = stat.S_IFCHR, "user.overlay.opaque"
 
 
-class FileWrite(NamedTuple):
-    path: str
-    rank: int
-    round_number: int
-    progress: Progress
-    existed: bool
+class FileChange(NamedTuple):
+    path: Path
+    mode: int
+    content: bytes
+    """A file's bytes, or a link's target."""
+    after: Counter[Channel]
+    """The calls that the writer had made."""
 
 
-class Journal:
-    """The writes of all ranks, in a file, since several ranks run at a time."""
+class _Entry(NamedTuple):
+    """Something in an overlay's upper folder. Equal entries have not changed."""
 
-    def __init__(self, path: Path) -> None:
-        self.began = time.time()
-        self.path = path
-        self._writes: dict[str, list[FileWrite]] = {}
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND)
-        self._offset = 0
-
-    def close(self) -> None:
-        os.close(self._file)
-
-    def add(self, write: FileWrite) -> None:
-        os.write(self._file, json.dumps(write).encode() + b"\n")
-
-    def writes(self) -> Mapping[str, list[FileWrite]]:
-        if unread := os.fstat(self._file).st_size - self._offset:
-            lines, newline, _ = os.pread(self._file, unread, self._offset).rpartition(b"\n")
-            self._offset += len(lines) + len(newline)
-            for write in (FileWrite(*json.loads(line)) for line in lines.splitlines()):
-                self._writes.setdefault(write.path, []).append(write)
-        return self._writes
-
-    def files(self) -> list[str]:
-        return sorted(filter(os.path.isfile, self.writes()))
+    upper: str
+    mode: int
+    version: tuple[int, ...]
 
 
-class FileView:
-    """One rank's view of the file system. It lasts as long as the process."""
-
+class SharedFiles:
     def __init__(
         self,
-        journal: Journal,
-        rank: int,
-        round_number: int,
-        progress: Callable[[], Progress],
-        takes_part: Callable[[str], bool],
+        disk: PrivateDisk,
+        progress: Progress,
+        others: Mapping[int, Sequence[FileChange]],
+        room: int,
     ) -> None:
-        """`takes_part` says whether this rank makes the calls that a key of `Progress` counts."""
-        self.read_too_early: set[str] = set()
-        """Files that could not be hidden: older ones that were changed, and those of C code."""
-        self._journal, self._rank, self._round_number = journal, rank, round_number
-        self._progress, self._takes_part = progress, takes_part
-        self._began = time.time()
-        self._written: set[str] = set()
+        """`room` is how many bytes this rank may pass on."""
+        self.changes: list[FileChange] = []
+        self._disk, self._progress, self._room = disk, progress, room
+        self._coming = {r: deque(c) for r, c in others.items() if c and r != progress.rank}
+        self._look()
 
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        sys.addaudithook(self._audit)
-        with (
-            patch.multiple(os, stat=self._stat, listdir=self._listdir, scandir=self._scandir),
-            patch.object(os, "mkdir", self._mkdir),
-            patch.object(torch, "save", self._noting(torch.save)),
-        ):
-            yield
-
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and arguments[2] & _WRITES:
-            self._note_write(arguments[0])
-        elif event == "open":
-            self._look(arguments[0])
-        elif event == "os.rename":
-            self._note_write(arguments[1])
-            for folder, _, names in os.walk(source := os.fsdecode(arguments[0])):
-                inside = Path(os.fsdecode(arguments[1]), os.path.relpath(folder, source))
-                for name in names:
-                    self._note_write(inside / name)
-
-    def _noting(self, save: Callable[..., None]) -> Callable[..., None]:
-        def noting_save(obj: object, f: object, *args: object, **kwargs: object) -> None:
-            self._note_write(f)  # It opens the file in C++.
-            save(obj, f, *args, **kwargs)
-
-        return noting_save
-
-    def _stat(self, path: Any, **options: Any) -> os.stat_result:
-        if options.get("dir_fd") is None:
-            self._look(path)
-        return _stat(path, **options)
-
-    def _mkdir(self, path: Any, *args: Any, **options: Any) -> None:
-        name = _absolute(path) if options.get("dir_fd") is None else None
-        is_there = name is not None and os.access(name, os.F_OK)
-        if is_there and name and self._is_hidden(name):
-            return self._note_write(name)
-        if not is_there:
-            self._note_write(name)
-        return _mkdir(path, *args, **options)
-
-    def _listdir(self, path: Any = ".") -> list[Any]:
-        self._look(path)
-        return [name for name in _listdir(path) if not self._hides_entry(path, name)]
-
-    def _scandir(self, path: Any = ".") -> "_Entries":
-        self._look(path)
-        with _scandir(path) as entries:
-            return _Entries([each for each in entries if not self._hides_entry(path, each.name)])
-
-    def _hides_entry(self, folder: object, name: str | bytes) -> bool:
-        parent = _absolute(folder)
-        return parent is not None and self._is_hidden(os.path.join(parent, os.fsdecode(name)))
-
-    def _note_write(self, path: object) -> None:
-        name = _absolute(path)
-        if (
-            name
-            and name not in self._written
-            and not name.startswith(str(self._journal.path.parent))
-        ):
-            self._written.add(name)
-            existed = name not in self._journal.writes() and os.access(name, os.F_OK)
-            write = FileWrite(name, self._rank, self._round_number, self._progress(), existed)
-            self._journal.add(write)
-
-    def _look(self, path: object) -> None:
-        if (name := _absolute(path)) is None or name in self._written:
+    def note_changes(self) -> None:
+        """Call this before each call of the rank, and at its end."""
+        if self._is_unchanged():
             return
-        if self._is_hidden(name):
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
-        writes = self._journal.writes().get(name)
-        if all(map(self._is_yet_to_come, writes)) if writes else self._has_unknown_writer(name):
-            self.read_too_early.add(name)
+        before = self._entries
+        self._look()
+        for path in sorted(before.keys() - self._entries.keys()):
+            self._note(path, _REMOVED)
+        for path, entry in sorted(self._entries.items()):
+            if entry != before.get(path):
+                with suppress(OSError):  # A thread or a child of the script has removed it.
+                    self._note_entry(path, entry)
 
-    def _is_hidden(self, name: str) -> bool:
-        writes = self._journal.writes().get(name)
-        return bool(writes and not writes[0].existed and all(map(self._is_yet_to_come, writes)))
+    def meet(self, channel: Channel, count: int) -> None:
+        """Take what the channel's members changed before their call of this number."""
+        writers = [writer for writer in self._coming if writer in channel.members]
+        self._take(writers, lambda change: change.after[channel] < count)
 
-    def _is_yet_to_come(self, write: FileWrite) -> bool:
-        if write.rank == self._rank:
-            return write.round_number != self._round_number
-        own = self._progress()
-        return any(
-            count > own.get(key, 0) and self._takes_part(key)
-            for key, count in write.progress.items()
-        )
+    def catch_up(self) -> None:
+        """For a rank that waits outside any call: take all that need not wait for this rank."""
+        self.note_changes()
+        self._take(list(self._coming), lambda change: self._progress.has_reached(change.after))
 
-    def _has_unknown_writer(self, name: str) -> bool:
-        try:
-            status = _stat(name)
-        except (OSError, ValueError):
-            return False
-        return stat.S_ISREG(status.st_mode) and self._journal.began < status.st_mtime < self._began
+    def _take(self, writers: list[int], is_due: Callable[[FileChange], bool]) -> None:
+        due = []
+        for changes in map(self._coming.__getitem__, writers):
+            while changes and is_due(changes[0]):
+                due.append(changes.popleft())
+        for change in due:
+            _apply(change)
+        if due:
+            self._look()  # They are not this rank's to pass on.
+
+    def _look(self) -> None:
+        self._free_inodes = os.statvfs(self._disk.memory).f_ffree
+        self._entries: dict[Path, _Entry] = {}
+        for folder, upper in self._disk.layers.items():
+            self._entries.update(_walk(folder, upper))
+        self._files = [entry for entry in self._entries.values() if stat.S_ISREG(entry.mode)]
+
+    def _is_unchanged(self) -> bool:
+        """Much cheaper than `_look`."""
+        same_count = os.statvfs(self._disk.memory).f_ffree == self._free_inodes
+        return same_count and all(entry == _entry(entry.upper) for entry in self._files)
+
+    def _note_entry(self, path: Path, entry: _Entry) -> None:
+        if stat.S_ISREG(entry.mode):
+            if (size := os.path.getsize(entry.upper)) <= self._room:
+                self._room -= size
+                self._note(path, entry.mode, Path(entry.upper).read_bytes())
+        elif stat.S_ISLNK(entry.mode):
+            self._note(path, entry.mode, os.fsencode(os.readlink(entry.upper)))
+        elif stat.S_ISDIR(entry.mode):
+            if _OPAQUE in os.listxattr(entry.upper):
+                self._note(path, _REMOVED)
+            self._note(path, entry.mode)
+        elif stat.S_ISCHR(entry.mode):
+            self._note(path, _REMOVED)
+
+    def _note(self, path: Path, mode: int, content: bytes = b"") -> None:
+        self.changes.append(FileChange(path, mode, content, self._progress.counts.copy()))
 
 
-class _Entries(AbstractContextManager["_Entries"]):
-    """What `os.scandir` returns: an iterator that is also a context manager."""
-
-    def __init__(self, entries: list[os.DirEntry[Any]]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> os.DirEntry[Any]:
-        return next(self._entries)
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._entries = iter([])
+def files_written(changes: Sequence[FileChange]) -> set[str]:
+    last_modes = {change.path: change.mode for change in changes}
+    return {str(path) for path, mode in last_modes.items() if stat.S_ISREG(mode)}
 
 
-def _absolute(path: object) -> str | None:
-    """None for a descriptor, a file object, and what Python or the system write for themselves."""
-    if not isinstance(path, str | bytes | os.PathLike):
+def _walk(folder: Path, upper: Path) -> Iterator[tuple[Path, _Entry]]:
+    for parent, folders, files in os.walk(upper):
+        for name in (*folders, *files):
+            if entry := _entry(os.path.join(parent, name)):
+                yield folder / os.path.relpath(entry.upper, upper), entry
+
+
+def _entry(upper: str) -> _Entry | None:
+    try:
+        status = os.lstat(upper)
+    except OSError:
         return None
-    name = os.path.abspath(os.fsdecode(path))
-    is_foreign = name.startswith(_NOT_THE_JOBS) and not name.startswith("/dev/shm/")
-    return None if is_foreign or "__pycache__" in name else name
+    if stat.S_ISDIR(status.st_mode):  # Its times change with its entries, which count themselves.
+        return _Entry(upper, status.st_mode, (status.st_ino,))
+    return _Entry(upper, status.st_mode, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+def _apply(change: FileChange) -> None:
+    path = change.path
+    with suppress(OSError):  # This rank has since removed its folder, as it could in a real job.
+        if not path.is_dir() or path.is_symlink():
+            path.unlink(missing_ok=True)
+        elif not stat.S_ISDIR(change.mode):
+            shutil.rmtree(path)
+        if stat.S_ISDIR(change.mode):
+            path.mkdir(exist_ok=True)
+        elif stat.S_ISLNK(change.mode):
+            path.symlink_to(os.fsdecode(change.content))
+        elif stat.S_ISREG(change.mode):
+            path.write_bytes(change.content)
+            path.chmod(stat.S_IMODE(change.mode))

@@ -1,24 +1,42 @@
-"""Fork the ranks, a few at a time, and bring back what each did."""
+"""Fork the ranks, a few at a time, each on a private disk, and bring back what each did."""
 
 import os
 import sys
+import tempfile
+import threading
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from pgcollection.diagnose.preflight import taint
+from pgcollection.compat.patches import Feature
+from pgcollection.diagnose.preflight import sandbox, taint
 from pgcollection.diagnose.preflight.fake_backend import megatron_on_path, on_fake_backend
-from pgcollection.diagnose.preflight.files import FileView, Journal
+from pgcollection.diagnose.preflight.files import SharedFiles
+from pgcollection.diagnose.preflight.progress import Progress
 from pgcollection.diagnose.preflight.store import ReplayedStore
 from pgcollection.diagnose.preflight.values import Exchange, MadeUpValues
+from pgcollection.diagnose.recording.live_calls import LiveCall
 from pgcollection.diagnose.recording.recorder import recording
 from pgcollection.diagnose.sites import is_plumbing
 from pgcollection.ranks.fork import RankExit, Supervisor
 from pgcollection.ranks.script import Script, script_traceback
 
-_TRACE_BYTES = 1 << 30
+_SLEEP = Feature("preflight").needs("time:sleep")
+_TRACE_BYTES = 1 << 30  # So that no call is dropped.
+_FILE_BYTES = 4 << 30  # Of all ranks together, which the parent holds in memory.
+_LAST_LINES = 20
+
+
+class PreflightError(Exception):
+    """The job cannot be checked, and the message says what to do."""
+
+
+class Stop(BaseException):
+    """Ends a rank's run early. Its one argument is the rank's result."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +46,8 @@ class PreflightJob:
     gpus_per_node: int
     timeout: float
     processes: int
+    around: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Each rank runs the script inside this."""
 
 
 @dataclass
@@ -36,8 +56,9 @@ class RankOutcome:
     """The traceback, if the rank did not finish."""
     timed_out: bool = False
     exchange: Exchange = field(default_factory=Exchange)
-    doubts: list[str] = field(default_factory=list)
+    doubt: str = ""
     """Why this run may not be the one that the rank would have in a real job."""
+    result: Any = None
 
 
 @dataclass(frozen=True)
@@ -46,22 +67,54 @@ class Round:
 
     job: PreflightJob
     directory: Path
-    number: int
-    journal: Journal
-    exchanges: Mapping[int, Exchange]
+    exchanges: Mapping[int, Exchange] = field(default_factory=dict)
     """What each rank sent when it last ran."""
     varied: bool = False
 
-    def file(self, rank: int, suffix: str) -> Path:
-        return self.directory / f"{rank}.{suffix}"
+    def log(self, rank: int) -> Path:
+        return self.directory / f"{rank}.log"
+
+
+def check_sandbox(job: PreflightJob) -> None:
+    """Refuse, before any script runs, where a rank could not be kept from the user's files."""
+    problem = "it needs Linux"
+    if sys.platform == "linux":
+        with tempfile.TemporaryDirectory(prefix="pgcollection-") as name:
+            trial = partial(_try_sandbox, Path(name).resolve())
+            with Supervisor(trial, [0], job.timeout, first=sandbox.enter_namespaces) as supervisor:
+                while not (exits := supervisor.poll()):
+                    pass
+        problem = exits[0].failure.removeprefix("raised ")
+    if problem:
+        raise PreflightError(
+            f"cannot give the script a private copy of the disk ({problem}), so it was not run. "
+            "That needs Linux 5.12 or later, and user namespaces or CAP_SYS_ADMIN. Give a Docker "
+            "container --cap-add SYS_ADMIN --security-opt apparmor=unconfined. On a host, see the "
+            "sysctls user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns."
+        )
+
+
+def _try_sandbox(scratch: Path, rank: int) -> None:
+    sandbox.PrivateDisk(scratch, [])
 
 
 def run_ranks(round_: Round, ranks: Sequence[int]) -> Iterator[dict[int, RankOutcome]]:
     """Yields, many times a second, the ranks that have just ended. None outlives the generator."""
     job = round_.job
-    with Supervisor(partial(_play, round_), ranks, job.timeout, job.processes) as supervisor:
-        while supervisor.busy:
-            yield {ended.rank: _outcome(round_, ended) for ended in supervisor.poll()}
+    play = partial(_play, round_, _likely_outputs(job.script))
+    with Supervisor(play, ranks, job.timeout, job.processes, sandbox.enter_namespaces) as forks:
+        while forks.busy:
+            yield {ended.rank: _outcome(round_, ended) for ended in forks.poll()}
+
+
+def _likely_outputs(script: Script) -> list[Path]:
+    """The folders that the command names. Looking also makes an automounter mount them."""
+    words = [word.rpartition("=")[2] for word in script.arguments]
+    folders = set()
+    for word in (".", os.path.expanduser("~"), tempfile.gettempdir(), script.target, *words):
+        path = Path(os.path.realpath(word))
+        folders.add(next(filter(os.path.isdir, (path, *path.parents))))
+    return list(folders)
 
 
 def _outcome(round_: Round, rank_exit: RankExit) -> RankOutcome:
@@ -80,49 +133,79 @@ def _outcome(round_: Round, rank_exit: RankExit) -> RankOutcome:
 
 
 def _after_last_output(round_: Round, rank: int, ending: str) -> str:
-    output = round_.file(rank, "log").read_text(errors="replace").splitlines()[-20:]
-    return "\n".join([*output, ending])
+    log = round_.log(rank)
+    output = log.read_text(errors="replace").splitlines() if log.exists() else []
+    return "\n".join([*output[-_LAST_LINES:], ending])
 
 
-def _play(round_: Round, rank: int) -> RankOutcome:
+class _OtherRanks:
+    """Stands in for the rest of the job, from what each rank did when it last ran."""
+
+    def __init__(self, round_: Round, rank: int, disk: sandbox.PrivateDisk) -> None:
+        last = round_.exchanges.items()
+        self._progress = Progress(rank)
+        self.values = MadeUpValues({r: sent.messages for r, sent in last}, varied=round_.varied)
+        room = _FILE_BYTES // round_.job.world_size
+        self.files = SharedFiles(disk, self._progress, {r: sent.files for r, sent in last}, room)
+        stores = {r: sent.store for r, sent in last}
+        self.store = ReplayedStore(rank, stores, self._progress.counts.total, self._wait)
+        self.exchange = self.values.exchange
+        self.exchange.store, self.exchange.files = self.store.own, self.files.changes
+        self.inspect = self.values.inspect
+        self._sleep = _SLEEP.get()
+
+    def perform(self, call: LiveCall) -> None:
+        self.files.note_changes()
+        key = self._progress.advance(call)
+        self.values.perform(call, key)
+        if call.op != "send":
+            self.files.meet(*key)
+
+    def sleep(self, seconds: float) -> None:
+        self._sleep(seconds)
+        self._wait()
+
+    def _wait(self) -> None:
+        # A watchdog's thread sleeps all the time, which says nothing of where the rank is.
+        if threading.current_thread() is threading.main_thread():
+            self.files.catch_up()
+
+
+def _play(round_: Round, outputs: list[Path], rank: int) -> RankOutcome:
     job = round_.job
-    _isolate(round_.file(rank, "log"))
+    disk = sandbox.PrivateDisk(round_.directory, outputs)
+    _redirect_streams(round_.log(rank))
     os.environ.update(_torchrun_environment(job, rank))
-    others = round_.exchanges.items()
-    values = MadeUpValues(rank, {r: sent.messages for r, sent in others}, varied=round_.varied)
-    store = ReplayedStore(rank, {r: sent.store for r, sent in others}, values.progress)
-    values.exchange.store = store.own
-    files = FileView(round_.journal, rank, round_.number, values.progress, values.takes_part)
+    others = _OtherRanks(round_, rank, disk)
+    outcome = RankOutcome(exchange=others.exchange)
     megatron_before = megatron_on_path()
-    failure = ""
     try:
         with (
-            on_fake_backend(rank, job.world_size, store),
-            recording(round_.directory, _TRACE_BYTES, values),
-            taint.tracking(values.on_read),
-            files.installed(),
+            on_fake_backend(rank, job.world_size, others.store),
+            recording(round_.directory, _TRACE_BYTES, others),
+            sandbox.renaming_by_copy(),
+            _SLEEP.replace(others.sleep),
+            job.around(),
+            taint.tracking(others.values.on_read),
         ):
             job.script.run()
-    except SystemExit as error:
-        if error.code:  # The reason was printed, as argparse does.
-            failure = _after_last_output(round_, rank, script_traceback(error))
+    except Stop as stop:
+        (outcome.result,) = stop.args
+    except SystemExit as error:  # The reason may have been printed, as argparse does.
+        error.__suppress_context__ = True
+        outcome.failure = _after_last_output(round_, rank, script_traceback(error))
     except BaseException as error:
-        failure = script_traceback(error)
-    doubts = [
-        f"read {path}, which another run in this preflight had written. In a real job it might not "
-        "be there yet, or be older, so the rank may have resumed where the job would not. Give the "
-        "script an empty folder for its output, or turn off its saving"
-        for path in sorted(files.read_too_early)[:1]
-    ]
+        outcome.failure = script_traceback(error)
+    others.files.note_changes()
     if (megatron := megatron_on_path()) and not megatron_before:
-        doubts.append(
+        outcome.doubt = (
             f"put {megatron[1]} on sys.path, but ran on {megatron[0]}, which the preflight imports "
             "ahead. Put that checkout on PYTHONPATH"
         )
-    return RankOutcome(failure, exchange=values.exchange, doubts=doubts)
+    return outcome
 
 
-def _isolate(log: Path) -> None:
+def _redirect_streams(log: Path) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
@@ -132,7 +215,7 @@ def _isolate(log: Path) -> None:
 
 def _torchrun_environment(job: PreflightJob, rank: int) -> dict[str, str]:
     node, local_rank = divmod(rank, job.gpus_per_node)
-    numbers = {
+    variables = {
         "RANK": rank,
         "WORLD_SIZE": job.world_size,
         "ROLE_RANK": rank,
@@ -141,9 +224,10 @@ def _torchrun_environment(job: PreflightJob, rank: int) -> dict[str, str]:
         "LOCAL_WORLD_SIZE": min(job.gpus_per_node, job.world_size),
         "GROUP_RANK": node,
         "GROUP_WORLD_SIZE": -(-job.world_size // job.gpus_per_node),
+        "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": 29500,
+        "TORCHELASTIC_RUN_ID": "preflight",
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCH_DIST_INIT_BARRIER": 0,  # It would wait in the store for ranks that are not running.
     }
-    names = {"MASTER_ADDR": "127.0.0.1", "TORCHELASTIC_RUN_ID": "preflight"}
-    return {name: str(number) for name, number in numbers.items()} | names
+    return {name: str(value) for name, value in variables.items()}

@@ -6,34 +6,31 @@ is still wrong then must also survive a round in which the remaining values are 
 """
 
 import dataclasses
-import re
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from contextlib import closing
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from tqdm import tqdm
 
 from pgcollection.diagnose.analysis.conclude import analyse
-from pgcollection.diagnose.model import Ending, Evidence, GroupTable, Site, Trace
+from pgcollection.diagnose.model import Ending, Evidence, GroupTable, Trace
 from pgcollection.diagnose.preflight.compare_runs import common_part, same_calls
-from pgcollection.diagnose.preflight.files import Journal
+from pgcollection.diagnose.preflight.notes import complete_report
 from pgcollection.diagnose.preflight.ranks import PreflightJob, RankOutcome, Round, run_ranks
 from pgcollection.diagnose.preflight.values import Exchange
 from pgcollection.diagnose.recording.trace_writer import trace_path
-from pgcollection.diagnose.report import Crash, HangReport, Suspects
+from pgcollection.diagnose.report import HangReport
 from pgcollection.diagnose.sources.traces import read_trace
-from pgcollection.grid.ranges import name_ranks
 
+# A value crosses one more rank in each round. Few jobs pass one on further, and time runs out.
 MAX_ROUNDS = 8
-_SITES_SHOWN = 6
+# Real activations creep through a pipeline round after round, and change no call. A job whose
+# calls have stayed the same this often is not waited for.
+_QUIET_ROUNDS = 2
 _NO_FILE = "No such file or directory"
-_NEEDS_GPU = re.compile(r"CUDA|NVIDIA|_cuda_")
 
 
 @dataclass
@@ -71,12 +68,13 @@ class _Run:
         late = any(outcome.timed_out for outcome in self.outcomes.values())
         return (self.doubtful_findings or self.doubtful_crashes) and not late
 
-    def repeats(self, other: "_Run") -> bool:
-        def known(run: _Run) -> list[object]:
-            exchanges = (run.outcomes[rank].exchange for rank in sorted(run.outcomes))
-            return [(e.real_receipts, e.store.reads, len(e.store.values)) for e in exchanges]
-
-        return known(self) == known(other) and all(map(same_calls, self.traces, other.traces))
+    @property
+    def knowledge(self) -> dict[int, tuple[int, ...]]:
+        """While this grows from round to round, another round can tell more."""
+        return {
+            rank: (exchange.real_receipts, exchange.store.reads, len(exchange.store.values))
+            for rank, exchange in self.exchanges.items()
+        }
 
     def changed_messages(self, other: "_Run") -> set[object]:
         """A pickled object can have the right length long before it has the right content."""
@@ -92,72 +90,60 @@ class _Run:
 
 
 def preflight(job: PreflightJob) -> HangReport:
-    with (
-        tempfile.TemporaryDirectory(prefix="pgcollection-") as folder,
-        closing(Journal(Path(folder, "journal"))) as journal,
-    ):
-        run, withdrawn = _settle(_Runner(job, journal), time.monotonic() + job.timeout)
-        files = journal.files()
-    report = run.report
-    report.crashes, report.files_written = list(_crashes(run.outcomes)), files
-    doubts = list(_doubts(run.outcomes))
-    if doubts:  # The ranks ran different jobs, so where they differ says nothing of the real one.
-        report.findings, report.suspects = [], Suspects()
-    report.notes += [*doubts, *_unjudged(run, withdrawn)]
-    if files:
-        headline = "The script wrote these files. Remove any that the real job could resume from:"
-        report.notes.append(_listing(headline, files))
-    joined = any(trace.groups for trace in run.traces)
-    if not joined and not report.crashes:
-        report.notes.append("The script never called torch.distributed.init_process_group.")
-    report.complete = joined and not report.crashes and not doubts
-    return report
+    runner = _Runner(job)
+    run = _settle(runner, time.monotonic() + job.timeout)
+    suspected = len(run.report.findings)
+    if run.doubtful_findings:
+        run = run.agreeing_with(runner.run(run.exchanges, "with other values", varied=True))
+    withdrawn = len(run.report.findings) < suspected
+    return complete_report(run.report, run.traces, run.outcomes, withdrawn=withdrawn)
 
 
-def _settle(runner: "_Runner", deadline: float) -> tuple[_Run, int]:
-    """The run to believe, and how many findings went away with other made-up values."""
+def _settle(runner: "_Runner", deadline: float) -> _Run:
     run = runner.run({}, "every rank")
+    quiet = 0
     while run.worth_repeating:
         earlier, run = run, runner.run(run.exchanges, "again, with the values sent")
         # What holds a time or a random name changes in every round, and so is no progress.
         run.changed = run.changed_messages(earlier)
-        is_settled = not run.doubtful_crashes or run.changed in (set(), earlier.changed)
-        if run.repeats(earlier) and is_settled:
+        quiet = quiet + 1 if all(map(same_calls, run.traces, earlier.traces)) else 0
+        learned = run.knowledge != earlier.knowledge
+        if run.doubtful_crashes:
+            if quiet and not learned and run.changed in (set(), earlier.changed):
+                break
+        elif quiet >= (_QUIET_ROUNDS if learned else 1):
             break
         # A rank stops at each pickled object that it has not received yet, so those take longer.
         patient = run.doubtful_crashes and time.monotonic() < deadline
         if runner.rounds >= MAX_ROUNDS and not patient:
-            run = run.agreeing_with(earlier) if run.report.findings else run
-            break
-    suspected = len(run.report.findings)
-    if run.doubtful_findings:
-        run = run.agreeing_with(runner.run(run.exchanges, "with other values", varied=True))
-    return run, suspected - len(run.report.findings)
+            return run.agreeing_with(earlier) if run.report.findings else run
+    return run
 
 
 class _Runner:
-    def __init__(self, job: PreflightJob, journal: Journal) -> None:
+    def __init__(self, job: PreflightJob) -> None:
         self.rounds = 0
-        self._job, self._journal, self._table = job, journal, GroupTable()
+        self._job, self._table = job, GroupTable()
 
     def run(self, earlier: Mapping[int, Exchange], title: str, *, varied: bool = False) -> _Run:
         self.rounds += 1
         size, title = self._job.world_size, f"round {self.rounds}, {title}"
         outcomes: dict[int, RankOutcome] = {}
+        pace = {"mininterval": 1 if sys.stderr.isatty() else 10, "miniters": 0, "smoothing": 0}
         with (
-            tempfile.TemporaryDirectory(dir=self._journal.path.parent) as name,
-            _progress_bar(title, size) as bar,
+            tempfile.TemporaryDirectory(prefix="pgcollection-") as name,
+            tqdm(total=size, desc=title, unit="rank", leave=False, **pace) as bar,
         ):
+            directory = Path(name).resolve()
             # Rank 0 goes first and alone: it is what scripts broadcast from. In the varied round
             # its new messages are held back, since all ranks must draw on the same ones.
             for ranks in (range(1), range(1, size)):
                 fresh = {} if varied else {rank: o.exchange for rank, o in outcomes.items()}
-                sent = {**earlier, **fresh}
-                round_ = Round(self._job, Path(name), self.rounds, self._journal, sent, varied)
+                round_ = Round(self._job, directory, {**earlier, **fresh}, varied)
                 for ended in run_ranks(round_, ranks):
                     outcomes |= ended
                     bar.update(len(ended))
-            return _Run([self._trace(Path(name), r, outcomes[r]) for r in range(size)], outcomes)
+            return _Run([self._trace(directory, r, outcomes[r]) for r in range(size)], outcomes)
 
     def _trace(self, directory: Path, rank: int, outcome: RankOutcome) -> Trace:
         trace = Trace(rank, self._job.world_size)
@@ -169,75 +155,3 @@ class _Runner:
         elif trace.ending is not Ending.CUT:
             trace.ending = Ending.FINISHED
         return trace
-
-
-def _progress_bar(title: str, ranks: int) -> "tqdm[NoReturn]":
-    seconds = 1 if sys.stderr.isatty() else 10
-    return tqdm(
-        total=ranks,
-        desc=title,
-        unit="rank",
-        leave=False,
-        miniters=0,
-        mininterval=seconds,
-        smoothing=0,
-    )
-
-
-def _crashes(outcomes: Mapping[int, RankOutcome]) -> Iterator[Crash]:
-    """Ranks that failed at the same lines are shown once, with the first one's message."""
-    alike: dict[object, list[int]] = {}
-    for rank in sorted(rank for rank in outcomes if outcomes[rank].failure):
-        failure = outcomes[rank].failure
-        places = tuple(re.findall(r'^ *File ".*', failure, re.MULTILINE))
-        alike.setdefault((places, failure.splitlines()[-1].partition(":")[0]), []).append(rank)
-    for ranks in alike.values():
-        outcome, remark = outcomes[ranks[0]], ""
-        if outcome.timed_out:
-            remark = "Have the script stop after a few steps, or raise --timeout."
-        elif _NEEDS_GPU.search(outcome.failure.splitlines()[-1]):
-            remark = "There is no GPU in a preflight: --megatron-on-cpu stands in for one."
-        elif outcome.exchange.made_up_receipts:
-            remark = "Some received values were made up, so a real job may not fail here."
-        yield Crash(ranks, outcome.failure, remark)
-
-
-def _doubts(outcomes: Mapping[int, RankOutcome]) -> Iterator[str]:
-    ranks: dict[str, list[int]] = {}
-    for rank, outcome in sorted(outcomes.items()):
-        for doubt in outcome.doubts:
-            ranks.setdefault(doubt, []).append(rank)
-    for doubt in list(ranks)[:_SITES_SHOWN]:
-        yield f"The job was not really run: {name_ranks(ranks[doubt])} {doubt}."
-
-
-def _unjudged(run: _Run, withdrawn: int) -> Iterator[str]:
-    if withdrawn > 0:
-        yield "Not judged: a difference between the ranks that changes with the made-up values."
-    if cut := [
-        trace.rank
-        for trace in run.traces
-        if trace.ending is Ending.CUT and not run.outcomes[trace.rank].failure
-    ]:
-        yield f"Not judged: the later calls of {name_ranks(cut)}, which follow made-up values."
-    if calls := Counter(c.site for trace in run.traces for c in trace.calls() if not c.judged):
-        yield _listing(
-            "Not judged: sizes and splits that come from made-up values, at", _places(calls)
-        )
-    reads: Counter[Site] = Counter()
-    for outcome in run.outcomes.values():
-        reads.update(outcome.exchange.reads)
-    if reads:
-        yield _listing(
-            "Not judged: the paths that real values would take, where made-up ones are read at",
-            _places(reads),
-        )
-
-
-def _places(sites: Counter[Site]) -> list[str]:
-    return list(dict.fromkeys(str(site[0]) for site in sites if site))
-
-
-def _listing(headline: str, places: list[str]) -> str:
-    more = [f"and {len(places) - _SITES_SHOWN} more"] if len(places) > _SITES_SHOWN else []
-    return "\n    ".join([headline, *places[:_SITES_SHOWN], *more])

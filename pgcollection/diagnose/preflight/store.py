@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+# A rank that gets the same answer this often, for this long, is taken to be polling.
 _POLLING_SECONDS = 1.0
 _POLLS = 5
 
@@ -27,12 +28,16 @@ class ReplayedStore:
     """Has the methods of a `torch.distributed.Store`, and serves every store of the script."""
 
     def __init__(
-        self, rank: int, others: Mapping[int, StoreWrites], progress: Callable[[], object]
+        self,
+        rank: int,
+        others: Mapping[int, StoreWrites],
+        progress: Callable[[], object],
+        on_wait: Callable[[], None],
     ) -> None:
-        """`progress` changes whenever the rank makes a call."""
+        """`progress` changes with each call of the rank. `on_wait` is told when it asks others."""
         self.rank, self.own = rank, StoreWrites()
         self.others = {other: writes for other, writes in others.items() if other != rank}
-        self._progress = progress
+        self._progress, self._on_wait = progress, on_wait
         self._asked: dict[object, tuple[float, int]] = {}
         self._asked_at: object = None
 
@@ -54,6 +59,7 @@ class ReplayedStore:
             return total
         own = self.own.additions.setdefault(key, [])
         own.append(value)
+        self._on_wait()
         self.own.guesses += 1
         return sum(own) + sum(
             sum(writes.additions.get(key, [])[: len(own) - (rank > self.rank)])
@@ -91,6 +97,7 @@ class ReplayedStore:
     def _look_up(self, key: str) -> bytes | None:
         if key in self.own.values:
             return self.own.values[key]
+        self._on_wait()
         self.own.guesses += 1
         own = self.own.additions.get(key, [])
         theirs = [

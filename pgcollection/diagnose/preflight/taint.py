@@ -1,14 +1,23 @@
 """Follow marked values through tensor operations, and notice when Python reads one."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from unittest.mock import patch
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from pgcollection.compat.patches import Feature, Target
+
+_FEATURE = Feature("preflight")
+_HAS_STORAGE = _FEATURE.needs("torch._C:_has_storage").get()
+_TO_LIST, _TO_NUMPY = _FEATURE.needs("torch:Tensor.tolist"), _FEATURE.needs("torch:Tensor.numpy")
+_UNWATCHED_NUMPY = _FEATURE.needs("torch._C:TensorBase.numpy").get()
+_SCHEMA = _FEATURE.needs("torch._ops:OpOverload._schema")
 
 Reader = Callable[[torch.Tensor], None]
 
@@ -28,30 +37,31 @@ def overwritten(tensor: torch.Tensor, *, marked: bool) -> None:
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+    return tensor.untyped_storage() if _HAS_STORAGE(tensor) else None
 
 
 @contextmanager
 def tracking(on_read: Reader) -> Iterator[None]:
     """`on_read` gets each marked tensor that decides a Python value or the shape of a result."""
 
-    def watched(name: str) -> AbstractContextManager[object]:
-        original = getattr(torch.Tensor, name)
+    def watched(target: Target) -> AbstractContextManager[object]:
+        original = target.get()
 
         def method(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
             if is_marked(tensor):
                 on_read(tensor)
             return original(tensor, *args, **kwargs)
 
-        return patch.object(torch.Tensor, name, method)
+        return target.replace(method)
 
-    with watched("tolist"), watched("numpy"), _Tracker(on_read):  # Those two are no operators.
+    with watched(_TO_LIST), watched(_TO_NUMPY), _Tracker(on_read):  # Those two are no operators.
         yield
 
 
 def peek(tensor: torch.Tensor) -> NDArray[np.generic]:
     """A tensor's values as a flat array, without that counting as a read."""
-    return torch._C.TensorBase.numpy(tensor.detach().reshape(-1))
+    values: NDArray[np.generic] = _UNWATCHED_NUMPY(tensor.detach().reshape(-1))
+    return values
 
 
 class _Tracker(TorchDispatchMode):
@@ -68,40 +78,46 @@ class _Tracker(TorchDispatchMode):
     ) -> object:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        name = func._schema.name
-        if func.namespace == "c10d" or func.is_view or _takes_only_the_shape(name):
+        operator = _describe(func)
+        if operator is None:
             return result
-        overwrites = name in _OVERWRITES
-        sources = [t for t in _tensors((*args[overwrites:], *kwargs.values())) if is_marked(t)]
-        for tensor in _deciding(func, args, sources):
-            self._on_read(tensor)
-        if sources or overwrites:
-            for tensor in _tensors((result, *_written(func, args))):
+        read = (*args[operator.overwrites :], *kwargs.values())
+        sources = [tensor for tensor in _tensors(read) if is_marked(tensor)]
+        if sources and operator.name == "aten::index":  # Only a mask decides the result's shape.
+            for tensor in _tensors(args[1:2]):
+                if tensor.dtype == torch.bool and is_marked(tensor):
+                    self._on_read(tensor)
+        elif operator.reveals_values:
+            for tensor in sources:
+                self._on_read(tensor)
+        if sources or operator.overwrites:
+            written = [args[index] for index in operator.written if index < len(args)]
+            for tensor in _tensors((result, *written)):
                 overwritten(tensor, marked=bool(sources))
         return result
 
 
-def _takes_only_the_shape(name: str) -> bool:
-    return name.endswith("_like") or name.startswith("aten::new_")
+class _Operator(NamedTuple):
+    name: str
+    overwrites: bool
+    """Its first argument, whose values then no longer count."""
+    reveals_values: bool
+    """As a Python value, or in the shape of its result."""
+    written: list[int]
 
 
-def _deciding(
-    func: OpOverload, args: Sequence[object], sources: list[torch.Tensor]
-) -> Iterable[torch.Tensor]:
-    if not sources:
-        return ()
-    if func._schema.name == "aten::index":  # Only a mask decides the shape of the result.
-        return [t for t in _tensors(args[1:2]) if t.dtype == torch.bool and is_marked(t)]
+@functools.cache
+def _describe(func: OpOverload) -> _Operator | None:
+    """None for an operator that passes no values on."""
+    schema = _SCHEMA.of(func)
+    takes_only_the_shape = schema.name.endswith("_like") or schema.name.startswith("aten::new_")
+    if func.namespace == "c10d" or func.is_view or takes_only_the_shape:
+        return None
     tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-    return sources if any(tag in func.tags for tag in tags) else ()
-
-
-def _written(func: OpOverload, args: Sequence[object]) -> list[object]:
-    return [
-        value
-        for value, argument in zip(args, func._schema.arguments, strict=False)
-        if argument.alias_info is not None and argument.alias_info.is_write
-    ]
+    aliases = [argument.alias_info for argument in schema.arguments]
+    written = [index for index, alias in enumerate(aliases) if alias and alias.is_write]
+    reveals_values = any(tag in func.tags for tag in tags)
+    return _Operator(schema.name, schema.name in _OVERWRITES, reveals_values, written)
 
 
 def _tensors(values: Iterable[object]) -> Iterator[torch.Tensor]:

@@ -5,7 +5,6 @@ lengths and pickled objects become real. Anything else is made up, and marked as
 """
 
 import functools
-import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,8 @@ import torch.distributed as dist
 
 from pgcollection.diagnose.model import Site
 from pgcollection.diagnose.preflight import taint
+from pgcollection.diagnose.preflight.files import FileChange
+from pgcollection.diagnose.preflight.progress import Channel
 from pgcollection.diagnose.preflight.store import StoreWrites
 from pgcollection.diagnose.recording.c10d_calls import name_of
 from pgcollection.diagnose.recording.live_calls import LiveCall
@@ -49,7 +50,8 @@ class Message(NamedTuple):
     real: bool
 
 
-Messages = dict[tuple[object, ...], Message]
+Key = tuple[Channel, int]
+Messages = dict[Key, Message]
 
 
 @dataclass
@@ -63,6 +65,7 @@ class Exchange:
     reads: Counter[Site] = field(default_factory=Counter)
     """Where made-up values reached Python, and so could steer the script."""
     store: StoreWrites = field(default_factory=StoreWrites)
+    files: list[FileChange] = field(default_factory=list)
 
     @property
     def has_guessed(self) -> bool:
@@ -70,29 +73,14 @@ class Exchange:
 
 
 class MadeUpValues:
-    def __init__(
-        self, rank: int, messages_by_rank: Mapping[int, Messages], *, varied: bool
-    ) -> None:
+    def __init__(self, messages_by_rank: Mapping[int, Messages], *, varied: bool) -> None:
         """`varied` makes up other values, to show which calls depend on them."""
         self.exchange = Exchange()
         self._others, self._varied = messages_by_rank, varied
-        self._counts: Counter[tuple[object, ...]] = Counter()
-        self._rank = rank
-        self._progress: Counter[str] = Counter()
-        self._progress_keys: dict[tuple[object, ...], str] = {}
-        self._worlds: dict[object, int] = {}  # Torch starts its names afresh in each.
         self._room = dict(_ROOM)
         self._latest: dict[object, torch.Tensor] = {}
         self._integers_read: set[int] = set()
         self._noise = torch.Generator().manual_seed(0)
-
-    def progress(self) -> dict[str, int]:
-        """The calls made so far, by group, and for sends and receives by their two ranks."""
-        return dict(self._progress)
-
-    def takes_part(self, key: str) -> bool:
-        """Whether this rank makes the calls that `progress` counts under the key."""
-        return self._rank in json.loads(key)[0]
 
     def on_read(self, tensor: torch.Tensor) -> None:
         self.exchange.reads[current_site()] += 1
@@ -107,8 +95,7 @@ class MadeUpValues:
                 lists += [[len(t) for t in tensors if t.dim()]] if len(tensors) > 1 else []
         call.judged = not any(rows and self._integers_read.issuperset(rows) for rows in lists)
 
-    def perform(self, call: LiveCall) -> None:
-        key = self._key(call)
+    def perform(self, call: LiveCall, key: Key) -> None:
         if not call.inputs and not call.outputs:
             return
         me, count = call.group.rank(), call.group.size()
@@ -130,7 +117,7 @@ class MadeUpValues:
         alike = self._varied and count > 1 and call.op in _SAME_FOR_ALL
         if alike:
             own = []
-            self._noise.manual_seed(self._counts[key[:-1]])
+            self._noise.manual_seed(key[1])
         for targets, senders in _deliveries(call, inputs, outputs):
             received: list[tuple[Payload | None, bool]] = []
             for sender in senders:
@@ -151,22 +138,7 @@ class MadeUpValues:
             self._latest[kind] = tensor.clone()
         return [self._latest[kind]] if kind in self._latest else []
 
-    def _key(self, call: LiveCall) -> tuple[object, ...]:
-        world = self._worlds.setdefault(dist.group.WORLD, len(self._worlds))
-        channel: tuple[object, ...] = (world, name_of(call.group))
-        if call.op in ("send", "recv"):
-            ends = (call.group.rank(), call.peer)
-            channel += (*(ends if call.op == "send" else ends[::-1]), call.tag)
-        self._counts[channel] += 1
-        if channel not in self._progress_keys:
-            ranks = dist.get_process_group_ranks(call.group)
-            if call.op in ("send", "recv"):
-                ranks = sorted({self._rank, self._rank if call.peer is None else ranks[call.peer]})
-            self._progress_keys[channel] = json.dumps([ranks, channel])
-        self._progress[self._progress_keys[channel]] += 1
-        return (*channel, self._counts[channel])
-
-    def _send(self, key: tuple[object, ...], payloads: list[Payload], real: bool) -> None:
+    def _send(self, key: Key, payloads: list[Payload], real: bool) -> None:
         tensors = [tensor for payload in payloads for tensor in payload]
         size = sum(tensor.nbytes for tensor in tensors)
         floats = sum(tensor.numel() for tensor in payloads[0] if tensor.is_floating_point())
@@ -179,7 +151,7 @@ class MadeUpValues:
         self.exchange.messages[key] = Message(content, str(tensors[0].dtype), real)
 
     def _fetch(
-        self, call: LiveCall, key: tuple[object, ...], sender: int, like: Payload
+        self, call: LiveCall, key: Key, sender: int, like: Payload
     ) -> tuple[Payload | None, bool]:
         message = self._others.get(dist.get_global_rank(call.group, sender), {}).get(key)
         if message is None or message.dtype != str(like[0].dtype):

@@ -8,13 +8,14 @@ nothing. Waits and the creation of groups are no operators, so those are wrapped
 """
 
 import inspect
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import FrameType
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,8 @@ from torch._C import DispatchKeySet
 from torch._ops import OpOverload
 from torch.distributed import distributed_c10d as c10d
 
+from pgcollection.compat import stack
+from pgcollection.compat.patches import Feature, replace_attribute
 from pgcollection.diagnose.recording import c10d_methods
 from pgcollection.diagnose.recording.live_calls import (
     REDUCTIONS,
@@ -30,6 +33,29 @@ from pgcollection.diagnose.recording.live_calls import (
     Observer,
     StandIn,
 )
+
+_FEATURE = Feature("record")
+_CREATE_GROUP = _FEATURE.needs("torch.distributed.distributed_c10d:_new_process_group_helper")
+_DESTROY_GROUP = _FEATURE.needs("torch.distributed:destroy_process_group")
+_START_BATCH = _FEATURE.needs("torch.distributed:ProcessGroup._start_coalescing")
+_END_BATCH = _FEATURE.needs("torch.distributed:ProcessGroup._end_coalescing")
+_SPLIT = _FEATURE.needs("torch.distributed:ProcessGroup.split_group", releases=">=2.9")
+_KEYS_AFTER = _FEATURE.needs("torch._C:_dispatch_keyset_full_after")
+_CLOSE_LIBRARY = _FEATURE.needs("torch.library:Library._destroy")
+_SKIP_COMPILING = _FEATURE.needs(
+    "torch._C:_dynamo.eval_frame.set_code_exec_strategy", releases=">=2.9"
+)
+# These are read directly, since each call of a job needs them.
+for _path in (
+    "torch.distributed.distributed_c10d:_world.pg_names",
+    "torch.distributed.distributed_c10d:_world.pg_group_ranks",
+    "torch.distributed.distributed_c10d:_world.pg_map",
+    "torch._C:_distributed_c10d._create_work_from_future",
+    "torch._C:_DispatchOperatorHandle.redispatch_boxed",
+    "torch._C:ScriptObject._has_method",
+    "torch._C:ScriptObject._get_method",
+):
+    _FEATURE.needs(_path)
 
 # operator: (our name, the argument that is read, the argument that is written)
 OPERATORS = {
@@ -55,8 +81,9 @@ OPERATORS = {
     "recv_": ("recv", "", "tensors"),
     "recv_any_source_": ("recv", "", "tensors"),
 }
-_FRAMES_SEARCHED = 16
+_FRAMES_SEARCHED = 16  # From a kernel up to the function of torch.distributed that was called.
 _KEY = "BackendSelect"
+_BATCH_CODE = inspect.unwrap(dist.batch_isend_irecv).__code__
 _newest = threading.local()
 
 _Batches = dict[dist.ProcessGroup, list[object]]
@@ -91,10 +118,11 @@ def name_of(group: dist.ProcessGroup) -> str | None:
 
 @contextmanager
 def observe(observer: Observer, stand_in: StandIn | None = None) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.callback(vars(_newest).clear)
+    _FEATURE.check()
+    with ExitStack() as undo:
+        undo.callback(vars(_newest).clear)
         batches: _Batches = {}
-        kernels = _Kernels(stack, observer, stand_in, batches)
+        kernels = _Kernels(undo, observer, stand_in, batches)
         wrappers = [*_waits(observer), *_batches(observer, batches), *_creations(observer)]
         if stand_in is None and c10d_methods.wrappers_are_enough():
             kernels.add(OPERATORS.keys() - {method.operator for method in c10d_methods.METHODS})
@@ -103,22 +131,23 @@ def observe(observer: Observer, stand_in: StandIn | None = None) -> Iterator[Non
         else:
             kernels.complete()
         for owner, name, wrapper in wrappers:
-            stack.enter_context(patch.object(owner, name, _uncompiled(wrapper)))
+            undo.enter_context(replace_attribute(owner, name, _uncompiled(wrapper)))
+        undo.enter_context(_DESTROY_GROUP.intercept(partial(_destroy_process_group, observer)))
         yield
 
 
 class _Kernels:
     def __init__(
-        self, stack: ExitStack, observer: Observer, stand_in: StandIn | None, batches: _Batches
+        self, undo: ExitStack, observer: Observer, stand_in: StandIn | None, batches: _Batches
     ) -> None:
         self.is_complete = False
         self._arguments = observer, stand_in, batches
         self._missing = {name for name in OPERATORS if hasattr(torch.ops.c10d, name)}
-        self._stack = stack
+        self._undo = undo
         self._lock = threading.Lock()
         self._library = torch.library.Library("c10d", "IMPL")
-        stack.callback(self._library._destroy)
-        stack.callback(self._missing.clear)
+        undo.callback(_CLOSE_LIBRARY.of(self._library))
+        undo.callback(self._missing.clear)
 
     def add(self, names: Iterable[str]) -> None:
         with self._lock:
@@ -143,13 +172,14 @@ class _Kernels:
             return kernel
 
         library = torch.library.Library("_c10d_functional", "IMPL")
-        self._stack.callback(library._destroy)
+        self._undo.callback(_CLOSE_LIBRARY.of(library))
         for overload in c10d_methods.functional_operators():
             library.impl(overload, _uncompiled(kernel_of(overload)), _KEY, with_keyset=True)
 
 
 def _keys_below_ours() -> DispatchKeySet:
-    return torch._C._dispatch_keyset_full_after(getattr(torch._C.DispatchKey, _KEY))
+    keys: DispatchKeySet = _KEYS_AFTER.get()(getattr(torch._C.DispatchKey, _KEY))
+    return keys
 
 
 def _methods(observer: Observer, kernels: _Kernels, batches: _Batches) -> _Wrappers:
@@ -196,16 +226,16 @@ def _methods(observer: Observer, kernels: _Kernels, batches: _Batches) -> _Wrapp
     for method in c10d_methods.METHODS:
         for name in filter(vars(dist.ProcessGroup).__contains__, method.names):
             yield dist.ProcessGroup, name, wrap(method, getattr(dist.ProcessGroup, name))
-    for owner, name in c10d_methods.ddp_entries():
-        yield owner, name, completing(getattr(owner, name))
+    for entry in c10d_methods.DDP_ENTRIES:
+        yield *entry.locate(), completing(entry.get())
 
 
 def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keep torch.compile out of it. `torch.compiler.disable` would add a frame to every call."""
-    frames: Any = torch._C._dynamo.eval_frame
-    with suppress(AttributeError):  # Older torch tries to compile it, and gives up.
+    if _SKIP_COMPILING.exists():  # Older torch tries to compile it, and gives up.
+        frames, _ = _SKIP_COMPILING.locate()
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        _SKIP_COMPILING.get()(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -287,22 +317,17 @@ def _reduction(boxed: Any) -> str | None:
     """The name of a reduction, which the dispatcher passes as a script object."""
     if boxed._has_method("op"):
         return REDUCTIONS.get(boxed._get_method("op")())
-    # Old torch hides it there, but its Python functions hold it in `opts`.
+    # Old torch hides it there, but the function that was called has it among its arguments.
     for frame in _callers():
-        if frame.f_code.co_filename == c10d.__file__ and "opts" in frame.f_code.co_varnames:
-            options = frame.f_locals.get("opts")
-            return REDUCTIONS.get(int(options.reduceOp.op)) if options else None
+        if stack.is_in(frame, c10d.__name__):
+            for value in stack.arguments_of(frame).values():
+                if isinstance(value, dist.ReduceOp):
+                    return REDUCTIONS.get(int(getattr(value, "op", value)))
     return None
 
 
 def _callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    frame = frame and frame.f_back
-    for _ in range(_FRAMES_SEARCHED):
-        if frame is None:
-            return
-        yield frame
-        frame = frame.f_back
+    return itertools.islice(stack.frames(), _FRAMES_SEARCHED)
 
 
 def _tensors(argument: Any) -> Sequence[torch.Tensor]:
@@ -315,7 +340,7 @@ def _tensors(argument: Any) -> Sequence[torch.Tensor]:
 
 def _in_batch_isend_irecv() -> bool:
     """Backends that cannot coalesce get a batch as single calls, so only the stack tells."""
-    return any(frame.f_code.co_name == "batch_isend_irecv" for frame in _callers())
+    return any(frame.f_code is _BATCH_CODE for frame in _callers())
 
 
 def _finished_work(outputs: Sequence[torch.Tensor]) -> Any:
@@ -343,7 +368,7 @@ def _waits(observer: Observer) -> _Wrappers:
 
 def _batches(observer: Observer, batches: _Batches) -> _Wrappers:
     """Calls that NCCL coalesces have no work of their own: one at the end stands for them all."""
-    start, end = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
+    start, end = _START_BATCH.get(), _END_BATCH.get()
 
     def start_coalescing(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> None:
         start(group, *args, **kwargs)
@@ -356,13 +381,13 @@ def _batches(observer: Observer, batches: _Batches) -> _Wrappers:
             observer.started(work, tokens)
         return work
 
-    yield dist.ProcessGroup, "_start_coalescing", start_coalescing
-    yield dist.ProcessGroup, "_end_coalescing", end_coalescing
+    yield *_START_BATCH.locate(), start_coalescing
+    yield *_END_BATCH.locate(), end_coalescing
 
 
 def _creations(observer: Observer) -> _Wrappers:
-    create = c10d._new_process_group_helper
-    split: Any = getattr(dist.ProcessGroup, "split_group", None)
+    create = _CREATE_GROUP.get()
+    split: Any = _SPLIT.get() if _SPLIT.exists() else None
 
     def new_process_group_helper(
         size: int, rank: int, ranks: list[int], backend: str, store: Any, *args: Any, **kwargs: Any
@@ -385,6 +410,13 @@ def _creations(observer: Observer) -> _Wrappers:
             observer.creating(GroupFacts(kwargs["group_name"], members, description, backend, True))
         return split(parent, ranks, *args, **kwargs)
 
-    yield c10d, "_new_process_group_helper", new_process_group_helper
+    yield *_CREATE_GROUP.locate(), new_process_group_helper
     if split is not None:
-        yield dist.ProcessGroup, "split_group", split_group
+        yield *_SPLIT.locate(), split_group
+
+
+def _destroy_process_group(
+    observer: Observer, proceed: Callable[..., None], group: dist.ProcessGroup | None = None
+) -> None:
+    observer.destroying(whole_job=group is None or group is dist.group.WORLD)
+    proceed(group)

@@ -1,7 +1,7 @@
 """A short cut for the calls that a training step makes by the hundred.
 
 A Python kernel in the dispatcher sees every call, but turning its arguments into Python objects and
-back costs more than all the rest of recording. So the commonest operators get no kernel at first,
+back costs as much as all the rest of recording. So the commonest operators get no kernel at first,
 and the `ProcessGroup` methods that reach them are wrapped instead. Anything that the wrappers do
 not cover turns the kernels on for good: DDP and functional collectives, which call from C++, a
 rare overload, or a tensor subclass.
@@ -14,7 +14,17 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from pgcollection.compat.patches import Feature
 from pgcollection.diagnose.recording.live_calls import REDUCTIONS, LiveCall
+
+_FEATURE = Feature("record")
+#: What torch's DDP calls before its C++ makes any collective.
+DDP_ENTRIES = (
+    _FEATURE.needs("torch.distributed:_broadcast_coalesced"),
+    _FEATURE.needs("torch.distributed:_verify_params_across_processes"),
+    _FEATURE.needs("torch.distributed:Reducer.prepare_for_forward"),
+)
+_ALL_OPERATORS = _FEATURE.needs("torch._C:_dispatch_get_all_op_names")
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 """Other classes may never reach a backend, as when compiling."""
@@ -97,16 +107,9 @@ def wrappers_are_enough() -> bool:
     return all(name in known or _REACH_OTHER_OPERATORS.fullmatch(name) for name in similar)
 
 
-def ddp_entries() -> Iterator[tuple[Any, str]]:
-    """What torch's DDP calls before its C++ makes any collective."""
-    yield dist, "_broadcast_coalesced"
-    yield dist, "_verify_params_across_processes"
-    yield dist.Reducer, "prepare_for_forward"
-
-
 def functional_operators() -> Iterator[Any]:
     """The functional collectives that may call one of the operators of `METHODS` from C++."""
-    for name in torch._C._dispatch_get_all_op_names():
+    for name in _ALL_OPERATORS.get()():
         namespace, _, operator = name.partition("::")
         if namespace == "_c10d_functional" and _SIMILAR_NAME.search(operator):
             packet, _, overload = operator.partition(".")

@@ -93,21 +93,25 @@ def recording(directory: Path, max_bytes: int, stand_in: StandIn | None = None) 
     os.register_at_fork(after_in_child=functools.partial(_after_fork, weakref.ref(recorder)))
     if dist.is_initialized():
         recorder.join_late()
-    error = ""
     try:
         with _recording, c10d_calls.observe(recorder, stand_in):
             yield
-    except BaseException as raised:
-        if not (isinstance(raised, SystemExit) and not raised.code):
-            error = _first_line(raised)
+    except BaseException as error:
+        recorder.finish(_ending(error))
         raise
-    finally:
-        recorder.finish(error)
+    recorder.finish("")
 
 
 def _after_fork(reference: "weakref.ref[_Recorder]") -> None:
     if recorder := reference():
         recorder.continue_in_child()
+
+
+def _ending(error: BaseException | None) -> str:
+    """The error that ends a rank, or "". For `sys.exit(1)` in an `except` block, the one caught."""
+    if isinstance(error, SystemExit):
+        error = (error.__context__ or error) if error.code else None
+    return _first_line(error) if error is not None else ""
 
 
 def _first_line(error: BaseException) -> str:
@@ -187,6 +191,15 @@ class _Recorder:
         # Stock Megatron has each rank ask for every group of the job: too many to keep at scale.
         if not self._ignoring and (self._rank in group.ranks or self.writer.has_spare_room):
             self._define_group(group, created=True)
+
+    @_harmless
+    def destroying(self, *, whole_job: bool) -> None:
+        """In a `finally` block, this may never return, or the launcher may end the rank first."""
+        if self._rank is None or self._ignoring or (error := sys.exception()) is None:
+            return
+        self._note_handled(error)
+        if whole_job and (ending := _ending(error)):
+            self.writer.append(encode("end", {"error": ending}))
 
     def calling_again(self, group_name: str | None, signature: Hashable) -> _MadeCall | bool | None:
         """`calling` for the steady state of a job, with nothing in it that can be done without."""

@@ -11,7 +11,8 @@
     ["end", {}]
 
 Calls carry no number. A reader counts them, starting from what the "dropped" lines say. "refused"
-takes back the call before it. Version 1 is the same without "refused" and "handled".
+takes back the call before it. An "end" that a rank outlives is void. Version 1 is the same
+without "refused" and "handled".
 """
 
 import itertools

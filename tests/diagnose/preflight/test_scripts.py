@@ -11,6 +11,8 @@ import torch.distributed as dist
 
 from tests.diagnose.hang_tools import DEADLINE, command, preflight, verdicts
 
+pytestmark = pytest.mark.any_release
+
 PRELUDE = """\
 import datetime, glob, os, pathlib, sys, time, torch
 import torch.distributed as dist
@@ -30,9 +32,8 @@ def run(tmp_path):
 
 
 TRAINING = """
-    fault = "fault" in sys.argv
     for step in range({resume}, 3):
-        dist.all_reduce(torch.ones(1 + (fault and step == 1 and rank == 2)))
+        dist.all_reduce(torch.ones(1 + (step == 1 and rank == 2)))
     if rank == 0:
         out.mkdir(exist_ok=True)
         {save}
@@ -44,34 +45,20 @@ CHECKPOINTS = {
         "torch.save(3, out / 'c')",
     ),
     "glob": ("3 * len(glob.glob(f'{out}/*'))", "(out / 'c').write_text('3')"),
-    "rename": (
-        "3 * (out / 'c').is_file()",
-        "(out / 't').write_text('3'); (out / 't').rename(out / 'c')",
+    "an older file, and another program": (
+        "int((out.parent / 'c').read_text())",
+        "os.system(f'echo 3 | tee {out}/c > {out}/../c')",
     ),
 }
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
-@pytest.mark.parametrize("fault", ["fault", "healthy"])
-def test_no_rank_resumes_from_what_rank_0_has_just_saved(run, name, fault, tmp_path):
+def test_no_rank_resumes_from_what_rank_0_has_just_saved(run, name, tmp_path):
+    (tmp_path / "c").write_text("0")
     resume, save = CHECKPOINTS[name]
-    report = run(TRAINING.format(resume=resume, save=save), fault)
-    assert verdicts(report) == [("size-mismatch", ["world"])] * (fault == "fault")
-    assert (report["status"], report["calls_analysed"]) == (fault == "fault", 12)
-    assert report["files_written"] == [str(tmp_path / "out/c")]
-    assert str(tmp_path / "out/c") in report["notes"][-1]
-
-
-@pytest.mark.parametrize(
-    "save", ["(out / 'c').write_text('3')", "os.system(f'echo 3 > {out}/c'); time.sleep(0.1)"]
-)
-def test_a_file_that_cannot_be_hidden_is_the_cause_of_status_2(run, save, tmp_path):
-    (tmp_path / "out").mkdir()
-    (tmp_path / "out/c").write_text("0")
-    report = run(TRAINING.format(resume="int((out / 'c').read_text())", save=save), "fault")
-    assert (report["status"], report["findings"]) == (2, [])
-    assert f" read {tmp_path}/out/c" in report["notes"][0]
-    assert "No finding" not in report["headline"]
+    report = run(TRAINING.format(resume=resume, save=save))
+    assert (verdicts(report), report["calls_analysed"]) == ([("size-mismatch", ["world"])], 12)
+    assert str(tmp_path / "out/c") in report["files_written"]
 
 
 HEALTHY = {
@@ -79,6 +66,32 @@ HEALTHY = {
         if rank == size - 1:
             out.write_text("5")
         dist.barrier()
+        dist.all_reduce(torch.ones(int(out.read_text())))
+    """,
+    "a file that is gone before the ranks that read it have run": """
+        for version in "12":
+            if rank == 0:
+                out.write_text(version)
+            dist.barrier()
+            assert out.read_text() == version
+            dist.barrier()
+        if rank == 0:
+            out.unlink()
+        dist.barrier()
+        assert not out.exists()
+    """,
+    "polling for a file": """
+        dist.barrier()
+        if rank == 0:
+            out.touch()
+        while not out.exists():
+            time.sleep(0.01)
+    """,
+    "a file announced in the store": """
+        store = dist.distributed_c10d._get_default_store()
+        if rank == 0:
+            out.write_text("5"), store.set("written", "")
+        store.wait(["written"])
         dist.all_reduce(torch.ones(int(out.read_text())))
     """,
     "a wait with a timeout": """
@@ -155,6 +168,7 @@ def test_the_checkout_beside_the_script_is_the_one_imported(tmp_path):
     done = subprocess.run(words, cwd=tmp_path, timeout=DEADLINE, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "round 1, every rank" in done.stderr
+    assert not list(tmp_path.rglob("__pycache__"))
 
 
 def test_a_checkout_that_the_script_itself_puts_on_the_path_is_not_passed_over(run, tmp_path):

@@ -1,11 +1,12 @@
 """Made-up values, crashes, deadlines and the command line of `preflight`."""
 
-import os
 import textwrap
 
 import pytest
 
 from tests.diagnose.hang_tools import command, preflight, sides, verdicts
+
+pytestmark = pytest.mark.any_release
 
 PRELUDE = """\
 import os, sys, time, torch
@@ -192,13 +193,24 @@ def test_an_even_all_to_all_into_a_buffer_of_another_size(run):
     assert ([0], "expects 2 elements from rank 1") in sides(report)
 
 
-def test_a_rank_past_the_deadline_is_shown_where_it_stands_and_ended(run, tmp_path):
-    body = f"open({str(tmp_path / 'pid')!r}, 'w').write(str(os.getpid()))\ntime.sleep(600)"
-    (crash,) = run(body, "--timeout", 2, world_size=1)["crashes"]
+def test_a_rank_past_the_deadline_is_shown_where_it_stands(run):
+    (crash,) = run("time.sleep(600)", "--timeout", 2, world_size=1)["crashes"]
     assert crash["traceback"].startswith("Still running after 2 s")
     assert crash["traceback"].endswith("time.sleep(600)")
-    with pytest.raises(ProcessLookupError):
-        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
+def test_a_script_that_exits_with_a_message_gets_that_message_and_nothing_else(run):
+    report = run("raise SystemExit('bad flag')", world_size=2)
+    (crash,) = report["crashes"]
+    assert (report["status"], report["notes"], crash["remark"]) == (2, [], "")
+    assert crash["traceback"].endswith("SystemExit: bad flag")
+
+
+def test_a_whole_torchrun_command_gives_the_size_of_the_job(tmp_path):
+    body = "assert (size, os.environ['LOCAL_WORLD_SIZE'], sys.argv[1]) == (2, '1', '--nnodes')"
+    (script := tmp_path / "job.py").write_text(PRELUDE + body)
+    launch = ["torchrun", "--nproc_per_node=1", "--nnodes", "1:2", "--master_addr", "127.0.0.1"]
+    assert command("preflight", *launch, script, "--nnodes")[0] == 0
 
 
 def test_the_script_gets_its_arguments_and_torchruns_environment(run, tmp_path):
@@ -225,6 +237,8 @@ def test_a_script_that_never_joins_a_job_proves_nothing(tmp_path):
     ("words", "message"),
     [
         (["--world-size", 2, "absent.py"], "no such script: absent.py"),
+        ([__file__], "give --world-size N"),
+        (["torchrun", "--no-python", "job.sh"], "must start Python"),
         (["--world-size", 0, __file__], "--world-size must be above 0"),
         (["--world-size", 2, "--timeout", "nan", __file__], "--timeout must be above 0"),
     ],

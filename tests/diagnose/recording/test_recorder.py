@@ -2,9 +2,11 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,7 +16,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import all_reduce as imported_earlier
+from torch.distributed import destroy_process_group
 
+from pgcollection.cli import main
 from pgcollection.diagnose import record
 from pgcollection.diagnose.recording.c10d_calls import OPERATORS
 from pgcollection.diagnose.recording.trace_writer import TraceWriter
@@ -251,6 +255,17 @@ def test_bad_arguments_are_refused(tmp_path):
     assert "cannot make the directory" in command("record", "--to", __file__, __file__)[2]
 
 
+@pytest.mark.parametrize("words", [("record", "--to"), ("run", "--record")])
+def test_both_commands_take_the_same_options(tmp_path, words):
+    (script := tmp_path / "job.py").write_text(
+        "import torch, torch.distributed as dist\n"
+        "for size in range(200): dist.all_reduce(torch.ones(size))"
+    )
+    run_on_ranks(main, 2, args=([*words, str(tmp_path), "--max-bytes", "4096", str(script)],))
+    assert lines(tmp_path, "dropped") and lines(tmp_path, "end") == [{}]
+    assert "4096 or more" in command(*words, tmp_path, "--max-bytes", 9, script)[2]
+
+
 def test_a_rank_that_runs_out_of_memory_and_waits_in_its_finally_is_named(tmp_path):
     def rank():
         group = dist.new_group()
@@ -269,6 +284,30 @@ def test_a_rank_that_runs_out_of_memory_and_waits_in_its_finally_is_named(tmp_pa
     report = diagnose(tmp_path)
     assert report["suspects"] == [1]
     assert "OutOfMemoryError: no room" in report["headline"]
+
+
+@pytest.mark.parametrize("ending", ["killed", "exits with 1"])
+def test_an_exception_is_kept_when_a_finally_destroys_the_process_group(tmp_path, ending):
+    def rank():
+        me = dist.get_rank()
+        with record(tmp_path):
+            dist.barrier()
+            try:
+                if me == 1:
+                    raise KeyError("no such shard")
+                dist.all_reduce(torch.ones(1))
+            finally:
+                while len(lines(tmp_path, "call")) < 2:  # Until rank 0 waits.
+                    time.sleep(0.01)
+                destroy_process_group()
+                if me == 1 and ending == "killed":  # As the launcher would.
+                    os.kill(os.getpid(), signal.SIGKILL)
+                sys.exit(1) if me == 1 else time.sleep(DEADLINE)
+
+    run_until_it_dies(rank, 2)
+    report = diagnose(tmp_path)
+    assert report["suspects"] == [1]
+    assert "KeyError: 'no such shard'" in report["headline"]
 
 
 @pytest.mark.parametrize("op", ["broadcast", "reduce"])  # With and without a dispatcher kernel.

@@ -1,0 +1,130 @@
+"""Preflight a `megatron.training` command as it is written."""
+
+import argparse
+import dataclasses
+import importlib
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from pgcollection.compat.patches import Feature
+from pgcollection.diagnose.preflight.notes import crashes
+from pgcollection.diagnose.preflight.ranks import (
+    PreflightError,
+    PreflightJob,
+    RankOutcome,
+    Round,
+    Stop,
+    run_ranks,
+)
+from pgcollection.diagnose.preflight.rounds import preflight
+from pgcollection.diagnose.preflight.shrink import Shrinking, shrink
+from pgcollection.diagnose.report import HangReport, Suspects
+from pgcollection.grid.errors import GridError
+from pgcollection.testing.cpu.training import COMPILE_HELPERS, VALIDATE_ARGS
+
+_FEATURE = Feature("preflight --shrink")
+_ADD_ARGUMENTS = _FEATURE.needs(
+    "megatron.training.arguments:add_megatron_arguments", releases=">=0.21"
+)
+_READ_HELP = _FEATURE.needs(
+    "megatron.training.argument_utils:ArgumentGroupFactory._get_field_docstrings", releases=">=0.21"
+)
+_INDEX_SAMPLES = _FEATURE.needs(
+    "megatron.core.datasets.gpt_dataset:GPTDataset._build_document_sample_shuffle_indices"
+)
+
+
+def import_training() -> None:
+    """Import once what each rank would, and as on a machine without a GPU's libraries."""
+    for name in ("transformer_engine", "apex"):  # Megatron uses their kernels wherever it can.
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+    try:
+        importlib.import_module("megatron.training")
+    except ImportError as error:
+        raise PreflightError(
+            f"--shrink cannot import megatron.training: {error}. Older wheels of megatron-core "
+            "lack it: use the script of a Megatron-LM checkout, with that checkout's requirements."
+        ) from None
+    with suppress(ImportError):
+        importlib.import_module("megatron.core.tokenizers.text")  # It takes transformers with it.
+
+
+def preflight_recipe(job: PreflightJob) -> HangReport:
+    outcome = _read_arguments(job)
+    if outcome.failure:
+        return HangReport([], Suspects(), 0, 0, crashes=list(crashes({0: outcome})), complete=False)
+    if isinstance(outcome.result, GridError):
+        raise PreflightError(f"the recipe does not fit {job.world_size} ranks. {outcome.result}")
+    if outcome.result is None:
+        raise PreflightError(
+            "--shrink changes the arguments of megatron.training, but the script never had them "
+            "validated. For another kind of script, or --yaml-cfg, leave --shrink out."
+        )
+    shrinking: Shrinking = outcome.result
+    around = partial(_shrunk, shrinking)
+    report = preflight(dataclasses.replace(job, world_size=shrinking.world_size, around=around))
+    report.notes += shrinking.notes()
+    return report
+
+
+def _read_arguments(job: PreflightJob) -> RankOutcome:
+    """Run rank 0 until the script has parsed its command, with whatever flags it adds itself."""
+
+    def stop(_: object, args: argparse.Namespace, *rest: object, **options: object) -> NoReturn:
+        defaults = _ADD_ARGUMENTS.get()(argparse.ArgumentParser()).parse_args([])
+        folder = os.path.join(tempfile.gettempdir(), "tensorboard")
+        try:
+            raise Stop(shrink(args, vars(defaults), job.world_size, folder))
+        except GridError as error:
+            raise Stop(error) from None
+
+    def stopping() -> AbstractContextManager[None]:
+        return VALIDATE_ARGS.intercept(stop)
+
+    outcomes: dict[int, RankOutcome] = {}
+    with tempfile.TemporaryDirectory(prefix="pgcollection-") as name:
+        round_ = Round(dataclasses.replace(job, around=stopping), Path(name).resolve())
+        for ended in run_ranks(round_, [0]):
+            outcomes |= ended
+    return outcomes[0]
+
+
+@contextmanager
+def _shrunk(shrinking: Shrinking) -> Iterator[None]:
+    def validate_args(
+        proceed: Callable[..., object], args: argparse.Namespace, *rest: object, **options: object
+    ) -> object:
+        for change in shrinking.changes:
+            setattr(args, change.argument, change.value)
+        return proceed(args, *rest, **options)
+
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron demands it of the stand-in GPU.
+    with (
+        VALIDATE_ARGS.intercept(validate_args),
+        _INDEX_SAMPLES.replace(_index_samples),
+        COMPILE_HELPERS.replace(lambda: None),
+        # To find the help of its flags, Megatron parses its own source: a third of a rank's time.
+        _READ_HELP.replace(lambda *args: {}) if _READ_HELP.exists() else nullcontext(),
+    ):
+        yield
+
+
+def _index_samples(dataset: Any) -> tuple[Any, Any, Any]:
+    """Cut one mock document, repeated, into samples. Megatron's own way needs a C++ compiler."""
+    lengths = dataset.dataset.sequence_lengths
+    count = max(dataset.num_samples or 0, 1)
+    starts = np.arange(count + 1) * dataset.config.sequence_length
+    repeat, offset = np.divmod(starts, lengths.max())
+    return (
+        np.full(repeat[-1] + 1, lengths.argmax()),
+        np.stack([repeat, offset], 1),
+        np.arange(count),
+    )

@@ -1,0 +1,197 @@
+"""Give a process a private copy of the disk, which is gone when the process is.
+
+The guarantee is one system call, which makes every mount of the process's own namespace read-only.
+Overlays then take its writes into memory. Where one cannot be mounted, a write fails.
+"""
+
+import ctypes
+import errno
+import fcntl
+import os
+import re
+import shutil
+import socket
+import struct
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from pgcollection.compat.patches import Feature
+
+_FEATURE = Feature("preflight")
+_RENAMES = _FEATURE.needs("os:rename"), _FEATURE.needs("os:replace")
+
+# From <sched.h>, <sys/mount.h>, <fcntl.h> and <net/if.h>.
+_CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
+_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
+_SYS_MOUNT_SETATTR, _MOUNT_ATTR_RDONLY, _AT_FDCWD, _AT_RECURSIVE = 442, 1, -100, 0x8000
+_SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
+
+_KERNELS_OWN = (Path("/proc"), Path("/sys"), Path("/dev"))
+_OVERLAY = "lowerdir=lower,upperdir=upper,workdir=work,userxattr"
+
+
+def enter_namespaces() -> None:
+    """Take read-only mounts and a network of our own. The process must have one thread.
+
+    A checkpoint may lie in an object store, so the network has only loopback.
+    """
+    try:
+        _call("unshare", _CLONE_NEWNS | _CLONE_NEWNET)
+    except PermissionError:  # Anyone may mount in a user namespace of their own.
+        user, group = os.geteuid(), os.getegid()
+        _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS | _CLONE_NEWNET)
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    _mount("none", "/", flags=_MS_REC | _MS_PRIVATE)  # Or our mounts would appear outside too.
+    _set_read_only(Path("/"), True)
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+
+
+class PrivateDisk:
+    """Making one, after `enter_namespaces`, moves this thread and all that it starts onto it.
+
+    Args:
+        scratch: The one folder that stays shared and writable.
+        places: Folders that are likely to be written. An overlay cannot copy a folder of another
+            user, such as `/scratch/users`, so the way down to these is laid out ahead.
+    """
+
+    def __init__(self, scratch: Path, places: Sequence[Path]) -> None:
+        self.memory = scratch / "memory"
+        self.layers: dict[Path, Path] = {}
+        """For each overlaid folder, the folder that holds what was changed in it."""
+        self._root, self._places = scratch / "root", places
+        self._mounts = _mount_points()
+        start = os.getcwd()
+        _mount(scratch, scratch, flags=_MS_BIND)
+        _set_read_only(scratch, False)
+        self.memory.mkdir(exist_ok=True)
+        self._root.mkdir(exist_ok=True)
+        _mount("tmpfs", self.memory, "tmpfs")
+        self._mirror(Path("/"))
+        self._mirror(Path("/dev/shm").resolve())
+        self._bind(scratch, _MS_BIND)
+        self._bind(self.memory, _MS_BIND)
+        os.chroot(self._root)
+        os.chdir(start)
+
+    def _mirror(self, path: Path) -> None:
+        """Mount a copy of the path, and of every mount below it."""
+        below = {mount for mount in self._mounts if path in mount.parents}
+        if path in _KERNELS_OWN or not os.path.isdir(path):
+            self._bind_if_possible(path)
+        elif self._overlay(path, lambda lower: lower.symlink_to(path)):
+            for mount in below:
+                if below.isdisjoint(mount.parents):
+                    self._mirror(mount)
+        # Without privileges, a folder with a mount in it is overlaid one entry at a time.
+        elif below and self._overlay(path, lambda lower: _outline(path, lower)):
+            for entry in path.iterdir():
+                if not os.path.islink(entry):
+                    self._mirror(entry)
+        else:
+            self._bind_if_possible(path)
+
+    def _overlay(self, path: Path, make_lower: Callable[[Path], None]) -> bool:
+        layer = Path(tempfile.mkdtemp(dir=self.memory))
+        try:
+            make_lower(layer / "lower")
+            for folder in ("upper", "work"):
+                (layer / folder).mkdir()
+            for place in self._places:
+                if place.is_relative_to(path):
+                    (layer / "upper" / place.relative_to(path)).mkdir(parents=True, exist_ok=True)
+            os.chdir(layer)  # The options have no way to quote a path.
+            _mount("overlay", self._inside(path), "overlay", options=_OVERLAY)
+        except OSError:
+            return False
+        self.layers[path] = layer / "upper"
+        return True
+
+    def _bind_if_possible(self, path: Path) -> None:
+        with suppress(OSError):  # We may not look at it, and then neither may the script.
+            self._bind(path, _MS_BIND | _MS_REC)
+
+    def _bind(self, path: Path, flags: int) -> None:
+        _mount(path, self._inside(path), flags=flags)
+
+    def _inside(self, path: Path) -> Path:
+        return self._root / path.relative_to("/")
+
+
+@contextmanager
+def renaming_by_copy() -> Iterator[None]:
+    """An overlay renames no older folder, and nothing into another overlay. Do as `mv` does."""
+
+    def wrap(original: Callable[..., None]) -> Callable[..., None]:
+        def rename(src: Any, dst: Any, **descriptors: int | None) -> None:
+            try:
+                original(src, dst, **descriptors)
+            except OSError as error:
+                if error.errno != errno.EXDEV or any(descriptors.values()):
+                    raise
+                _copy_and_remove(src, dst)
+
+        return rename
+
+    rename, replace = _RENAMES
+    with rename.replace(wrap(rename.get())), replace.replace(wrap(replace.get())):
+        yield
+
+
+def _copy_and_remove(source: str, target: str) -> None:
+    if os.path.isdir(source) and not os.path.islink(source):
+        with suppress(FileNotFoundError):
+            os.rmdir(target)  # As in a rename, it must be empty.
+        shutil.copytree(source, target, symlinks=True)
+        shutil.rmtree(source)
+    else:
+        Path(target).unlink(missing_ok=True)
+        shutil.copy2(source, target, follow_symlinks=False)
+        os.unlink(source)
+
+
+def _outline(folder: Path, copy: Path) -> None:
+    """Make the folder's links, and something empty to mount each other entry on."""
+    copy.mkdir()
+    for entry in folder.iterdir():
+        if os.path.islink(entry):
+            (copy / entry.name).symlink_to(entry.readlink())
+        elif os.path.isdir(entry):
+            (copy / entry.name).mkdir()
+        else:
+            (copy / entry.name).touch()
+
+
+def _mount_points() -> set[Path]:
+    points = set()
+    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+        name = re.sub(rb"\\(\d{3})", lambda octal: bytes([int(octal[1], 8)]), line.split(b" ")[4])
+        points.add(Path(os.fsdecode(name)))
+    return points
+
+
+def _mount(
+    source: str | Path, target: str | Path, kind: str = "", flags: int = 0, options: str = ""
+) -> None:
+    names = map(os.fsencode, (source, target, kind))
+    _call("mount", *names, ctypes.c_ulong(flags), options.encode())
+
+
+def _set_read_only(path: Path, read_only: bool) -> None:
+    """For the mount at the path, and all below it."""
+    set_and_clear = (_MOUNT_ATTR_RDONLY, 0) if read_only else (0, _MOUNT_ATTR_RDONLY)
+    change = struct.pack("4Q", *set_and_clear, 0, 0)
+    size = ctypes.c_size_t(len(change))
+    _call("syscall", _SYS_MOUNT_SETATTR, _AT_FDCWD, bytes(path), _AT_RECURSIVE, change, size)
+
+
+def _call(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments) != 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{function}: {os.strerror(number)}")
