@@ -18,8 +18,7 @@ nav:
       - Writing a library: libraries.md
       - Testing without a cluster: testing.md
       - The guard and the pytest plugin: guard.md
-      - Migration guide: migration-guide.md
-      - Migrating: migrate.md
+      - Migrating: migrating.md
   - Hangs:
       - From a log: hangs.md
       - Recording: recording.md

@@ -1,13 +1,14 @@
-"""Run pgcollection-migrate on four published projects, and time it against ``ast.parse``.
+"""Run pgcollection-migrate on published projects, and time it against ``ast.parse``.
 
-    python benchmarks/migrate.py [--only search|rewrite|speed] [--differences] [--keep DIRECTORY]
+    python benchmarks/migrate.py [--only rewrite|speed] [--keep DIRECTORY]
 
 It downloads the projects into .cache/, which needs Python 3.12 for megatron-core 0.21.0. Every
-rewrite is made on a copy, compiled, linted with ruff's F rules, and fixed a second time.
+rewrite is made on a copy, compiled, linted with ruff's F rules but F401, and fixed a second time.
 """
 
 import argparse
-import ast
+import contextlib
+import io
 import json
 import re
 import resource
@@ -22,17 +23,13 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from pgcollection.accessors import ACCESSORS
+from pgcollection_migrate import cli
 
 CACHE = Path(__file__).parents[1] / ".cache/projects"
 CORE = "megatron-core==0.21.0"
-DOWNSTREAM = ("verl==0.9.1", "megatron-bridge==0.8.0", "nemo-aligner==0.7.0")
+DOWNSTREAM = ("verl==0.9.1", "megatron-bridge==0.8.0", "nemo-aligner==0.7.0", "mbridge==0.15.1")
 RELEASE = "--megatron-version=0.21"
 MODES = {"default": (RELEASE,), "all": (RELEASE, "--unsafe-fixes")}
-PLAIN_SEARCH = re.compile(
-    rf"\b({'|'.join(ACCESSORS)}|use_mpu_process_groups)\b"
-    r"|(?:mpu|parallel_state|ps)\.(_[A-Z_]+|(?:get_|is_pipe)\w+)"
-)
 
 
 def download(requirement: str) -> Path:
@@ -44,11 +41,12 @@ def download(requirement: str) -> Path:
 
 
 def migrate(root: Path, *arguments: str) -> str:
-    command = [sys.executable, "-m", "pgcollection_migrate", *arguments]
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True)
-    if result.returncode > 1 or "Traceback" in result.stderr:
-        sys.exit(f"{root}: {result.stderr}")
-    return result.stdout
+    """In this process, so that `coverage run` sees it."""
+    out = io.StringIO()
+    with contextlib.chdir(root), contextlib.redirect_stdout(out):
+        if cli.main(arguments) > 1:
+            sys.exit(f"{root}: the command failed")
+    return out.getvalue()
 
 
 def findings(root: Path, *flags: str) -> list[dict]:
@@ -60,7 +58,7 @@ def sources(root: Path) -> dict[Path, bytes]:
 
 
 def lint(root: Path) -> Counter:
-    options = ["--isolated", "--no-cache", "--select=F", "--output-format=json"]
+    options = ["--isolated", "--no-cache", "--select=F", "--ignore=F401", "--output-format=json"]
     command = [sys.executable, "-m", "ruff", "check", "--target-version=py312", *options]
     found = json.loads(subprocess.run(command, cwd=root, capture_output=True).stdout)
     return Counter((item["filename"], item["code"]) for item in found)
@@ -69,6 +67,7 @@ def lint(root: Path) -> Counter:
 def unguarded(root: Path, *flags: str) -> tuple[list[dict], list[dict]]:
     """The reads, and the calls that omit a group."""
     found = [item for item in findings(root, *flags) if not item["guarded"]]
+    found = [item for item in found if item["severity"] != "note"]
     reads = [item for item in found if item["code"] <= "PG008"]
     return reads, [item for item in found if item not in reads]
 
@@ -76,7 +75,7 @@ def unguarded(root: Path, *flags: str) -> tuple[list[dict], list[dict]]:
 def rewrite(original: Path, copy: Path, flags: tuple[str, ...]) -> tuple[dict, Counter]:
     """One row of results, and the reads left by reason."""
     shutil.copytree(original, copy)
-    (reads, calls), known, old = unguarded(copy), lint(copy), sources(copy)
+    (reads, calls), known, old = unguarded(copy, *flags), lint(copy), sources(copy)
     kept = re.search(r"; (\d+) kept;", migrate(copy, "fix", *flags))
     new = sources(copy)
     changed = [path for path in new if new[path] != old[path]]
@@ -89,8 +88,8 @@ def rewrite(original: Path, copy: Path, flags: tuple[str, ...]) -> tuple[dict, C
         "fixed": len(reads) - len(reads_left) - int(kept[1] if kept else 0),
         "kept": int(kept[1] if kept else 0),
         "left": len(reads_left),
-        "Megatron calls": sum(item["code"] != "PG010" for item in calls),
-        "of them left": sum(item["code"] != "PG010" for item in calls_left),
+        "calls": len(calls),
+        "calls left": len(calls_left),
         "files": len(changed),
         "new F": (lint(copy) - known).total(),
         "second run": sum(data != new[path] for path, data in sources(copy).items()),
@@ -112,44 +111,11 @@ def show_rewrites(projects: dict[str, Path], scratch: Path) -> None:
     print(tabulate(table, headers=["left because", *headers]), end="\n\n")
 
 
-def show_differences(root: Path, verbose: bool) -> None:
-    """Compare with a text search, line by line, and say what each difference is."""
-    found = {(item["path"], item["line"]) for item in findings(root) if item["code"] < "PG008"}
-    kinds: dict[str, list[str]] = {}
-    for path, data in sources(root).items():
-        text = data.decode()
-        lines = text.split("\n")
-        searched = {number for number, line in enumerate(lines, 1) if PLAIN_SEARCH.search(line)}
-        ours = {line for file, line in found if file == str(path)}
-        if path.match("core/parallel_state.py") or searched == ours:
-            continue
-        code = _lines_of_code(text)
-        for number in sorted(searched ^ ours):
-            kind = code.get(number, "text only: import, definition, string or comment")
-            kind = "check only" if number in ours else kind
-            kinds.setdefault(kind, []).append(f"{path}:{number}: {lines[number - 1].strip()}")
-    print(f"{root.name}: {len(found)} lines with a read")
-    for kind, places in sorted(kinds.items()):
-        print(f"  {len(places):4} {kind}")
-        for place in places if verbose else ():
-            print(f"         {place}")
-
-
-def _lines_of_code(text: str) -> dict[int, str]:
-    """The lines on which the search matches a name in an expression."""
-    return {
-        node.end_lineno: "text only: a name in code"
-        for node in ast.walk(ast.parse(text))
-        if isinstance(node, ast.Name | ast.Attribute)
-        and (match := PLAIN_SEARCH.search(ast.unparse(node)))
-        and ast.unparse(node).endswith(match[0])
-    }
-
-
 def cpu_seconds(root: Path, *arguments: str) -> float:
     """Of the whole process, with the interpreter's start."""
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    migrate(root, *arguments)
+    command = [sys.executable, "-m", "pgcollection_migrate", *arguments]
+    subprocess.run(command, cwd=root, capture_output=True)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
     return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
@@ -185,8 +151,7 @@ def show_speed(projects: dict[str, Path], scratch: Path, repeats: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("search", "rewrite", "speed"))
-    parser.add_argument("--differences", action="store_true", help="list each, not only count")
+    parser.add_argument("--only", choices=("rewrite", "speed"))
     parser.add_argument("--repeats", type=int, default=3, help="of each timing")
     parser.add_argument("--keep", type=Path, metavar="DIRECTORY", help="for the rewritten copies")
     arguments = parser.parse_args()
@@ -196,9 +161,6 @@ def main() -> None:
         scratch, projects = Path(folder), {}
         for name in (*DOWNSTREAM, CORE):  # Outside the checkout, its settings do not apply.
             projects[name] = Path(shutil.copytree(download(name), scratch / download(name).name))
-        if arguments.only in (None, "search"):
-            for root in projects.values():
-                show_differences(root, arguments.differences)
         if arguments.only in (None, "rewrite"):
             show_rewrites(projects, arguments.keep or scratch)
         if arguments.only in (None, "speed"):

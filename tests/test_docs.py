@@ -77,7 +77,7 @@ def test_example_runs(how, code, tmp_path):
         assert set(run_on_ranks(run, ranks or 1, timeout=180)) == {0}
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "migration/README.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8")):
         assert (page.parent / target).exists(), target

@@ -14,9 +14,8 @@ from pgcollection_migrate.report import printable
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.storage import write_atomically
 
-VERSION = 2
-#: Version 1 has the same form, but was written before any later code existed.
-_LAST_CODE_OF_VERSION_1 = "PG008"
+#: Every version has the same form. It tells which kinds of finding existed when it was written.
+VERSION = 3
 _HEADER = f"""\
 # pgcollection allowlist, version {VERSION}
 # What is yet to be migrated off the global grid: file::scope name count
@@ -47,14 +46,14 @@ class Ratchet:
                 self._checked.add(key)
 
     def knows(self, violation: Violation) -> bool:
-        return self.version > 1 or violation.rule.code <= _LAST_CODE_OF_VERSION_1
+        return violation.since <= self.version
 
     def uncovered(self, violations: list[Violation]) -> set[Violation]:
         """The last of each kind in a scope are taken for the new ones."""
         seen: Counter[AllowlistKey] = Counter()
         found = set()
-        for violation in violations:
-            if not violation.guarded:
+        for violation in sorted(violations, key=lambda item: not self.knows(item)):
+            if violation.counts:
                 key = self._key(violation)
                 seen[key] += 1
                 if seen[key] > self._entries[key]:
@@ -83,7 +82,7 @@ class Ratchet:
         write_atomically(self.path, (_HEADER + "".join(lines)).encode())
 
     def _counted(self, violations: Iterable[Violation]) -> Counter[AllowlistKey]:
-        return Counter(self._key(violation) for violation in violations if not violation.guarded)
+        return Counter(self._key(violation) for violation in violations if violation.counts)
 
     def _key(self, violation: Violation) -> AllowlistKey:
         file = Path(os.path.relpath(violation.module.path, self.path.parent)).as_posix()

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import sys
+from typing import cast
 
 from pgcollection_migrate import report
 from pgcollection_migrate.allowlist import Ratchet
 from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.discovery import Workspace, progress
 from pgcollection_migrate.errors import FileError
-from pgcollection_migrate.planning.decide import Decider
+from pgcollection_migrate.planning.plan import ProjectPlan
+from pgcollection_migrate.planning.sites import Sites
+from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.report import Diagnostic, count
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.scanner import Scanner
@@ -29,29 +32,27 @@ def check(
 ) -> bool:
     """Print the report. Tell whether the project passes."""
     scanner = Scanner(Codebase(workspace.project, settings.releases), settings.ignore)
-    violations = _violations(workspace, scanner)
+    _check_syntax(workspace, scanner)
+    targets = set(workspace.targets)
+    violations = [item for item in scanner.violations if item.module in targets]
     failed = [error.path for error in workspace.errors]
     ratchet = Ratchet(settings.root / settings.allowlist, workspace.paths, failed)
     if update:
-        ratchet.update(violations, _unnamed_files_violations(workspace, scanner, ratchet))
+        ratchet.update(
+            violations, [item for item in scanner.violations if item.module not in targets]
+        )
     new = ratchet.uncovered(violations)
     warnings = {violation for violation in new if not ratchet.knows(violation)}
     failing = (new - warnings) | {item for item in violations if item.guarded and settings.strict}
 
     # Guarded reads are data to a program, and noise to someone who asked what fails.
     with_guarded = output_format == "json" or statistics
-    listed = [
-        item
-        for item in violations
-        if item in new or item in failing or (item.guarded and with_guarded)
-    ]
-    decider = Decider(scanner, settings.assumed)
-    diagnostics = [
-        report.diagnostic(
-            item, decider.plan(item.scope.outermost).left.get(item), is_warning=item in warnings
-        )
-        for item in listed
-    ]
+    listed = []
+    for item in violations:
+        if item in new or item in failing or item.rule.is_note or (item.guarded and with_guarded):
+            listed.append(item)
+    left = ProjectPlan(Sites(scanner), settings.assumed).left if listed else {}
+    diagnostics = [_diagnostic(item, left.get(item), item in warnings) for item in listed]
     _print(diagnostics, output_format, statistics)
     stale = ratchet.stale(violations)
     for text in stale:
@@ -61,15 +62,10 @@ def check(
     return not failing and not stale
 
 
-def _unnamed_files_violations(
-    workspace: Workspace, scanner: Scanner, ratchet: Ratchet
-) -> list[Violation]:
-    """An upgrade from version 1 makes the new codes fail everywhere, so it must list them all."""
-    violations: list[Violation] = []
-    if ratchet.version == 1:
-        for module in set(workspace.project.modules.values()).difference(workspace.targets):
-            violations += scanner.reported(module)
-    return violations
+def _diagnostic(violation: Violation, reason: Reason | None, is_warning: bool) -> Diagnostic:
+    if violation.rule.is_note:
+        return report.diagnostic(violation, cast(Reason, violation.rule.fix(violation)), "note")
+    return report.diagnostic(violation, reason, "warning" if is_warning else "error")
 
 
 def _print_stale(text: str, ratchet: Ratchet, output_format: str) -> None:
@@ -80,18 +76,15 @@ def _print_stale(text: str, ratchet: Ratchet, output_format: str) -> None:
         print(f"{path}: {text}", file=sys.stderr if output_format == "json" else sys.stdout)
 
 
-def _violations(workspace: Workspace, scanner: Scanner) -> list[Violation]:
-    found: list[Violation] = []
-    named = set(workspace.paths)
-    for module in progress(workspace.targets, "Checking"):
+def _check_syntax(workspace: Workspace, scanner: Scanner) -> None:
+    named, words = set(workspace.paths), {*scanner.words, "megatron", "pg_collection"}
+    for module in progress(workspace.targets, "Parsing"):
         try:
-            if scanner.candidates(module)[1]:
-                found += scanner.reported(module) if module.tree else []
-            elif module.path in named or len(module.data) <= _ALWAYS_PARSED_BYTES:
-                module.check_syntax()
+            is_relevant = not module.words.isdisjoint(words)
+            if is_relevant or module.path in named or len(module.data) <= _ALWAYS_PARSED_BYTES:
+                module.check_syntax(keep=is_relevant)
         except FileError as error:
             workspace.errors.append(error)
-    return found
 
 
 def _print(diagnostics: list[Diagnostic], output_format: str, statistics: bool) -> None:
@@ -113,8 +106,8 @@ def _summary(
     diagnostics: list[Diagnostic],
 ) -> list[str]:
     reads = {item for item in violations if item.rule.is_read and not item.guarded}
-    calls = {item for item in violations if not item.rule.is_read}
-    guarded = len(violations) - len(reads) - len(calls)
+    calls = {item for item in violations if not item.rule.is_read and item.counts}
+    guarded = sum(item.guarded for item in violations)
     found, allowed = count(len(reads & new), "global read"), len(reads - new)
     lines = [f"Found {found} ({guarded} more guarded, {allowed} more on the allowlist)."]
     if calls:
@@ -122,7 +115,7 @@ def _summary(
         lines.append(f"Found {found} without a group ({allowed} more on the allowlist).")
     if warnings:
         found = count(len(warnings), "warning")
-        lines.append(f"{found} under newer codes, which count once the allowlist is updated.")
+        lines.append(f"{found} of newer kinds, which count once the allowlist is updated.")
     if fixable := sum(item.fixable for item in diagnostics):
         lines.append(f"[*] {fixable} fixable with `pgcollection-migrate fix`.")
     return lines

@@ -148,7 +148,9 @@ def _add_common(command: argparse.ArgumentParser) -> None:
         "--force-exclude", action="store_true", help="skip excluded files even when they are named"
     )
     command.add_argument(
-        "--megatron-version", metavar="X.Y", help="the release to write for; default: the installed"
+        "--megatron-version",
+        metavar="X.Y",
+        help="the oldest release to write for, or a range; default: as the project declares",
     )
     command.add_argument("--config", type=Path, metavar="FILE", help="the pyproject.toml to use")
 

@@ -4,7 +4,6 @@ The texts are templates, in which these stand for something that only the planne
 
     $groups.tp       a field of a collection that is sure to hold it
     $given           the collection as the caller passed it, which may be None
-    $owner           the name of the function or class that takes it
     $<a.b.name>      something that must be imported
 """
 
@@ -24,7 +23,7 @@ IMPORT = re.compile(r"\$<([\w.]+)>")
 
 @dataclasses.dataclass(frozen=True)
 class Replace:
-    node: ast.expr | ast.stmt
+    node: ast.expr
     text: str
 
 
@@ -59,8 +58,8 @@ class Fix:
     answers_before: Initialized = Initialized.NOTHING
     #: The ways in which the new code may differ from the old.
     hazards: tuple[Reason, ...] = ()
-    #: The edits that keep the old code for callers that pass nothing, if not the usual ones.
-    conditional: tuple[Edit, ...] = ()
+    #: Whether the old code can stay, in a conditional expression, for callers that pass nothing.
+    allows_conditional: bool = True
     #: The fields that are needed of ``$given``, where the edits hand it on.
     needs: tuple[str, ...] = ()
     #: The variable that the old code already tests, which must be the planner's choice too.

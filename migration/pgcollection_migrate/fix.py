@@ -14,16 +14,17 @@ from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.project import Project
 from pgcollection_migrate.discovery import Workspace, progress
 from pgcollection_migrate.errors import FileError
-from pgcollection_migrate.planning.decide import Decider, Rewrite
+from pgcollection_migrate.planning.function import Rewrite
 from pgcollection_migrate.planning.plan import ProjectPlan
+from pgcollection_migrate.planning.sites import Sites
 from pgcollection_migrate.rewrite.files import rewrite_file, touched
 from pgcollection_migrate.scanner import Scanner
 from pgcollection_migrate.settings import MigrateSettings
-from pgcollection_migrate.storage import write_atomically
+from pgcollection_migrate.storage import replace_all
 from pgcollection_migrate.summary import summary
 from pgcollection_migrate.syntax.scopes import Module
 
-#: One rewrite can make another possible, as a new attribute does. Three rounds are usual.
+#: One rewrite can make another possible, as a new attribute does. Two rounds are usual.
 _MAX_ROUNDS = 12
 
 
@@ -37,31 +38,39 @@ class Migration:
     files: dict[Path, tuple[Module, Module]]
     errors: list[FileError]
 
-    def needed_for(self, named: set[Path]) -> set[Path]:
-        """The changed files among these, and those whose new signatures they rely on."""
+    def needed_for(self, named: set[Path]) -> list[Path]:
+        """The changed files among these, each after those whose new signatures it relies on.
+
+        Written in that order, the project runs wherever the writing is cut short.
+        """
         relies_on: dict[Path, set[Path]] = defaultdict(set)
         for plan in self.plans:
             for module, others in plan.relies_on.items():
                 relies_on[module.path].update(other.path for other in others)
-        found = [path for path in named if path in self.files]
-        for path in found:
-            found += relies_on[path].difference(found)
-        return self.files.keys() & found
+        ordered, seen = [], set()
 
-    def rewrites_in(self, paths: set[Path]) -> list[Rewrite]:
-        every = (item for plan in self.plans for found in plan.rewrites.values() for item in found)
+        def visit(path: Path) -> None:
+            seen.add(path)
+            for other in sorted(relies_on[path]):
+                if other not in seen:
+                    visit(other)
+            ordered.append(path)
+
+        for path in sorted(named):
+            if path not in seen:
+                visit(path)
+        return [path for path in ordered if path in self.files]
+
+    def rewrites_in(self, paths: list[Path]) -> list[Rewrite]:
+        every = (rewrite for plan in self.plans for rewrite in plan.rewrites)
         return [rewrite for rewrite in every if rewrite.violation.module.path in paths]
 
 
 def migrate(project: Project, settings: MigrateSettings) -> Migration:
     migration, original = Migration([], {}, []), project.modules
     for _ in range(_MAX_ROUNDS):
-        scanner = Scanner(Codebase(project, settings.releases), settings.ignore)
-        for module in progress(list(project.modules.values()), "Searching"):
-            scanner.violations(module)
-        failed = {error.path for error in migration.errors}
-        editable = [module for path, module in project.modules.items() if path not in failed]
-        plan = ProjectPlan(Decider(scanner, settings.assumed), editable)
+        sites = Sites(Scanner(Codebase(project, settings.releases), settings.ignore))
+        plan = ProjectPlan(sites, settings.assumed, {error.path for error in migration.errors})
         changed, errors = _apply(plan)
         if errors:  # Their callers must not pass what they will not take, so plan anew.
             migration.errors += errors
@@ -96,12 +105,11 @@ def fix(workspace: Workspace, settings: MigrateSettings, *, diff: bool) -> bool:
             workspace.errors.append(error)
 
     chosen = migration.needed_for(named)
-    files = [migration.files[path] for path in sorted(chosen)]
     if diff:
-        sys.stdout.buffer.write(b"".join(_diff(old, new) for old, new in files))
+        sys.stdout.buffer.write(b"".join(_diff(*migration.files[path]) for path in sorted(chosen)))
         sys.stdout.buffer.flush()
     else:
-        _write(files)
+        replace_all([migration.files[path] for path in chosen])
 
     # With --diff, only the first round's places are those of the files on disk.
     lines, left = summary(
@@ -109,24 +117,11 @@ def fix(workspace: Workspace, settings: MigrateSettings, *, diff: bool) -> bool:
         migration.plans[-1],
         migration.rewrites_in(chosen),
         named=named,
-        changed=chosen,
+        changed=set(chosen),
         verb="Would fix" if diff else "Fixed",
     )
     print(*lines, sep="\n", file=sys.stderr if diff else sys.stdout)
-    return not left and not (diff and files)
-
-
-def _write(files: list[tuple[Module, Module]]) -> None:
-    """Callers and callees change together, so a write that fails takes back the others."""
-    written: list[Module] = []
-    try:
-        for old, new in files:
-            write_atomically(new.path, new.encoded())
-            written.append(old)
-    except (FileError, KeyboardInterrupt):
-        for old in written:
-            write_atomically(old.path, old.encoded())
-        raise
+    return not left and not (diff and chosen)
 
 
 def _diff(old: Module, new: Module) -> bytes:

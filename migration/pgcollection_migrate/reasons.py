@@ -22,11 +22,11 @@ class Assumption(enum.Enum):
 
 _MEANINGS = {
     Assumption.GRID_INITIALIZED: "the global grid exists whenever code runs without a collection",
-    Assumption.NO_OVERRIDES: "no mock, setter or wrapper changes what an accessor answers",
+    Assumption.NO_OVERRIDES: "no patch, setter or wrapper changes what an accessor answers",
     Assumption.COMPLETE_COLLECTIONS: (
         "a collection that the code already has is of the grid meant, and holds every field"
     ),
-    Assumption.MATCHING_CONFIG: "a Megatron config at hand has the grid's number of virtual stages",
+    Assumption.MATCHING_CONFIG: "a config or loop at hand has the grid's number of virtual stages",
     Assumption.FLEXIBLE_SIGNATURES: (
         "no decorator, override or forwarded `**kwargs` out of sight minds a new keyword argument"
     ),
@@ -93,6 +93,11 @@ FIXED_SIGNATURE = Reason(
     "the function cannot take another argument, or no caller could pass one",
     "keep the collection on an object that the function already gets",
 )
+HANDED_OVER = Reason(
+    "fixed-signature",
+    "the function is handed over as a callback, and its receiver would pass no collection",
+    "add the parameter, and hand over `functools.partial(..., pg_collection=pg_collection)`",
+)
 AUTOGRAD = Reason(
     "autograd",
     "this autograd function is not of a form that can take another input",
@@ -119,6 +124,27 @@ SETS_UP_GRID = Reason(
     "the function is an entry point, or sets up the global grid",
     "use the collection that `pgcollection.initialize_model_parallel` returns",
 )
+ASKS_FOR_GRID = Reason(
+    "asks-for-grid",
+    "the function asks whether there is a global grid",
+    "ask only when there is no collection: `pg_collection is not None or is_initialized()`",
+)
+FOREIGN_BASE = Reason(
+    "foreign-base",
+    "the class's base is another library's Megatron code, which stays on the global grid",
+    "make and run the object under `pgcollection.use_process_groups`",
+)
+INHERITS_INIT = Reason(
+    "inherits-init",
+    "the class inherits an `__init__` that keeps no collection",
+    "add `pg_collection=None` to that `__init__`, and keep it as `self._pg_collection`",
+)
+HANDS_ON_NONE = Reason(
+    "hands-on-none",
+    "the function hands on a group that may be None, which the callee takes for the global one",
+    "default that group to the collection's field",
+)
+NOT_REWRITTEN = Reason("file", "the file could not be rewritten", "see the error for this file")
 SHARED_CODE = Reason(
     "shared-code",
     "this code also serves back ends other than Megatron, so the argument stops here",
@@ -142,7 +168,7 @@ FORWARDED_KWARGS = Reason(
 FALLBACK_LACKS_IT = Reason(
     "fallback-lacks-it",
     "the fallback collection at hand lacks fields that may be needed",
-    "list those fields in the fallback, then use the collection",
+    "list those fields in the fallback, or give the fallback a name of its own",
 )
 LOCAL_COLLECTION = Reason(
     "local-collection",
@@ -187,12 +213,12 @@ CAUGHT_BY_CALLER = Reason(
 NO_PLACE = Reason(
     "no-place",
     "the read runs later than its statement, or while the grid may change",
-    "give the read a statement of its own",
+    "call `resolve_process_groups` once, ahead of the reads, and use its fields",
     allows_conditional=True,
 )
 OVERRIDDEN = Reason(
     "overridden",
-    "the project overrides the accessor's answer, with a `set_*` function, a mock or a stub",
+    "the project overrides the accessor's answer, with a `set_*` function or a patch",
     "use the collection's field if the override equals it",
     Assumption.NO_OVERRIDES,
 )
@@ -207,6 +233,12 @@ WRAPPER = Reason(
 CALL_FORM = Reason(
     "call-form", "an argument cannot safely be added to this call", "pass the argument by hand"
 )
+UNPACKED = Reason(
+    "unpacked",
+    "the call unpacks arguments that may hold the group already",
+    "pass the group or the collection by name",
+    Assumption.FLEXIBLE_SIGNATURES,
+)
 REPLACED = Reason(
     "replaced",
     "the project patches other code into the callee's place",
@@ -214,11 +246,11 @@ REPLACED = Reason(
 )
 
 
-def other_read(blocker: Reason) -> Reason:
-    """Why the rest of a function is left, when one read is left for the reason ``blocker``."""
+def other_read(cause: Reason, place: str) -> Reason:
+    """Why code is left along with that at ``place``."""
     return Reason(
         "other-read",
-        "a read in the function, or in one that it calls, is left, and it must not mix two grids",
-        f"start with that read: {blocker.why}",
-        blocker.assumption,
+        "code that it belongs with stays on the global grid, and the two grids must not mix",
+        f"start at {place}: {cause.why}; {cause.remedy}",
+        cause.assumption,
     )

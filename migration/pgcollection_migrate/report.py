@@ -33,11 +33,11 @@ class Diagnostic:
     reason: str | None
     #: The assumption that would lift that reason.
     assumption: str | None
-    #: "warning" for a code that is newer than the allowlist, and otherwise "error".
+    #: "error", "note", or "warning" for a kind of finding that is newer than the allowlist.
     severity: str
 
 
-def diagnostic(violation: Violation, reason: Reason | None, *, is_warning: bool) -> Diagnostic:
+def diagnostic(violation: Violation, reason: Reason | None, severity: str) -> Diagnostic:
     line, column = violation.place
     return Diagnostic(
         path=shown(violation.module.path),
@@ -52,7 +52,7 @@ def diagnostic(violation: Violation, reason: Reason | None, *, is_warning: bool)
         fixable=reason is None,
         reason=reason.label if reason else None,
         assumption=reason.assumption.value if reason and reason.assumption else None,
-        severity="warning" if is_warning else "error",
+        severity=severity,
     )
 
 
@@ -66,16 +66,15 @@ def count(number: int, noun: str) -> str:
 
 
 def as_text(item: Diagnostic) -> str:
-    marks = (
-        "[*] " * item.fixable
-        + "(guarded) " * item.guarded
-        + "(warning) " * (item.severity == "warning")
-    )
+    marks = "[*] " * item.fixable + "(guarded) " * item.guarded
+    if item.severity != "error":
+        marks += f"({item.severity}) "
     return f"{printable(item.path)}:{item.line}:{item.column}: {item.code} {marks}{item.message}"
 
 
 def as_annotation(item: Diagnostic) -> str:
-    return annotation(item.severity, item.code, item.path, item.line, item.column, item.message)
+    level = "notice" if item.severity == "note" else item.severity
+    return annotation(level, item.code, item.path, item.line, item.column, item.message)
 
 
 def as_json(items: Iterable[object]) -> str:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import importlib.metadata
 import tomllib
 from pathlib import Path
 from typing import Any
 
-from pgcollection_migrate import megatron_tables
+from pgcollection_migrate import releases
 from pgcollection_migrate.errors import UsageError
 from pgcollection_migrate.reasons import Assumption
 from pgcollection_migrate.rules import find_rule
@@ -20,7 +19,6 @@ _KEYS: dict[str, type] = {
     "assume": list,
     "exclude": list,
     "ignore": list,
-    "line-length": int,  # It has no effect: the project's formatter wraps the lines.
     "megatron-version": str,
     "respect-gitignore": bool,
     "strict": bool,
@@ -47,36 +45,14 @@ class MigrateSettings:
         names = [item.value for item in Assumption]
         for name in set(self.assume).difference(names):
             raise UsageError(f"{name!r} is not an assumption; they are {', '.join(names)}")
-        if (
-            self.megatron_version
-            and _release(self.megatron_version) not in megatron_tables.tables()
-        ):
-            known = ", ".join(megatron_tables.tables())
-            raise UsageError(f"megatron-version {self.megatron_version!r} is not one of {known}")
 
     @property
     def assumed(self) -> frozenset[Assumption]:
         return frozenset(Assumption if self.unsafe_fixes else map(Assumption, self.assume))
 
     @functools.cached_property
-    def releases(self) -> tuple[str, ...]:
-        """Those of megatron-core to write for: the one that is set or installed, or else all."""
-        release = _release(self.megatron_version or _installed_megatron())
-        known = tuple(megatron_tables.tables())
-        if release > known[-1]:
-            return known[-1:]
-        return (release,) if release in known else known
-
-
-def _release(version: str) -> str:
-    return ".".join(version.split(".")[:2])
-
-
-def _installed_megatron() -> str:
-    try:
-        return importlib.metadata.version("megatron-core")
-    except importlib.metadata.PackageNotFoundError:
-        return ""
+    def releases(self) -> releases.Releases:
+        return releases.choose(self.root, self.megatron_version)
 
 
 def load(start: Path, config: Path | None = None) -> MigrateSettings:
@@ -111,6 +87,8 @@ def _tools(file: Path) -> dict[str, Any]:
 def _settings(file: Path, tools: dict[str, Any]) -> MigrateSettings:
     values: dict[str, Any] = {}
     for key, value in tools.get("pgcollection", {}).items():
+        if key == "line-length":  # Stored settings may have it. The formatter wraps the lines.
+            continue
         if key not in _KEYS:
             known = ", ".join(_KEYS)
             raise UsageError(f"{file}: [tool.pgcollection] has no key {key!r}; it takes {known}")
@@ -119,5 +97,4 @@ def _settings(file: Path, tools: dict[str, Any]) -> MigrateSettings:
             kind = "list of strings" if _KEYS[key] is list else _KEYS[key].__name__
             raise UsageError(f"{file}: [tool.pgcollection] {key} must be a {kind}, not {value!r}")
         values[key.replace("-", "_")] = tuple(value) if isinstance(value, list) else value
-    values.pop("line_length", None)
     return MigrateSettings(file.parent, **values)

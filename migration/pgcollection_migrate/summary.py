@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pgcollection_migrate import reasons
-from pgcollection_migrate.planning.decide import Decider, Rewrite
+from pgcollection_migrate.planning.function import Rewrite
 from pgcollection_migrate.planning.plan import ProjectPlan
 from pgcollection_migrate.reasons import Assumption, Reason
 from pgcollection_migrate.report import count, printable, shown
@@ -35,6 +35,7 @@ def summary(
             f"Kept the accessor in a conditional for {count(number, 'read')}: {reason.why}."
         )
     lines += _offers(final, named)
+    lines += _mocks(placed, rewrites)
     if beyond := sorted(changed - named):
         files = ", ".join(printable(shown(path)) for path in beyond)
         lines.append(
@@ -46,6 +47,7 @@ def summary(
         calls = count(passed, "more call")
         lines.append(f"A group or the collection is passed in {calls}; {calls_left} fall back.")
 
+    lines.append(f"Written for {final.codebase.releases}.")
     reads_left = len(left) - calls_left
     return [*lines, _last_line(verb, reads, len(changed), reads_left)], reads_left
 
@@ -76,14 +78,16 @@ def _identity(violation: Violation) -> tuple[Path, str, str]:
 
 
 def _remarks(left: dict[Violation, Reason]) -> Iterator[str]:
-    """Each read has its own remark. Calls of one callee that are left for one reason share one."""
+    """Each read that needs an edit has its own remark. Those that only wait for it share one."""
     alike: dict[object, list[Violation]] = defaultdict(list)
     for violation in sorted(left, key=lambda item: (item.module.path, item.place)):
         reason = left[violation]
-        file = None if reason is reasons.SHARED_CODE else violation.module
-        alike[violation if violation.rule.is_read else (file, violation.name, reason)].append(
-            violation
-        )
+        key: object = (violation.module, violation.name, reason)
+        if reason.label == "other-read" or reason is reasons.SHARED_CODE:
+            key = reason
+        elif violation.rule.is_read:
+            key = violation
+        alike[key].append(violation)
     for first, *others in alike.values():
         reason, (line, column) = left[first], first.place
         outcome = "is left" if first.rule.is_read else "gets no collection"
@@ -98,18 +102,31 @@ def _remarks(left: dict[Violation, Reason]) -> Iterator[str]:
 
 def _offers(plan: ProjectPlan, named: set[Path]) -> Iterator[str]:
     """How many more reads would lose their accessor under each assumption, and under all."""
-    decider = plan.decider
-    left = [item for item, why in plan.left.items() if why.assumption and item.module.path in named]
-    functions = {violation.scope.outermost for violation in left}
+    liftable = {why.assumption for item, why in plan.left.items() if item.module.path in named}
 
     def gain(assumed: frozenset[Assumption]) -> int:
-        other = Decider(decider.scanner, decider.assumed | assumed, decider.hazards)
-        rewrites = (item for function in functions for item in other.plan(function).rewrites)
-        return sum(item.violation.rule.is_read and not item.keep for item in rewrites)
+        rewrites = ProjectPlan(plan.sites, plan.assumed | assumed).rewrites
+        reads = [
+            item.violation for item in rewrites if item.violation.rule.is_read and not item.keep
+        ]
+        return sum(read.module.path in named for read in reads)
 
-    gains = {item: gain(frozenset({item})) for item in Assumption if item not in decider.assumed}
+    gains = {item: gain(frozenset({item})) for item in Assumption if item in liftable}
     for assumption, number in gains.items():
         if number:
             yield f"`--assume {assumption.value}` would fix {number} more: {assumption.meaning}."
     if gains and (together := gain(frozenset(Assumption))) > max(gains.values()):
         yield f"`--unsafe-fixes`, which assumes all that, would fix {together} more."
+
+
+def _mocks(plan: ProjectPlan, rewrites: list[Rewrite]) -> Iterator[str]:
+    """The tests that replace something of which the source now makes another use."""
+    names = {rewrite.violation.name for rewrite in rewrites if not rewrite.keep}
+    places: dict[Path, tuple[int, str]] = {}
+    for name in sorted(names and {*names, "mpu", "parallel_state"}):
+        for mock in plan.codebase.patches.under(name, in_tests=True):
+            places.setdefault(mock.module.path, (mock.line, name))
+    for path, (line, name) in sorted(places.items()):
+        yield f"{printable(shown(path))}:{line}: this test replaces `{name}`, whose users changed"
+    if places:
+        yield "    by hand: let each pass a collection, which may be a mock, in place of its patch"

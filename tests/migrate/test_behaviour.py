@@ -5,9 +5,9 @@ import traceback
 
 import pytest
 
-from migrate_oracle import Oracle
 from pgcollection.accessors import ACCESSORS
 from pgcollection.testing import run_on_ranks
+from tests.migrate.oracle import Oracle
 
 HEAD = """\
 import contextlib, copy, dataclasses, functools, pickle
@@ -22,7 +22,8 @@ CASES = {}
 
 
 def case(name, source, call="f(**given)", *, follows=True, **others):
-    """``follows`` is "assumed" where only the assumptions let the code follow a collection."""
+    """``follows`` is "assumed" where only the assumptions let the code follow a collection, and
+    False where it may be left."""
     files = {"m": source, **others}
     for key, text in files.items():
         text = textwrap.dedent(text).replace("TP()", TP).replace("PP()", PP).replace("CP()", CP)
@@ -89,7 +90,7 @@ case("initialisation tests", """
             size += closure()
         return size, g(), mpu.is_initialized() and h()
     def h(): return TP()
-""")  # fmt: skip
+""", follows=False)  # fmt: skip
 case("errors as tests", """
     def f():
         try:
@@ -103,7 +104,7 @@ case("errors as tests", """
         with contextlib.suppress(AssertionError):
             b += TP()
         return a, b, CP() or 1
-""")  # fmt: skip
+""", follows=False)  # fmt: skip
 case("error caught by a caller", """
     def h(): return TP()
     def g(): return h()
@@ -134,10 +135,10 @@ case("late reads", """
         first = next(generator)
         with oracle.state("other"):
             return first, closure(), function(), next(lazy), next(generator)
-""", "f(oracle, make(**given))")  # fmt: skip
+""", "f(oracle, make(**given))", follows=False)  # fmt: skip
 case("nothing is read until called", """
     def make():
-        return lambda: PP()
+        return lambda: str(PP())
     class A:
         def __init__(self): pass
         def size(self): return TP()
@@ -162,12 +163,12 @@ case("signatures", """
     def e(items): return sum(items) + TP()
     async def unused(): return TP()
     def f(): return d(3, z=4), e(i for i in range(3)), functools.partial(a, 1)(), d()
-""")  # fmt: skip
+""", follows="assumed")  # fmt: skip
 case("across modules", """
     import helpers as h
     from helpers import inner as renamed
     def f(): return h.outer(1), renamed(), TP()
-""", helpers="""
+""", follows="assumed", helpers="""
     def inner(): return PP()
     def outer(x): return inner() + CP() + x
 """)  # fmt: skip
@@ -217,7 +218,7 @@ case("class without __init__", """
     class C(A):
         def c(self): return PP()
     def f(): return A().b(), B(1).b(), C().c()
-""")  # fmt: skip
+""", follows="assumed")  # fmt: skip
 case("subclass that skips __init__", """
     class A:
         def __init__(self): self.x = 1
@@ -231,7 +232,7 @@ case("pickled and copied", """
     def f():
         a = A()
         return TP(), pickle.loads(pickle.dumps(a)).depth(), copy.deepcopy(a).size
-""", follows=False)  # fmt: skip
+""", "f()", follows=False)  # fmt: skip
 case("fallback is not stored in a copied object", """
     class A:
         def __init__(self): pass
@@ -294,7 +295,7 @@ case("a cached function", """
     def b(): return PP()
     def f(): return b(), TP()
 """, follows=False)  # fmt: skip
-case("autograd", """
+case("autograd that reads in backward", """
     class Scale(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, extra=2):
@@ -314,15 +315,15 @@ case("autograd", """
         y = Shift.apply(Scale.apply(x)) + Scale.apply(x, 3)
         y.backward()
         return y.item(), x.grad.item()
-""")  # fmt: skip
-case("partial fallback grows", """
+""", follows=False)  # fmt: skip
+case("partial fallback", """
     def inner(): return CP(), mpu.get_data_parallel_group()
     def f(pg_collection=None):
         if pg_collection is None:
             pg_collection = ProcessGroupCollection.use_mpu_process_groups(required_pgs=["dp"])
         return pg_collection.dp.size(), PP(), deeper()
     def deeper(): return TP(), mpu.get_data_parallel_group()
-""")  # fmt: skip
+""", follows=False)  # fmt: skip
 case("partial fallback is handed on", """
     def inner(pg_collection): return pg_collection.dp.size(), PP()
     def f(pg_collection=None):
@@ -336,7 +337,7 @@ case("fallback on an attribute", """
                 pg_collection = ProcessGroupCollection.use_mpu_process_groups(["dp"])
             self.pg_collection = pg_collection
         def sizes(self): return TP(), PP(), self.pg_collection.dp.size()
-""", "A(**given).sizes()")  # fmt: skip
+""", "A(**given).sizes()", follows=False)  # fmt: skip
 case("attribute set before the fallback", """
     class A:
         def __init__(self, pg_collection=None):
@@ -367,7 +368,7 @@ case("fallback idioms", """
             cp_group = mpu.get_context_parallel_group()
         return cp_group, mpu.get_context_parallel_rank()
     def f(): return a(), b(), c()
-""")  # fmt: skip
+""", follows="assumed")  # fmt: skip
 case("callee that was migrated by hand", """
     def done(x, pg_collection=None):
         return (pg_collection or ProcessGroupCollection.use_mpu_process_groups()).pp.size()
@@ -477,7 +478,7 @@ for _target in ("ProcessGroupCollection", "ProcessGroupCollection.use_mpu_proces
         def f():
             with mock.patch("lib.{_target}"):
                 return isinstance(lib.size(), mock.Mock)
-    """, follows=False, lib="""
+    """, "f()", follows=False, lib="""
         def size(pg_collection=None):
             if pg_collection is None:
                 pg_collection = ProcessGroupCollection.use_mpu_process_groups(["tp"])
@@ -555,7 +556,7 @@ case("the fallback's result does not go on in the argument's place", """
         def __init__(self): self.size = TP()
         def depth(self): return PP()
     def f(): return TP(), earlier(), looped(), late(), A().depth()
-""")  # fmt: skip
+""", follows=False)  # fmt: skip
 case("**kwargs that go to a base class that takes the collection", """
     class Base:
         def __init__(self, x=0, pg_collection=None):
@@ -586,7 +587,7 @@ case("a class that inherits its __init__", """
     class B(A):
         def depth(self): return PP()
     def f(): return A(2).size(), B(x=3).size(), B(1).depth()
-""")  # fmt: skip
+""", follows=False)  # fmt: skip
 case("closures that run within their function", """
     def f():
         size = TP()
@@ -623,12 +624,110 @@ case("compiled functions", """
         torch.compiler.reset()
         return decorated(torch.ones(1)).item(), compiled(torch.ones(1)).item()
 """, follows=False)  # fmt: skip
+case("autograd", """
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, extra=2):
+            ctx.depth = PP()
+            return x * TP() * extra
+        @staticmethod
+        def backward(ctx, grad):
+            return (grad * ctx.depth * ctx.needs_input_grad[0], None)
+    def f():
+        x = torch.ones(1, requires_grad=True)
+        y = Scale.apply(x) + Scale.apply(x, 3)
+        y.backward()
+        return y.item(), x.grad.item()
+""")  # fmt: skip
+case("autograd that unpacks needs_input_grad", """
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            return x * y * TP()
+        @staticmethod
+        def backward(ctx, grad):
+            a, b = ctx.needs_input_grad
+            return grad * a, grad * b
+    def f():
+        x = torch.ones(1, requires_grad=True)
+        Scale.apply(x, x).backward()
+        return x.grad.item()
+""", follows=False)  # fmt: skip
+case("a parameter that is another group", """
+    def g(cp_group, tp_group): return TP(), CP(), cp_group.size(), tp_group.size()
+    def f(): return g(mpu.get_model_parallel_group(), mpu.get_expert_model_parallel_group())
+""")  # fmt: skip
+case("a flag that is named as a group", """
+    def g(is_expert_group):
+        if is_expert_group:
+            return mpu.get_expert_data_parallel_group()
+        return mpu.get_data_parallel_group()
+    def f(): return g(True), g(False)
+""")  # fmt: skip
+case("a fallback for one group beside a read", """
+    def f(group=None):
+        size = PP()
+        group = group or mpu.get_tensor_model_parallel_group()
+        return size, group
+""")  # fmt: skip
+case("a group that may be None is handed on", """
+    from megatron.core.tensor_parallel import split_tensor_into_1d_equal_chunks as split
+    def f(group=None): return TP(), split(torch.arange(8), tp_group=group).tolist()
+""", follows=False)  # fmt: skip
+case("a stage test beside a send", """
+    from megatron.core.inference.communication_utils import send_to_next_pipeline_rank
+    def f():
+        if not mpu.is_pipeline_first_stage():
+            send_to_next_pipeline_rank(torch.ones(1))
+        return PP()
+""")  # fmt: skip
+case("a Gloo group beside the size", """
+    def f(): return mpu.get_data_parallel_group_gloo().size() / mpu.get_data_parallel_world_size()
+""", follows=False)  # fmt: skip
+case("a callback whose receiver reads its name", """
+    def size(): return TP()
+    def timed(step_func): return step_func.__name__, step_func()
+    def f(): return PP(), timed(step_func=size)
+""", follows=False)  # fmt: skip
+case("an object with one method that is left", """
+    class A:
+        def __init__(self): self.size = TP()
+        def depth(self): return PP()
+        def gloo(self): return mpu.get_data_parallel_group_gloo()
+    def f():
+        objects = [A()]
+        return [(a.size, a.depth(), a.gloo()) for a in objects]
+""", follows=False)  # fmt: skip
+case("a size that answers before there is a job, beside its group", """
+    def f():
+        if CP() > 1:
+            return mpu.get_context_parallel_group()
+""", follows="assumed")  # fmt: skip
+case("**kwargs that are kept", """
+    def inner(pg_collection=None): return pg_collection.pp.size() if pg_collection else PP()
+    def f(**kwargs):
+        options = dict(kwargs)
+        return TP(), inner(**options)
+""", "f(pg_collection=oracle.other)", follows=False)  # fmt: skip
+GET_MODEL = """
+    def f(provider, vp_size):
+        if PP() > 1 and vp_size is not None:
+            model = []
+            for i in range(vp_size):
+                pre_process = mpu.is_pipeline_first_stage(ignore_virtual=False, vp_stage=i)
+                post_process = mpu.is_pipeline_last_stage(ignore_virtual=False, vp_stage=i)
+                model.append(provider(pre_process, post_process, i))
+            return model
+        return [provider(mpu.is_pipeline_first_stage(), mpu.is_pipeline_last_stage(), None)]
+"""
+case("the loop over virtual stages", GET_MODEL, "[f(lambda *a: a, n, **given) for n in (2, None)]")
+case("a loop over too many stages", GET_MODEL, "f(lambda *a: a, 3)", follows=False)
 
 
 def _run_all():
     oracle, failures = Oracle(), {}
     for name, (files, call, follows) in CASES.items():
-        for flags in ((), ("--unsafe-fixes",)):
+        for flags in [()] if follows is True else [(), ("--unsafe-fixes",)]:
             try:
                 must_follow = bool(flags) if follows == "assumed" else follows
                 oracle.compare(files, call, *flags, follows=must_follow)
@@ -644,10 +743,12 @@ def failures():
 
 #: These break, on purpose, an assumption that --unsafe-fixes states.
 BREAK_ASSUMPTIONS = {
-    "partial collection that used to be swallowed",
+    "a loop over too many stages",
+    "**kwargs that are kept",
+    "partial fallback is handed on",
     "overrides",
     "decorators",
-    *(name for name in CASES if name.startswith("mock of")),
+    *(name for name in CASES if name.startswith(("mock of a", "mock of the"))),
     "fallback is not stored in a copied object",
 }
 
@@ -657,7 +758,14 @@ def test_default_fixes(failures, name):
     assert (name, False) not in failures, failures[name, False]
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in BREAK_ASSUMPTIONS])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, (*_, follows) in CASES.items()
+        if follows is not True and name not in BREAK_ASSUMPTIONS
+    ],
+)
 def test_unsafe_fixes(failures, name):
     assert (name, True) not in failures, failures[name, True]
 

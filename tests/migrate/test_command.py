@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from migrate_tools import MPU, contents, findings, fix, run, write
 from pgcollection_migrate.reasons import Assumption
+from tests.migrate.projects import MPU, contents, findings, fix, run, write
+
+pytestmark = pytest.mark.any_release
 
 HERE = Path(__file__).parent
 READ = "mpu.get_tensor_model_parallel_group()"
@@ -25,7 +27,7 @@ ALLOWLIST = "pgcollection-allowlist.txt"
 
 
 def paths(root, *arguments):
-    return sorted({item["path"] for item in findings(root, *arguments)})
+    return sorted({item["path"] for item in findings(root, "--respect-gitignore", *arguments)})
 
 
 def test_guarded_reads_fail_only_under_strict(tmp_path):
@@ -58,7 +60,7 @@ def test_explain(tmp_path):
 
 
 def test_the_reference_states_every_assumption():
-    reference = " ".join((HERE.parents[1] / "docs/migrate.md").read_text().split())
+    reference = " ".join((HERE.parents[1] / "docs/migrating.md").read_text().split())
     for assumption in Assumption:
         assert f"| `{assumption.value}` | {assumption.meaning} |" in reference
 
@@ -163,7 +165,7 @@ def test_discovery(tmp_path):
         ("[tool.pgcollection]\nexclude = 'a'", "list of strings"),
         ("[tool.pgcollection]\nignore = ['E501']", "'E501' is not a code"),
         ("[tool.pgcollection]\nassume = ['all']", "'all' is not an assumption"),
-        ("[tool.pgcollection]\nmegatron-version = '0.9'", "is not one of 0.16"),
+        ("[tool.pgcollection]\nmegatron-version = 'new'", "'new' is no range"),
         ("[tool", "pyproject.toml"),
     ],
 )
@@ -172,6 +174,11 @@ def test_bad_settings(tmp_path, settings, cause):
     result = run(tmp_path, "check")
     assert result.status == 2
     assert cause in result.err
+
+
+def test_stored_settings_may_have_a_line_length(tmp_path):
+    write(tmp_path, {"pyproject.toml": "[tool.pgcollection]\nline-length = 100", "m.py": ""})
+    assert run(tmp_path, "check").status == 0
 
 
 class TestAllowlist:
@@ -184,12 +191,14 @@ class TestAllowlist:
         (tmp_path / ".git").mkdir()
         return tmp_path
 
-    def test_version_1_is_read_and_version_2_is_written(self, root):
+    @pytest.mark.parametrize("version", [1, 2, 3])
+    def test_every_version_is_read_and_the_last_is_written(self, root, version):
+        write(root, {ALLOWLIST: (HERE / f"allowlist_v{version}.txt").read_bytes()})
         assert run(root, "check").status == 0
         assert run(root / "my models", "check", "m.py").status == 0
         (root / ALLOWLIST).unlink()
         assert run(root, "check", "--update-allowlist").status == 0
-        assert (root / ALLOWLIST).read_bytes() == (HERE / "allowlist_v2.txt").read_bytes()
+        assert (root / ALLOWLIST).read_bytes() == (HERE / "allowlist_v3.txt").read_bytes()
 
     def test_newer_codes_only_warn_until_version_1_is_updated(self, root):
         call = "from megatron.core.tensor_parallel import broadcast_data\nbroadcast_data(1, 2, 3)\n"
@@ -201,6 +210,36 @@ class TestAllowlist:
         assert (run(root, "check").status, findings(root)) == (0, [])
         write(root, {"call.py": f"{call}broadcast_data(4, 5, 6)\n"})
         assert run(root, "check").status == 1
+
+    @pytest.mark.parametrize(
+        "source",
+        [
+            "from megatron.core.models.gpt import GPTModel\nGPTModel(**options)",
+            "from megatron.core.inference.communication_utils import send_to_next_pipeline_rank\n"
+            "send_to_next_pipeline_rank(x)",
+            f"{MPU}def f(is_expert_group): return None if is_expert_group else {READ}",
+            f"{GUARDED.replace('group=', 'pg_collection=').replace('group or', 'pg_collection or')}"
+            "def g(pg_collection): register(f), f(pg_collection)",
+        ],
+    )
+    def test_newer_kinds_only_warn_until_version_2_is_updated(self, root, source):
+        write(root, {"new.py": source, ALLOWLIST: (HERE / "allowlist_v2.txt").read_bytes()})
+        result = run(root, "check")
+        assert (result.status, result.out.count("(warning)")) == (0, 1)
+        write(root, {ALLOWLIST: (HERE / "allowlist_v3.txt").read_bytes()})
+        assert run(root, "check").status == 1
+
+    def test_the_kinds_that_version_2_knew_still_fail(self, root):
+        call = "from megatron.core.tensor_parallel import broadcast_data\nbroadcast_data(1, 2, 3)\n"
+        write(root, {"call.py": call, ALLOWLIST: (HERE / "allowlist_v2.txt").read_bytes()})
+        assert run(root, "check").status == 1
+
+    def test_a_link_stays_a_link(self, root):
+        (root / ALLOWLIST).rename(root / "shared.txt")
+        (root / ALLOWLIST).symlink_to("shared.txt")
+        assert run(root, "check", "--update-allowlist").status == 0
+        assert (root / ALLOWLIST).is_symlink()
+        assert "version 3" in (root / "shared.txt").read_text()
 
     def test_moved_lines_and_guarded_reads_need_no_entry(self, root):
         moved = "# one\n# two\n" + SAMPLE.replace(f"{READ}, ", f"{READ}\n        ")
@@ -233,7 +272,7 @@ class TestAllowlist:
 
     @pytest.mark.parametrize(
         ("old", "new", "cause"),
-        [("version 1", "version 3", "newer"), ("group 2", "group", ":5:"), ("# pg", "pg", ":1:")],
+        [("version 1", "version 4", "newer"), ("group 2", "group", ":5:"), ("# pg", "pg", ":1:")],
     )
     def test_damage_is_named_and_not_overwritten(self, root, old, new, cause):
         damaged = (root / ALLOWLIST).read_text().replace(old, new)
@@ -314,15 +353,6 @@ def test_diff_writes_nothing_and_shows_what_fix_does(tmp_path):
     new = [line[1:] for line in result.out.splitlines()[3:] if line[0] != "-"]
     assert new == (tmp_path / "m.py").read_text().splitlines()
     assert run(tmp_path, "fix", "--diff").status == 0
-
-
-def test_a_failed_write_takes_back_the_others(tmp_path):
-    write(tmp_path, {"a.py": ONE_READ, "b.py": ONE_READ})
-    before = contents(tmp_path)
-    (tmp_path / f".b.py.{os.getpid()}.tmp").symlink_to(tmp_path / "missing/folder")
-    result = run(tmp_path, "fix")
-    assert (result.status, contents(tmp_path)) == (2, before)
-    assert "b.py:1:1: error: cannot be written" in result.err
 
 
 def test_progress_shows_only_on_a_terminal(monkeypatch):

@@ -5,7 +5,9 @@ import textwrap
 
 import pytest
 
-from migrate_tools import MPU, contents, findings, write
+from tests.migrate.projects import MPU, contents, findings, write
+
+pytestmark = pytest.mark.any_release
 
 GET = "get_tensor_model_parallel_group"
 FORMS = {
@@ -160,6 +162,10 @@ FORMS = {
             if tp_group is not None:
                 return mpu.GET()  # read
             return mpu.GET()  # guarded
+        def g(is_expert_group, own_group: bool, tp_group=False):
+            a = None if is_expert_group else mpu.GET()  # read
+            a = None if own_group else mpu.GET()  # read
+            a = None if tp_group else mpu.GET()  # read
         class Cache:
             def __init__(self):
                 self.group = None
@@ -252,7 +258,7 @@ def test_one_named_file_sees_its_packages_re_exports(tmp_path):
         (f"mpu.{GET}()", "PG001", "tp", True),
         ("mpu.get_data_parallel_group(True, with_gtp_remat=False)", "PG001", "dp_cp", True),
         ("mpu.get_data_parallel_group(True, True)", "PG001", "dp_gtp_remat", False),
-        ("mpu.get_context_parallel_rank()", "PG002", "cp", True),
+        ("mpu.get_pipeline_model_parallel_rank()", "PG002", "pp", True),
         ("mpu.is_pipeline_last_stage(ignore_virtual=False)", "PG003", "pp", False),
         ("mpu._MODEL_PARALLEL_GROUP", "PG005", "mp", False),
         (f"mpu.{GET}", "PG006", "tp", False),
@@ -261,6 +267,6 @@ def test_one_named_file_sees_its_packages_re_exports(tmp_path):
 )
 def test_codes_and_fields(tmp_path, expression, code, field, fixable):
     write(tmp_path, f"{MPU}def f():\n    return 'é', {expression}\n")
-    [item] = findings(tmp_path)
+    [item] = findings(tmp_path, "--megatron-version=0.21")
     assert (item["code"], item["field"], item["fixable"]) == (code, field, fixable)
     assert (item["line"], item["column"], item["scope"]) == (3, 21, "f")

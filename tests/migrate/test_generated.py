@@ -1,12 +1,16 @@
-"""Generated callers behave as before with no argument, and follow another grid when given one."""
+"""Generated functions behave as before with no argument, and either follow another grid
+throughout or are left. Reverting some files and fixing again ends in the same files."""
 
+import tempfile
 import textwrap
 
+import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from migrate_oracle import Oracle
 from pgcollection.testing import run_on_ranks
+from tests.migrate.oracle import Oracle
+from tests.migrate.projects import contents, run, write
 
 READS = [
     "get_tensor_model_parallel_world_size()",
@@ -20,6 +24,43 @@ READS = [
     "get_data_parallel_src_rank()",
     "get_expert_model_parallel_world_size()",
 ]
+#: Functions that every generated file has, each with the calls that may be made of it.
+FORMS = {
+    "def other(cp_group):\n    return cp_group.size() + {p}get_context_parallel_group().size()": [
+        "other({p}get_model_parallel_group())"
+    ],
+    "def either(is_expert_group):\n    if is_expert_group:\n"
+    "        return {p}get_expert_data_parallel_group().size()\n"
+    "    return {p}get_data_parallel_group().size()": ["either(flag)"],
+    "def send():\n    if not {p}is_pipeline_first_stage():\n"
+    "        send_to_next_pipeline_rank(torch.ones(1))\n    return 1": ["send()"],
+    "def mean():\n    total = {p}get_data_parallel_group_gloo().rank()\n"
+    "    return total + {p}get_data_parallel_world_size()": ["mean()"],
+    "def chunk(**options):\n    return len(split(torch.arange(8), **options))": [
+        "chunk()",
+        "len((split if flag else split)(torch.arange(8)))",
+        "len(split(torch.arange(8)))",
+    ],
+    "def depth():\n    return {p}get_pipeline_model_parallel_world_size()\n"
+    "def timed(step_func):\n    return len(step_func.__name__) + step_func()": [
+        "timed(step_func=depth)"
+    ],
+    "class Scale(torch.autograd.Function):\n    @staticmethod\n    def forward(ctx, x):\n"
+    "        return x * {p}get_tensor_model_parallel_world_size()\n"
+    "    @staticmethod\n    def backward(ctx, grad):\n        return grad": [
+        "int(Scale.apply(torch.ones(1)))"
+    ],
+    "def stages(count):\n    found = 0\n    for i in range(count):\n"
+    "        last = {p}is_pipeline_last_stage(ignore_virtual=False, vp_stage=i)\n"
+    "        found += last\n    return found": ["stages(2)"],
+    "def given(group=None):\n    group = group or {p}get_tensor_model_parallel_group()\n"
+    "    return group.size()": ["given()", "given({p}get_model_parallel_group())"],
+}
+HEAD = """\
+import torch
+from megatron.core.inference.communication_utils import send_to_next_pipeline_rank
+from megatron.core.tensor_parallel import split_tensor_into_1d_equal_chunks as split
+"""
 IMPORTS = {
     "mpu.": "from megatron.core import mpu",
     "ps.": "import megatron.core.parallel_state as ps",
@@ -68,7 +109,11 @@ def indented(text):
 @st.composite
 def programs(draw):
     prefix = draw(st.sampled_from(list(IMPORTS)))
+    forms = draw(st.lists(st.sampled_from(list(FORMS)), max_size=2, unique=True))
     atoms = [prefix + read for read in READS]
+    atoms += [call.format(p=prefix) for form in forms for call in FORMS[form]] * 4
+    head = f"{HEAD}{IMPORTS[prefix]}\n"
+    definitions = "".join(f"{form.format(p=prefix)}\n" for form in forms)
 
     def expression(depth):
         if depth == 0 or draw(st.booleans()):
@@ -84,30 +129,50 @@ def programs(draw):
         first, second = indented(block(depth - 1)), indented(block(depth - 1))
         return draw(st.sampled_from(COMPOUND)).format(e=expression(1), a=first, b=second, p=prefix)
 
-    files = {}
+    files, entries = {}, []
     for n in range(draw(st.integers(1, 3))):
-        body = indented(f"out = []\n{block(2)}\nreturn out")
+        body = indented(f"out = []\n{block(draw(st.integers(0, 2)))}\nreturn out")
         definition, call = draw(st.sampled_from(SHAPES))
         text = definition.format(n=n, body=body, deep=indented(body))
         earlier = "".join(f"import part{index}\n" for index in range(n))
-        files[f"part{n}.py"] = f"{IMPORTS[prefix]}\n{earlier}\n\n{text}\n"
+        files[f"part{n}.py"] = f"{head}{earlier}\n\n{definitions}{text}\n"
         last = f"part{n}.{call.format(n=n)}"
         atoms += [f"len(str({last}))"] * 3
-    entry = f"def f(flag):\n    return {last}, flag < 0 and {atoms[0]}\n"
-    files["m.py"] = f"{IMPORTS[prefix]}\nimport part{n}\n\n\n{entry}"
-    return files
+        entries.append(f"import part{n}\ndef f{n}(flag):\n    return {last}\n")
+    return files | {"m.py": head + "".join(entries)}, len(entries)
 
 
 def check_generated_programs(examples):
-    oracle = Oracle()
+    oracle, followed = Oracle(), []
 
     @settings(max_examples=examples, phases=[Phase.generate])
-    @given(programs(), st.sampled_from([(), (), ("--unsafe-fixes",)]))
-    def check(files, flags):
-        oracle.compare(files, "f(0, **given), f(1, **given)", *flags, may_leave=True)
+    @given(programs(), st.sampled_from([(), (), ("--unsafe-fixes",)]), st.randoms())
+    def check(program, flags, random):
+        files, count = program
+        command = ["fix", "--no-respect-gitignore", *flags]
+        calls = {f"f{n}": f"f{n}(0, **given), f{n}(1, **given)" for n in range(count)}
+        with tempfile.TemporaryDirectory() as root:
+            write(root, files)
+            original = contents(root)
+            expected = {name: oracle.results(root, call) for name, call in calls.items()}
+            assert run(root, *command).status < 2
+            for name, call in calls.items():
+                followed.append(oracle.takes_collection(root, name))
+                oracle.check(root, call, expected[name], flags, followed[-1])
+
+            fixed = contents(root)
+            write(root, {name: data for name, data in original.items() if random.random() < 0.5})
+            assert run(root, *command).status < 2
+            assert contents(root) == fixed
 
     check()
+    assert len(followed) / 4 < sum(followed) < len(followed)
 
 
 def test_generated_programs():
-    run_on_ranks(check_generated_programs, 1, args=(80,), timeout=600)
+    run_on_ranks(check_generated_programs, 1, args=(40,), timeout=600)
+
+
+@pytest.mark.slow
+def test_many_generated_programs():
+    run_on_ranks(check_generated_programs, 1, args=(500,), timeout=3000)

@@ -1,4 +1,4 @@
-"""Follow migration/README.md on the example project, and train before and after."""
+"""Follow docs/migrating.md on the example project, and train before and after."""
 
 import importlib
 import re
@@ -12,11 +12,11 @@ from megatron.core import parallel_state
 from megatron.core.models import gpt  # noqa: F401  (imported once, not in every rank)
 
 from grid_oracle import MINOR
-from migrate_tools import contents, run
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.migrate.projects import contents, run
 
 REPOSITORY = Path(__file__).parents[2]
-GUIDE = (REPOSITORY / "migration/README.md").read_text()
+GUIDE = (REPOSITORY / "docs/migrating.md").read_text()
 
 
 def blocks(language):
@@ -49,7 +49,7 @@ def test_the_guide(project):
         result = run(project, *shlex.split(command))
         statuses.append(result.status)
         assert set(shown) - {"..."} <= set((result.out + result.err).splitlines()), result
-    assert statuses == [1, 0, 1, 0, 1, 0]
+    assert statuses == [1, 0, 1, 0, 0]
     fixed = b"".join(contents(project).values()).decode().splitlines()
     assert {line[1:] for line in blocks("diff")[0].splitlines() if line[:1] == "+"} <= set(fixed)
 
@@ -59,4 +59,4 @@ def test_the_guide(project):
     exec(code, test)
     test["test_the_losses_are_the_same"]()
     with megatron_on_cpu():
-        assert run_on_ranks(test["on_its_own_grid"], 4) == before
+        assert run_on_ranks(test["on_the_global_grid"], 4) == before

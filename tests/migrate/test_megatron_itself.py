@@ -8,11 +8,12 @@ import sys
 from pathlib import Path
 
 import megatron.core
+import pytest
 from megatron.core import parallel_state
 
 import tiny_gpt
-from migrate_tools import run
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.migrate.projects import run
 
 GRID = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
 SCRIPT = f"""
@@ -37,6 +38,7 @@ def train():
     return [list(trainer.step()) for _ in range(2)]
 
 
+@pytest.mark.slow
 def test_the_rewritten_copy_trains_bit_for_bit(tmp_path):
     installed = Path(megatron.core.__file__).parent
     shutil.copytree(installed, tmp_path / "megatron/core", ignore=shutil.ignore_patterns("*.pyc"))

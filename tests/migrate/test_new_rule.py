@@ -6,8 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import pgcollection_migrate
-from migrate_tools import MPU, write
+from tests.migrate.projects import MPU, write
+
+pytestmark = pytest.mark.any_release
 
 RULE = '''
     from pgcollection_migrate.edits import Fix, Replace

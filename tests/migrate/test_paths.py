@@ -1,10 +1,17 @@
 """How far the argument goes, and which files a run on some of a project's folders changes."""
 
 import itertools
+import signal
+import subprocess
+import sys
 
 import pytest
 
-from migrate_tools import MPU, contents, findings, fix, run, write
+from pgcollection_migrate import fix as fix_command
+from pgcollection_migrate import storage
+from tests.migrate.projects import MPU, contents, findings, fix, run, write
+
+pytestmark = pytest.mark.any_release
 
 PROJECT = {
     "pyproject.toml": "",
@@ -104,7 +111,7 @@ def test_the_argument_stops_at_code_that_serves_other_back_ends(tmp_path):
     assert "by hand: where the Megatron back end is chosen" in result.out
 
 
-def test_a_call_through_a_table_is_reported_in_later_runs(tmp_path):
+def test_a_call_through_a_table_needs_an_assumption(tmp_path):
     source = f"""
         {MPU}
         def entry(x): return mpu.get_model_parallel_group()
@@ -113,13 +120,10 @@ def test_a_call_through_a_table_is_reported_in_later_runs(tmp_path):
     """
     write(tmp_path, source)
     assert "PG010 `entry` gets no collection" in fix(tmp_path).out
-    [call] = [item for item in findings(tmp_path) if not item["guarded"]]
-    assert (call["code"], call["scope"], call["assumption"]) == (
-        "PG010",
-        "f",
-        "flexible-signatures",
-    )
-    assert run(tmp_path, "check").status == 1
+    [read] = [item for item in findings(tmp_path) if not item["guarded"]]
+    assert (read["scope"], read["assumption"]) == ("f", "flexible-signatures")
+    assert fix(tmp_path, "--assume=flexible-signatures").status == 0
+    assert b"TABLE[name](x, pg_collection=pg_collection)" in contents(tmp_path)["m.py"]
 
 
 def test_a_callee_with_its_own_meaning_for_none_is_reported_and_left(tmp_path):
@@ -159,28 +163,97 @@ def test_diff_makes_no_remark_on_a_call_that_it_goes_on_to_fix(tmp_path):
     assert b"size(pg_collection=" in contents(tmp_path)["m.py"]
 
 
-BLOCKED = f"""
-    {MPU}
-    def size():
-        return mpu.get_tensor_model_parallel_group().size()
+def test_what_is_left_for_another_read_names_that_read(tmp_path):
+    source = f"""
+        {MPU}
+        def by_flag(flag):
+            return mpu.get_data_parallel_group(with_context_parallel=flag)
+        def between(flag):
+            return by_flag(flag)
+        def step(flag):
+            return mpu.get_tensor_model_parallel_group(), between(flag)
+    """
+    write(tmp_path, {"m.py": source.replace(MPU, MPU.strip())})
+    assert "by hand: start at m.py:3: its arguments are not literals" in fix(tmp_path).out
+    assert b"pg_collection" not in contents(tmp_path)["m.py"]
 
-    def by_flag(flag):
-        return mpu.get_data_parallel_group(with_context_parallel=flag)
 
-    def printed():
-        return f"{{mpu.get_tensor_model_parallel_group()=}}"
+@pytest.mark.parametrize("reverted", ["a/base.py", "b/middle.py", "c/top.py"])
+def test_a_run_after_a_revert_ends_in_the_same_files(tmp_path, reverted):
+    write(tmp_path, PROJECT)
+    original = contents(tmp_path)
+    fix(tmp_path)
+    fixed = contents(tmp_path)
+    assert fixed[reverted] != original[reverted]
+    write(tmp_path, {reverted: original[reverted]})
+    fix(tmp_path)
+    assert contents(tmp_path) == fixed
+
+
+KILLED = """
+import os, signal, sys
+from pathlib import Path
+from pgcollection_migrate.cli import main
+
+replace, done = Path.replace, []
+def replace_or_die(draft, target):
+    if len(done) == int(sys.argv[1]):
+        os.kill(os.getpid(), signal.SIGTERM)
+    done.append(replace(draft, target))
+Path.replace = replace_or_die
+main(["fix"])
 """
 
 
-def test_a_call_in_a_function_that_is_left_is_not_blamed_for_it(tmp_path):
-    write(tmp_path, f"{BLOCKED}\n    def step(flag):\n        return size(), by_flag(flag)\n")
-    assert "`size` gets no collection: a read in the function, or in one" in fix(tmp_path).out
+def test_a_run_that_is_killed_leaves_no_caller_ahead_of_its_callee(tmp_path):
+    chain = {
+        "a.py": "from b import g\ndef f(): return g()",
+        "b.py": "from c import h\ndef g(): return h()",
+        "c.py": f"{MPU}def h(): return mpu.get_model_parallel_group()",
+    }
+    for name in ("killed", "whole"):
+        write(tmp_path / name, chain)
+    fix(tmp_path / "whole")
+    child = subprocess.run(
+        [sys.executable, "-c", KILLED, "1"], cwd=tmp_path / "killed", timeout=120
+    )
+    assert child.returncode == -signal.SIGTERM
+    done = [name for name, data in contents(tmp_path / "killed").items() if b"pg_coll" in data]
+    assert done == ["c.py"]
+    fix(tmp_path / "killed")
+    assert contents(tmp_path / "killed") == contents(tmp_path / "whole")
+    assert len(list((tmp_path / "killed").iterdir())) == 3
 
 
-@pytest.mark.parametrize(
-    ("calls", "why"),
-    [("by_flag(flag), printed()", "its arguments"), ("printed(), by_flag(flag)", "a rewrite")],
-)
-def test_the_first_callee_that_is_left_gives_the_reason(tmp_path, calls, why):
-    write(tmp_path, f"{BLOCKED}\n    def step(flag):\n        return size(), {calls}\n")
-    assert f"start with that read: {why}" in fix(tmp_path).out
+@pytest.mark.parametrize("moment", ["migrate", "write_atomically"])
+def test_a_file_that_is_saved_meanwhile_keeps_the_edit(tmp_path, monkeypatch, moment):
+    write(tmp_path, PROJECT)
+    edited = contents(tmp_path) | {"c/top.py": b"EDITED = True\n"}
+    module = {"migrate": fix_command, "write_atomically": storage}[moment]
+    original = getattr(module, moment)
+
+    def save_first(*arguments):
+        write(tmp_path, {"c/top.py": edited["c/top.py"]})
+        return original(*arguments)
+
+    monkeypatch.setattr(module, moment, save_first)
+    result = run(tmp_path, "fix")
+    assert (result.status, contents(tmp_path)) == (2, edited)
+    assert "c/top.py:1:1: error: was saved while `fix` ran" in result.err
+
+
+def test_a_failed_write_takes_back_the_others(tmp_path):
+    write(tmp_path, PROJECT)
+    before = contents(tmp_path)
+    (tmp_path / "c/.top.py.pgcollection.tmp").symlink_to(tmp_path / "missing/folder")
+    result = run(tmp_path, "fix")
+    assert (result.status, contents(tmp_path)) == (2, before)
+    assert "top.py:1:1: error: cannot be written" in result.err
+
+
+def test_a_file_that_would_not_compile_is_left_with_its_callers(tmp_path):
+    broken = f"{MPU}def f(): return mpu.get_model_parallel_group()\nreturn"
+    write(tmp_path, {"a.py": broken, "b.py": "from a import f\ndef g(): return f()"})
+    before, result = contents(tmp_path), run(tmp_path, "fix")
+    assert (result.status, contents(tmp_path)) == (2, before)
+    assert "would not compile" in result.err

@@ -26,11 +26,18 @@ def can_gain_input(hierarchy: Hierarchy, cls: Scope) -> bool:
         return False
     if _MIRRORS & cls.bindings.keys() or len(hierarchy.family(cls)) > 1:
         return False
+    if not all(_is_indexed(cls, use) for use in cls.spelt("needs_input_grad")):
+        return False  # That tuple would grow.
     arguments = forward.function.args
     if arguments.vararg or arguments.kwarg or arguments.kwonlyargs:
         return False
     returned = [item for item in backward.statements if isinstance(item, ast.Return)]
     return all(gradient_count(item, inputs(forward)) for item in returned)
+
+
+def _is_indexed(cls: Scope, node: ast.expr) -> bool:
+    parent = cls.module.parent(node)
+    return isinstance(parent, ast.Subscript) and isinstance(parent.slice, ast.Constant)
 
 
 def inputs(forward: Scope) -> list[str]:

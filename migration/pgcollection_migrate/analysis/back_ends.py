@@ -6,17 +6,15 @@ import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-from pgcollection_migrate.analysis.patches import Patches
-from pgcollection_migrate.analysis.project import STATE, External, Value
+from pgcollection_migrate.analysis.project import STATE, External, Project, Value
 from pgcollection_migrate.syntax.scopes import Module, Scope
 
 
 class BackEnds:
     """Code serves Megatron alone if it cannot run without importing Megatron."""
 
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
-        self._project = patches.project
+    def __init__(self, project: Project) -> None:
+        self._project = project
         self._known: dict[Scope, bool] = {}
 
     def is_shared(self, scope: Scope) -> bool:
@@ -30,8 +28,7 @@ class BackEnds:
         if module.is_in_megatron:
             return False  # It could close an import cycle.
         names = [item.name for item in self._imports(module.top) if isinstance(item, External)]
-        beyond = [name for name in names if name.startswith("megatron.core.") and name != STATE]
-        return bool(beyond) and not self._patches.is_under_stub(module)
+        return any(name.startswith("megatron.core.") and name != STATE for name in names)
 
     def _needs_megatron(self, start: Scope) -> bool:
         """Search the imports that always run, nearest first."""

@@ -5,11 +5,15 @@ from __future__ import annotations
 import ast
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 
+from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.analysis import autograd
+from pgcollection_migrate.analysis.arguments import UNKNOWN, unpacked_keys
 from pgcollection_migrate.analysis.classes import Hierarchy, own_method
-from pgcollection_migrate.analysis.project import DictLiteral, External, Value
-from pgcollection_migrate.syntax.nodes import called_name, dotted, is_load, keyword, positional
+from pgcollection_migrate.analysis.project import External, Place, Value
+from pgcollection_migrate.analysis.values import Receiver, calls_of_value
+from pgcollection_migrate.syntax.nodes import called_name, dotted, is_load, keyword, parameters
 from pgcollection_migrate.syntax.scopes import Module, Scope
 
 
@@ -30,21 +34,40 @@ class Invocation:
     rivals: Callable[[], list[Value]] = list
     #: Whether code out of sight could put another function in the callee's place.
     is_overridable: bool = False
+    #: Whether the callee comes from a variable or a table, which may hold others too.
+    is_indirect: bool = False
 
-    def argument(self, name: str) -> ast.expr | None:
-        """What the call passes for a parameter of a function of the project."""
-        if self.call is None or not isinstance(self.callee, Scope):
+    def argument(self, name: str, position: int | None) -> ast.expr | None:
+        """What the call passes for a parameter."""
+        if self.call is None:
             return None
-        names = [parameter.arg for parameter in positional(self.callee.function)]
-        index = names.index(name) - self.implicit if name in names else len(self.call.args)
-        return keyword(self.call, name) or next(iter(self.call.args[index : index + 1]), None)
+        if position is not None and not self.unpacks_positions:
+            index = position - self.implicit
+            if 0 <= index < len(self.call.args):
+                return self.call.args[index]
+        return keyword(self.call, name)
+
+    def passes(self, name: str, position: int | None) -> bool | None:
+        """Whether the call gives a parameter a value. None if ``*`` or ``**`` may hide one."""
+        keys = unpacked_keys(self.scope, self.call) if self.call else set()
+        if self.argument(name, position) or name in keys:
+            return True
+        if UNKNOWN in keys or (position is not None and self.unpacks_positions):
+            return None
+        return False
+
+    @property
+    def unpacks_positions(self) -> bool:
+        arguments = self.call.args if self.call else []
+        return any(isinstance(item, ast.Starred) for item in arguments)
 
     @property
     def forwards_own_kwargs(self) -> bool:
         function = self.scope.outermost
         kwargs = function.function.args.kwarg if function.is_function else None
-        unpacked = [item.value for item in self.call.keywords if not item.arg] if self.call else []
-        return kwargs is not None and [*map(dotted, unpacked)] == [kwargs.arg]
+        if kwargs is None or self.call is None:
+            return False
+        return [dotted(item.value) for item in self.call.keywords if not item.arg] == [kwargs.arg]
 
 
 class CallGraph:
@@ -61,11 +84,46 @@ class CallGraph:
         return self._at[node]
 
     def callers(self, callee: Scope) -> list[Invocation]:
+        """The calls of a function, and the places that hand it over."""
         if callee not in self._callers:
-            nodes = {node: module for module, node in self._candidates(callee) if is_load(node)}
-            found = (self.at(module, node) for node, module in nodes.items())
-            self._callers[callee] = [item for item in found if item and item.callee is callee]
+            found = self._callers[callee] = []
+            for mention in self._mentions(self._candidates(callee)):
+                if mention.callee is not callee:
+                    continue
+                indirect = list(self._calls_through(mention))
+                is_in_table = indirect and not mention.scope.outermost.is_function
+                is_type = callee.name == "__init__" and not mention.call
+                found += indirect if is_in_table or is_type else [mention, *indirect]
         return self._callers[callee]
+
+    @cached_property
+    def into_megatron(self) -> list[tuple[str, Invocation]]:
+        """The calls of whatever has a name in the tables. In Megatron, those are its own."""
+        found: list[tuple[str, Invocation]] = []
+        for name in sorted(megatron_tables.names()):
+            calls = self.calls_of_megatrons(name)
+            found += [(name, item) for item in calls if not item.scope.module.is_in_megatron]
+        return found
+
+    def calls_of_megatrons(self, name: str) -> list[Invocation]:
+        """The calls of Megatron's function or class of this name, also through a subclass."""
+        users = [item for item in self.project.mentioning(name) if item.mentions("megatron")]
+        if not any(self._takes_from_megatron(module, name) for module in users):
+            return []  # This spares parsing every file that has a word such as `train`.
+        places = list(self.project.references(name))
+        for subclass in self.hierarchy.derived_from(name):
+            places += self._constructor_candidates(subclass)
+        found: list[Invocation] = []
+        for mention in self._mentions(places):
+            callee = mention.callee
+            if isinstance(callee, External) and callee.is_megatrons(name):
+                found += [mention] if mention.call else self._calls_through(mention, self._receiver)
+        return found
+
+    def callees(self, module: Module, call: ast.Call) -> list[Scope | External]:
+        """What a call runs, or what it binds if it is one of ``partial``."""
+        found = (self.at(module, node) for node in [call.func, *call.args[:1]])
+        return [item.callee for item in found if item and item.call is call]
 
     def reachable(self, functions: Iterable[Scope]) -> set[Scope]:
         """These functions, and those of the project that they call at any depth."""
@@ -79,48 +137,80 @@ class CallGraph:
                     found.append(callee)
         return seen
 
-    def reached(self, module: Module, node: ast.expr) -> list[Invocation]:
-        """The one function that ``node`` stands for, or those in the table that it names."""
-        found = self.at(module, node)
-        return [found] if found else self._through_table(module, node)
+    def _takes_from_megatron(self, module: Module, name: str) -> bool:
+        if not self.project.parses(module):
+            return False
+        values = [self.project.resolve(module, node) for node in module.spelt(name)]
+        for node in module.nodes_beside(name):
+            if isinstance(node, ast.ImportFrom):
+                values.append(self.project.member(self.project.origin(module, node), name))
+        return any(isinstance(value, External) and value.is_megatrons(name) for value in values)
 
-    def _through_table(self, module: Module, node: ast.expr) -> list[Invocation]:
-        """Each function that ``node[key](...)`` or ``node.get(key)(...)`` may run."""
-        table, entry = self.project.resolve(module, node), module.parent(node)
-        if isinstance(entry, ast.Attribute) and entry.attr == "get":
-            entry = module.call_of(entry) or node
-        if not isinstance(table, DictLiteral) or not isinstance(entry, ast.Subscript | ast.Call):
-            return []
-        entries = [self._callee(table.module, value) for value in table.node.values]
-        return [
-            Invocation(callee, module.scope_of(node), call.func, call, 0, lambda: entries, True)
-            for call in calls_of_result(module, entry)
-            for callee in entries
-            if isinstance(callee, Scope)
-        ]
+    def _mentions(self, places: Iterable[Place]) -> Iterator[Invocation]:
+        for module, node in dict.fromkeys(places):
+            if is_load(node) and (mention := self.at(module, node)):
+                yield mention
+
+    def _calls_through(
+        self, mention: Invocation, receiver: Receiver | None = None
+    ) -> Iterator[Invocation]:
+        """Where a callee that is kept in a variable or a table is called from there."""
+        if mention.call:
+            return
+        home, table = mention.scope.module, mention.scope.module.parent(mention.node)
+        entries: list[Value] = [None]
+        if isinstance(table, ast.Dict):
+            entries = [self._callee(home, value) for value in table.values]
+        for module, call in calls_of_value(self.hierarchy, (home, mention.node), receiver):
+            if not self.at(module, call.func):
+                yield dataclasses.replace(
+                    mention,
+                    scope=module.scope_of(call),
+                    node=call.func,
+                    call=call,
+                    rivals=entries.copy,
+                    is_overridable=True,
+                    is_indirect=True,
+                )
+
+    def _receiver(self, module: Module, argument: ast.expr) -> tuple[Scope, str] | None:
+        parent = module.parent(argument)
+        call = module.parent(parent) if isinstance(parent, ast.keyword) else parent
+        invocation = self.at(module, call.func) if isinstance(call, ast.Call) else None
+        if invocation and isinstance(callee := invocation.callee, Scope):
+            for item in parameters(callee.function):
+                if invocation.argument(item.arg, callee.position(item.arg)) is argument:
+                    return callee, item.arg
+        return None
 
     def _callee(self, module: Module, node: ast.expr) -> Value:
         value = self.project.resolve(module, node)
-        is_class = isinstance(value, Scope) and value.is_class
-        return self.hierarchy.provider(value, "__init__") if is_class else value  # type: ignore[arg-type]
+        if isinstance(value, Scope) and value.is_class:
+            return self.hierarchy.provider(value, "__init__")
+        return value
 
-    def _candidates(self, callee: Scope) -> Iterator[tuple[Module, ast.expr]]:
+    def _candidates(self, callee: Scope) -> Iterator[Place]:
         """The names in the project that may stand for it."""
         project, cls = self.project, callee.cls
         if cls is None:
             yield from project.references(callee.name)
-            return
-        if autograd.is_autograd_method(self.hierarchy, callee):
+        elif callee.name == "__init__":
+            yield from self._constructor_candidates(cls)
+        elif autograd.is_autograd_method(self.hierarchy, callee):
             for module, node in project.references(cls.name):
-                yield from ((module, item) for item in _attribute_of(module, node, "apply"))
-            return
+                if isinstance(parent := module.parent(node), ast.Attribute):
+                    yield module, parent
+        else:  # An object of unknown class cannot be followed anyway.
+            for member in [cls, *self.hierarchy.descendants(cls)]:
+                users = [member.module, *(module for module, _ in project.references(member.name))]
+                for module in dict.fromkeys(users):
+                    yield from ((module, node) for node in module.spelt(callee.name))
+
+    def _constructor_candidates(self, cls: Scope) -> Iterator[Place]:
         for member in [cls, *self.hierarchy.descendants(cls)]:
-            yield from ((member.module, node) for node in member.spelt(callee.name))
-            if callee.name == "__init__":
-                yield from ((member.module, node) for node in member.uses("cls"))
-                yield from project.references(member.name)
-            else:  # An object of unknown class cannot be followed anyway.
-                yield from project.references(callee.name, project.spellings(member.name))
+            yield from self.project.references(member.name)
+            for node in member.spelt("__init__") + member.uses("cls"):
+                yield member.module, node
 
     def _named(self, module: Module, node: ast.expr) -> Invocation | None:
         """A function or a class that is named, as in ``f``, ``Class.method`` or ``Class.apply``."""
@@ -138,8 +228,7 @@ class CallGraph:
         if value.is_function:
             return self._invocation(value, module, node, int("classmethod" in value.decorators))
         init = self._callee(module, node)
-        found = self._invocation(init, module, node, _bound_arguments(init))
-        return found if found and found.call else None
+        return self._invocation(init, module, node, _bound_arguments(init))
 
     def _of_receiver(self, module: Module, node: ast.expr) -> Invocation | None:
         """``self.name``, ``super().name``, ``cls(...)``, or a method of an object just made."""
@@ -193,22 +282,6 @@ class CallGraph:
         ):
             return Invocation(callee, scope, node, parent, implicit - 1)
         return Invocation(callee, scope, node, module.call_of(node), implicit)
-
-
-def calls_of_result(module: Module, node: ast.expr) -> list[ast.Call]:
-    """Where an expression's value is called: at once, or through a local that holds just that."""
-    parent, scope = module.parent(node), module.scope_of(node)
-    users: list[ast.expr] = [node]
-    if isinstance(parent, ast.Assign) and scope.is_function:
-        name = dotted(parent.targets[0])
-        if name.isidentifier() and len(scope.bindings[name]) == 1:
-            users += scope.uses(name)
-    return [call for user in users if (call := module.call_of(user))]
-
-
-def _attribute_of(module: Module, node: ast.expr, name: str) -> list[ast.Attribute]:
-    parent = module.parent(node)
-    return [parent] if isinstance(parent, ast.Attribute) and parent.attr == name else []
 
 
 def _bound_arguments(method: Value) -> int:

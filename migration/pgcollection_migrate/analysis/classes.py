@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import ast
-from collections import defaultdict
-from collections.abc import Iterable
 
 from pgcollection_migrate.analysis.project import External, Project, Value, attribute_bindings
 from pgcollection_migrate.syntax.scopes import NameBinding, Scope
@@ -17,8 +15,7 @@ class Hierarchy:
     def __init__(self, project: Project) -> None:
         self.project = project
         self._lineages: dict[Scope, list[Scope | External]] = {}
-        #: For each name searched, the classes that derive from something so spelt.
-        self._children: dict[str, dict[Value, list[Scope]]] = {}
+        self._subclasses: dict[Scope, list[Scope]] = {}
 
     def lineage(self, cls: Scope) -> list[Scope | External]:
         """The class and its bases, in the order in which attributes are looked up."""
@@ -44,7 +41,7 @@ class Hierarchy:
     def descendants(self, cls: Scope) -> list[Scope]:
         found = [cls]
         for parent in found:
-            found += [child for child in self._subclasses(parent) if child not in found]
+            found += [child for child in self.subclasses(parent) if child not in found]
         return found[1:]
 
     def family(self, cls: Scope) -> list[Scope]:
@@ -72,27 +69,22 @@ class Hierarchy:
         lineage = self.lineage(cls)[self.lineage(cls).index(after) + 1 if after else 0 :]
         return self.method(cls, name, after=after) or next(filter(_is_opaque, lineage), None)
 
-    def with_derived(self, names: Iterable[bytes]) -> set[bytes]:
-        """These names and, by a text search, those of all classes that may derive from them."""
-        found = set(names)
-        headers = [
-            item for module in self.project.modules.values() for item in module.class_headers
-        ]
-        while fresh := {name for name, bases in headers if not found.isdisjoint(bases)} - found:
-            found |= fresh
-        return found
+    def subclasses(self, cls: Scope) -> list[Scope]:
+        if cls not in self._subclasses:
+            named = self.derived_from(cls.name)
+            self._subclasses[cls] = [item for item in named if cls in self.project.bases(item)]
+        return self._subclasses[cls]
 
-    def _subclasses(self, cls: Scope) -> list[Scope]:
-        if cls.name not in self._children:
-            found = self._children[cls.name] = defaultdict(list)
-            for module, words in self.project.spellings(cls.name).items():
-                derives = any(words & bases for _, bases in module.class_headers)
-                if derives and self.project.parses(module):
-                    for node in module.walk(module.tree, module.lines_with(words)):
-                        if isinstance(node, ast.ClassDef):
-                            for base in self.project.bases(module.scope(node)):
-                                found[base].append(module.scope(node))
-        return self._children[cls.name].get(cls, [])
+    def derived_from(self, name: str) -> list[Scope]:
+        """The classes with a base that is spelt so."""
+        found = []
+        for module, node in self.project.references(name):
+            owner = module.parent(node)
+            if isinstance(owner, ast.Subscript):  # a generic base
+                owner = module.parent(owner)
+            if isinstance(owner, ast.ClassDef):
+                found.append(module.scope(owner))
+        return found
 
 
 def own_method(cls: Scope, name: str) -> Scope | None:

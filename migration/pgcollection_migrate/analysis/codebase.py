@@ -5,23 +5,20 @@ from __future__ import annotations
 from pgcollection_migrate.analysis.calls import CallGraph
 from pgcollection_migrate.analysis.classes import Hierarchy
 from pgcollection_migrate.analysis.fallbacks import PartialCollections
-from pgcollection_migrate.analysis.lifecycle import GridChanges
 from pgcollection_migrate.analysis.new_origins import Origins
 from pgcollection_migrate.analysis.patches import Patches
 from pgcollection_migrate.analysis.project import Project
 from pgcollection_migrate.analysis.signatures import Signatures
+from pgcollection_migrate.releases import Releases
 
 
 class Codebase:
-    """``releases`` are those of megatron-core on which the rewritten code must run."""
-
-    def __init__(self, project: Project, releases: tuple[str, ...]) -> None:
+    def __init__(self, project: Project, releases: Releases) -> None:
         self.project = project
         self.releases = releases
         self.hierarchy = Hierarchy(project)
         self.calls = CallGraph(self.hierarchy)
         self.patches = Patches(project)
         self.signatures = Signatures(self.calls, self.patches)
-        self.origins = Origins(self.signatures, releases)
+        self.origins = Origins(self.signatures, releases.names)
         self.partial_collections = PartialCollections(project)
-        self.grid_changes = GridChanges(self.calls)

@@ -10,6 +10,7 @@ from pgcollection_migrate.syntax.nodes import parameters
 from pgcollection_migrate.syntax.scopes import NameBinding, Scope
 
 VIRTUAL_SIZE = "virtual_pipeline_model_parallel_size"
+VIRTUAL_ACCESSOR = "get_virtual_pipeline_model_parallel_world_size"
 
 _CONFIG = re.compile(r"megatron\.core\.(.*\.)?(ModelParallel|(MLA)?Transformer)Config")
 _HOLDS_CONFIG = re.compile(r"megatron\.core\..*(Module|Model|Layer|Block)")

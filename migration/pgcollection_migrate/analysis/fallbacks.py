@@ -70,19 +70,6 @@ class FallbackCall:
         return flow.head(module, test) if is_own_test else assignment
 
     @cached_property
-    def idiom(self) -> ast.expr | ast.If | None:
-        """The whole of ``if x is None: x = shim()``, of its ternary, or of ``x or shim()``."""
-        parent, test = self.scope.module.parent(self.call), self.statement
-        if isinstance(parent, ast.BoolOp):
-            return parent if [*map(dotted, parent.values)] == [self.given, ""] else None
-        if isinstance(parent, ast.IfExp):
-            plain = self.given in (dotted(parent.body), dotted(parent.orelse))
-            return parent if plain and guards.tests_only(parent.test, self.given) else None
-        return (
-            test if isinstance(test, ast.If) and test.body == [parent] and not test.orelse else None
-        )
-
-    @cached_property
     def uses(self) -> list[ast.expr]:
         """Where a local variable that holds the result is read."""
         module, end = self.scope.module, self.scope.module.end(self.statement)
@@ -101,20 +88,6 @@ class FallbackCall:
         users = self.uses if is_local else [self.call]
         names = [getattr(module.parent(use), "attr", "") for use in users]
         return list(dict.fromkeys(names)) if all(name in FIELDS for name in names) else None
-
-    @cached_property
-    def is_movable(self) -> bool:
-        """Whether it is a line such as ``fix`` writes, which may be moved, renamed and extended."""
-        module, statement = self.scope.module, self.statement
-        if not (self.is_helper and isinstance(statement, ast.Assign) and self.holds):
-            return False
-        return (
-            statement.value is self.call
-            and self.variable.isidentifier()
-            and {item.arg for item in self.call.keywords} == {"owner", "required"}
-            and self.fields_taken is not None
-            and module.begins_line(statement)
-        )
 
 
 def fallbacks_in(scope: Scope) -> list[FallbackCall]:
@@ -139,18 +112,15 @@ class PartialCollections:
     @cached_property
     def _made(self) -> dict[ast.Call, set[str]]:
         found: dict[ast.Call, set[str]] = {}
-        spellings = (b"ProcessGroupCollection(", SHIM.encode(), RESOLVE.encode())
-        for module in self._project.modules.values():
-            may_make = not module.holds_tests and any(item in module.data for item in spellings)
-            if not may_make or not self._project.parses(module):
-                continue
-            for call in module.top.calls_of(SHIM, RESOLVE):
-                fallback = FallbackCall(module.scope_of(call), call)
-                if fallback.listing is not None and fallback.fields_taken is None:
-                    found[call] = set(fallback.holds)
-            for call in module.top.calls_of("ProcessGroupCollection"):
-                if self._project.external_name(module, call.func) == COLLECTION:
-                    found[call] = _fields_set(module, call)
+        for module, call in self._project.calls_of(SHIM, RESOLVE):
+            fallback = FallbackCall(module.scope_of(call), call)
+            is_at_large = fallback.listing is not None and fallback.fields_taken is None
+            if is_at_large and not module.holds_tests:
+                found[call] = set(fallback.holds)
+        for module, call in self._project.calls_of("ProcessGroupCollection"):
+            is_megatrons = self._project.external_name(module, call.func) == COLLECTION
+            if is_megatrons and not module.holds_tests:
+                found[call] = _fields_set(module, call)
         return found
 
 

@@ -6,7 +6,7 @@ import ast
 import itertools
 import re
 
-from pgcollection_migrate.analysis.project import attribute_bindings
+from pgcollection_migrate.analysis.project import PARAMETER, attribute_bindings
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.nodes import (
     annotation_words,
@@ -18,20 +18,61 @@ from pgcollection_migrate.syntax.nodes import (
 )
 from pgcollection_migrate.syntax.scopes import NameBinding, Scope
 
+#: A collection named for a role, such as ``teacher_groups``, need not be of the grid that was read.
+_NEUTRAL_NAMES = ("pg", "pgs", "groups", "process_groups", "collection", "model_comm_pgs")
+_FLAG_NAME = re.compile(r"(is|has|use|with|per|num|n|enable|need|should)_\w+")
 _GROUP_NAME = re.compile(r"(\w*_)?(group|pgs?|pg_collection|process_groups)(_gloo)?|groups")
 
 
 def missing_groups(scope: Scope, node: ast.expr, *, gives_group: bool) -> tuple[ast.expr, ...]:
     """The passed groups of which one is missing whenever ``node`` runs; empty if it always may."""
+    found = []
     for test, truth in flow.conditions(scope.module, node, scope.outermost.node):
         subjects = absent(test, truth)
-        if subjects and all(
-            (_names_group(scope, subject) or (gives_group and _stands_in(scope, node, subject)))
-            and _may_be_passed(scope, subject, node)
-            for subject in subjects
-        ):
-            return tuple(subjects)
-    return ()
+        if subjects and all(_is_passed_group(scope, item, node, gives_group) for item in subjects):
+            found.append(tuple(subjects))
+    # A missing collection says the most: no caller that passes one gets here.
+    found.sort(key=lambda subjects: not are_of_collection(scope, subjects))
+    return found[0] if found else ()
+
+
+def are_of_collection(scope: Scope, subjects: tuple[ast.expr, ...]) -> bool:
+    """Whether each is the collection, or one of its fields."""
+    functions = [item for item in scope.outwards() if item.is_function]
+    names = {PARAMETER, f"_{PARAMETER}", *map(collection_parameter, functions)}
+    return bool(subjects) and all(names & annotation_words(subject) for subject in subjects)
+
+
+def collection_parameter(function: Scope) -> str | None:
+    """The name under which a function already takes a collection."""
+    if function.parameter(PARAMETER):
+        return PARAMETER
+    for name in _NEUTRAL_NAMES:
+        types = annotation_words(getattr(function.parameter(name), "annotation", None))
+        if types - {"Optional", "None"} == {"ProcessGroupCollection"}:
+            return name
+    return None
+
+
+def _is_passed_group(scope: Scope, subject: ast.expr, read: ast.expr, gives_group: bool) -> bool:
+    is_group = _names_group(scope, subject) or (gives_group and _stands_in(scope, read, subject))
+    return is_group and _may_be_passed(scope, subject, read)
+
+
+def is_flag(scope: Scope, subject: ast.expr) -> bool:
+    """Whether something with a group's name, such as ``is_expert_group``, only chooses one."""
+    name, function = last_name(subject), scope.named
+    parameter = function.parameter(name)
+    if parameter and annotation_words(parameter.annotation) & {"bool", "int", "str"}:
+        return True
+    default = function.default(name)
+    if isinstance(default, ast.Constant) and default.value is not None:
+        return True
+    return bool(_FLAG_NAME.fullmatch(name))
+
+
+def is_group_name(name: str) -> bool:
+    return name.endswith("group") and not _FLAG_NAME.fullmatch(name)
 
 
 def _first_absent(test: ast.expr, truth: bool) -> list[ast.expr]:

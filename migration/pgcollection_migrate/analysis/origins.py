@@ -8,10 +8,11 @@ import dataclasses
 from pgcollection.accessors import FIELDS
 from pgcollection_migrate import megatron_tables, reasons
 from pgcollection_migrate.analysis import autograd
-from pgcollection_migrate.analysis.classes import is_record, own_method
-from pgcollection_migrate.analysis.fallbacks import FallbackCall, fallbacks_in
+from pgcollection_migrate.analysis.classes import is_record
+from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, FallbackCall, fallbacks_in
+from pgcollection_migrate.analysis.guards import collection_parameter
 from pgcollection_migrate.analysis.project import PARAMETER, External
-from pgcollection_migrate.analysis.signatures import Signatures, collection_parameter
+from pgcollection_migrate.analysis.signatures import Signatures
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.nodes import (
@@ -32,7 +33,7 @@ class CollectionOrigin:
     """An expression that gives a collection, and what is known of it."""
 
     text: str
-    #: The function whose callers pass it. A class stands for an ``__init__`` yet to be written.
+    #: The function whose callers pass it.
     holder: Scope | None = None
     #: Whether the holder must gain the parameter, and whether it must store it for other methods.
     needs_parameter: bool = False
@@ -46,10 +47,18 @@ class CollectionOrigin:
     fallback: FallbackCall | None = None
     #: What must be assumed in order to use it.
     doubt: Reason | None = None
+    #: Whether it is there only if the holder stores it for its own class's sake.
+    is_borrowed: bool = False
 
-    @property
-    def exists(self) -> bool:
-        return not (self.needs_parameter or self.needs_store)
+    def lacks(self, field: str) -> bool:
+        return self.holds is not None and not {field, ANY_FIELD} & set(self.holds)
+
+    def is_resolved_in(self, scope: Scope) -> bool:
+        """Whether this function rebinds it to the helper's result, whose fields can grow."""
+        fallback = self.fallback
+        if fallback is None or not (fallback.is_helper and fallback.holds):
+            return False
+        return fallback.scope is scope.named and fallback.given == self.text
 
 
 class ExistingOrigins:
@@ -86,7 +95,7 @@ class ExistingOrigins:
         if builds_collection(function, name):
             return reasons.BUILDS_COLLECTION
         has_default = function.default(name) is not None
-        is_declared = types == {"ProcessGroupCollection"} and not is_tested(function, name)
+        is_declared = types == {"ProcessGroupCollection"} and not _is_tested(function, name)
         is_optional = has_default or not (is_declared or _is_never_none(function, name))
         is_keyword = parameter in function.function.args.kwonlyargs
         is_ours = has_default and (
@@ -108,27 +117,20 @@ class ExistingOrigins:
         ]
         if len(assigned) > len(fallbacks):
             return CollectionOrigin(origin.text, doubt=reasons.PARTIAL_COLLECTION)
-        fixed = [item for item in fallbacks if not item.is_movable]
         is_deferred = module.scope_of(node).named is not function or flow.is_deferred(module, node)
         earlier = [
             item
-            for item in fixed
+            for item in fallbacks
             if is_deferred or module.end(item.statement) <= module.start(node)
         ]
         if not earlier:
             return origin
-        if len(fixed) > 1 or not flow.precedes(module, fixed[0].statement, node):
+        if len(fallbacks) > 1 or not flow.precedes(module, fallbacks[0].statement, node):
             return reasons.FALLBACK_LACKS_IT
-        return _resolved(origin, fixed[0])
+        return _resolved(origin, fallbacks[0])
 
     def _of_method(self, method: Scope, node: ast.expr) -> CollectionOrigin | Reason | None:
         cls = method.cls
-        if cls and autograd.is_autograd_method(self.hierarchy, method):
-            forward = own_method(cls, "forward")
-            name = forward and collection_parameter(forward)
-            if not forward or not name or method is forward:
-                return None
-            return on_context(self._parameter(forward, name, None), forward, method)
         if not cls or not keeps_receiver(method):
             return None
         if method.name == "__init__":
@@ -148,7 +150,9 @@ class ExistingOrigins:
     def _attribute(self, cls: Scope) -> CollectionOrigin | Reason | None:
         for name in (PARAMETER, ATTRIBUTE):
             if bindings := self.hierarchy.attribute(cls, name):
-                return self._stored(f"self.{name}", bindings)
+                stored = self._stored(f"self.{name}", bindings)
+                holder = stored.holder if isinstance(stored, CollectionOrigin) else None
+                return None if holder and not self.runs_init(cls, holder) else stored
             if inherited := self._of_megatron(cls):
                 return inherited
             for base in self.hierarchy.ancestors(cls):
@@ -161,20 +165,20 @@ class ExistingOrigins:
     def _of_megatron(self, cls: Scope) -> CollectionOrigin | None:
         for base in self.hierarchy.outside_bases(cls):
             entry = megatron_tables.common(base, self._releases)
-            if entry and entry.holds and self._runs_init_of(cls, base):
+            if entry and entry.holds and self.runs_init(cls, External(base)):
                 return CollectionOrigin(f"self.{PARAMETER}", is_optional=False, holds=entry.holds)
         return None
 
-    def _runs_init_of(self, cls: Scope, base: str) -> bool:
-        """Some subclasses skip it, as by ``super(Base, self).__init__()``."""
-        pending = [self.hierarchy.provider(cls, "__init__")]
-        for init in pending:
-            for call in init.calls_of("__init__") if isinstance(init, Scope) else ():
-                invocation = self.signatures.calls.at(init.module, call.func)  # type: ignore[union-attr]
-                pending += (
-                    [invocation.callee] if invocation and invocation.callee not in pending else []
-                )
-        return External(base) in pending
+    def runs_init(self, cls: Scope, wanted: Scope | External) -> bool:
+        """Whether making an object runs an ``__init__``. Some subclasses skip their base's."""
+        reached = [self.hierarchy.provider(cls, "__init__")]
+        for init in reached:  # The list grows.
+            if isinstance(init, Scope):
+                for call in init.calls_of("__init__"):
+                    invocation = self.signatures.calls.at(init.module, call.func)
+                    if invocation and invocation.callee not in reached:
+                        reached.append(invocation.callee)
+        return wanted in reached
 
     def _stored(self, text: str, bindings: list[NameBinding]) -> CollectionOrigin | Reason:
         """The origin of an attribute, which is that of the argument if ``__init__`` keeps one."""
@@ -236,28 +240,11 @@ def _resolved(origin: CollectionOrigin, fallback: FallbackCall) -> CollectionOri
     )
 
 
-def on_context(
-    origin: CollectionOrigin | Reason, forward: Scope, method: Scope
-) -> CollectionOrigin | Reason:
-    """An autograd function keeps the collection on ``ctx``, for its ``backward``."""
-    if isinstance(origin, Reason):
-        return origin
-    if method.name != "backward" or (method.cls and "setup_context" in method.cls.bindings):
-        return reasons.AUTOGRAD
-    kept = forward.bindings.get(f"{forward.first_parameter}.{PARAMETER}", [])
-    if any(dotted(binding.value) != origin.text for binding in kept) or not origin.holder:
-        return reasons.NAME_TAKEN
-    text = f"{method.first_parameter}.{PARAMETER}"
-    return dataclasses.replace(origin, text=text, needs_store=not kept)
-
-
 def _has_own_local(function: Scope) -> bool:
     """Whether its ``pg_collection`` is more than a fallback, which may become the parameter's."""
     bindings = function.bindings.get(PARAMETER, [])
     fallbacks = fallbacks_in(function) if bindings else []
-    plain = [
-        item.call for item in fallbacks if item.is_movable or not (item.is_helper or item.given)
-    ]
+    plain = [item.call for item in fallbacks if not (item.is_helper or item.given)]
     return any(binding.value not in plain for binding in bindings)
 
 
@@ -311,7 +298,7 @@ def _is_never_none(function: Scope, name: str) -> bool:
     return False
 
 
-def is_tested(function: Scope, name: str) -> bool:
+def _is_tested(function: Scope, name: str) -> bool:
     tests = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.If | ast.IfExp
     return any(isinstance(function.module.parent(use), tests) for use in function.uses(name))
 

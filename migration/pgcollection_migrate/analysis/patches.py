@@ -1,19 +1,16 @@
-"""What the project replaces at run time: by assignment, ``setattr``, ``mock.patch`` or a stub."""
+"""What the project replaces at run time: by assignment, ``setattr`` or ``mock.patch``."""
 
 from __future__ import annotations
 
 import ast
 import dataclasses
-import re
 from collections.abc import Iterator
-from functools import cached_property
 
 from pgcollection_migrate.analysis.project import External, Project, Value
 from pgcollection_migrate.syntax.nodes import called_name, dotted, is_load, string
 from pgcollection_migrate.syntax.scopes import Module, Scope
 
 _PATCHERS = ("setattr", "patch", "object", "register_patch")
-_SET_OR_QUOTED = re.compile(rb"""\s*=[^=]|["']""")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,32 +19,30 @@ class Replacement:
 
     owner: Value | Module
     target: Value
-    #: Whether it is a plain mock, which takes any argument.
-    is_mock: bool = False
+    module: Module
+    line: int
 
 
 class Patches:
     def __init__(self, project: Project) -> None:
         self.project = project
-        self._found: dict[str, set[Replacement]] = {}
+        self._found: dict[str, list[Replacement]] = {}
 
-    def under(self, name: str) -> set[Replacement]:
-        """Whatever is replaced under this name."""
+    def under(self, name: str, *, in_tests: bool = False) -> list[Replacement]:
+        """Whatever the project's source, or else its tests, replace under this name."""
+        project = self.project
         if name not in self._found:
-            self._found[name] = set()
-            for module in self.project.mentioning(name.encode()):
-                lines = module.lines_before(name, _SET_OR_QUOTED)
-                if lines and self.project.parses(module):
-                    self._found[name].update(self._search(module, lines, name))
-        return self._found[name]
+            modules = project.parsed_with(name)
+            self._found[name] = [item for module in modules for item in self._search(module, name)]
+        return [item for item in self._found[name] if project.serves_tests(item.module) == in_tests]
 
     def replaces(self, callee: Scope | External) -> bool:
         """Whether other code, with a signature of its own, may answer a call of ``callee``."""
-        is_method = isinstance(callee, Scope) and callee.cls is not None
+        home = callee.module if isinstance(callee, Scope) and callee.cls else None
         return any(
-            item.target == callee or (is_method and item.owner is getattr(callee, "module", None))
+            item.target == callee or (home and item.owner is home)
             for item in self.under(callee.name.rpartition(".")[2])
-            if not item.is_mock
+            if callee.name != "__init__"
         )
 
     def is_installed(self, function: Scope) -> bool:
@@ -61,45 +56,25 @@ class Patches:
         return any(
             _is_installed_here(module, node) and self.project.resolve(module, node) is function
             for module, node in places
-            if not module.holds_tests
+            if not self.project.serves_tests(module)
         )
 
-    def is_under_stub(self, module: Module) -> bool:
-        """Whether a file that names this one puts a stand-in for Megatron into ``sys.modules``."""
-        home = module.path.parent if module.path.stem == "__init__" else module.path
-        return any(other.mentions(home.stem) for other in self._stubbing)
-
-    @cached_property
-    def _stubbing(self) -> list[Module]:
-        return [
-            module
-            for module in self.project.mentioning(b"modules")
-            if b"sys.modules" in module.data and self._stubs_megatron(module)
-        ]
-
-    def _stubs_megatron(self, module: Module) -> bool:
-        lines = module.lines_before("core", re.compile(rb"""["']"""))
-        if not lines or not self.project.parses(module):
-            return False
-        names_it = any(string(node) == "megatron.core" for node in module.walk(module.tree, lines))
-        return names_it and any(_writes(module, node) for node in module.top.uses("sys.modules"))
-
-    def _search(self, module: Module, lines: list[int], name: str) -> Iterator[Replacement]:
+    def _search(self, module: Module, name: str) -> Iterator[Replacement]:
         project = self.project
-        for node in module.walk(module.tree, lines):
+        for node in module.nodes_beside(name):
             if isinstance(node, ast.Attribute) and node.attr == name and not is_load(node):
                 on_self = dotted(node.value) == "self"
                 owner = module if on_self else project.resolve(module, node.value)
-                yield Replacement(owner, project.resolve(module, node))
+                yield Replacement(owner, project.resolve(module, node), module, node.lineno)
             elif isinstance(node, ast.Call) and called_name(node) in _PATCHERS and node.args:
                 path, _, last = (string(node.args[0]) or "").rpartition(".")
                 if path and last == name:
-                    found, others = self._at(module, path), node.args[1:]
+                    found = self._at(module, path)
                 elif len(node.args) > 1 and string(node.args[1]) == name:
-                    found, others = project.resolve(module, node.args[0]), node.args[2:]
+                    found = project.resolve(module, node.args[0])
                 else:
                     continue
-                yield Replacement(found, project.member(found, name), not (others or node.keywords))
+                yield Replacement(found, project.member(found, name), module, node.lineno)
 
     def _at(self, module: Module, path: str) -> Value:
         """A dotted path may go on past its module, as ``package.module.Class`` does."""
@@ -108,16 +83,6 @@ class Patches:
         if above and isinstance(found, External):
             return self.project.member(self._at(module, above), name)
         return found
-
-
-def _writes(module: Module, node: ast.expr) -> bool:
-    """Whether a dictionary is written to, or handed to something that may."""
-    parent = module.parent(node)
-    if isinstance(parent, ast.Attribute):
-        return parent.attr in ("update", "setdefault")
-    if isinstance(parent, ast.Subscript):
-        return not is_load(parent)
-    return isinstance(parent, ast.Call)
 
 
 def _is_installed_here(module: Module, node: ast.expr) -> bool:

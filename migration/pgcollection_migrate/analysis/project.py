@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import os
-import re
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
@@ -31,8 +29,8 @@ SHIM = "use_mpu_process_groups"
 RESOLVE = "resolve_process_groups"
 PARAMETER = "pg_collection"
 PUBLIC_NAMES = frozenset({*ACCESSORS, *SETTERS, *INITIALIZATION_TESTS, *NOT_READS})
-_AFTER_RENAMED = re.compile(rb"\s+as\s+(\w+)|[ \t]*(?:#|\r|\n|\Z)")
-_ASSIGNED = re.compile(rb"\s*(\w+)\s*(?::[^=]*)?= ?(?:\w+\.)*")
+_HANDED_ON = ("mpu", "parallel_state", "ProcessGroupCollection")
+_TEST_FOLDERS = frozenset({"test", "tests"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,36 +49,26 @@ class External:
         module, _, name = self.name.rpartition(".")
         return name if module == STATE else ""
 
-
-@dataclasses.dataclass(frozen=True)
-class DictLiteral:
-    """A dictionary that is written out, such as a table of functions."""
-
-    module: Module
-    node: ast.Dict
+    def is_megatrons(self, name: str) -> bool:
+        return self.name.startswith("megatron.") and self.name.endswith(f".{name}")
 
 
 #: A path stands for a module or a package of the project, and has no suffix.
-Value: TypeAlias = External | DictLiteral | Path | Scope | None
+Value: TypeAlias = External | Path | Scope | None
+Place: TypeAlias = tuple[Module, ast.expr]
 
 
 class Project:
     """``modules`` are searched for callers and subclasses; others are read when imported."""
 
     def __init__(self, modules: Iterable[Module], roots: Iterable[Path]) -> None:
-        self._megatron_names = {
-            "mpu",
-            "parallel_state",
-            "ProcessGroupCollection",
-            *megatron_tables.names(),
-        }
         self.modules = {module.path: module for module in modules}
         self.roots = list(roots)
         self._loaded: dict[Path, Module | None] = {}
         self._tops = {root for root in self.roots if set(root.parents).isdisjoint(self.roots)}
         self._search_paths: dict[Module | Path, tuple[Path, ...]] = {}
         self._located: dict[tuple[tuple[Path, ...], str], Value] = {}
-        self._spellings: dict[str, dict[Module, set[bytes]]] = {}
+        self._references: dict[str, list[Place]] = {}
         self._resolved: dict[ast.AST | None, Value] = {}
         self._broken: set[Module] = set()
         self._open: set[object] = set()
@@ -93,57 +81,43 @@ class Project:
                 self._broken.add(module)
         return False
 
-    def mentioning(self, word: bytes) -> list[Module]:
+    def serves_tests(self, module: Module) -> bool:
+        """Whether it holds tests, or lies in a folder of them."""
+        folders = (item for item in module.path.parents if self.roots[0] in item.parents)
+        return module.holds_tests or any(folder.name in _TEST_FOLDERS for folder in folders)
+
+    def mentioning(self, word: str) -> list[Module]:
+        """The files that have a word. No other is parsed in search of it."""
         return self._index.get(word, [])
 
     @cached_property
-    def _index(self) -> dict[bytes, list[Module]]:
+    def _index(self) -> dict[str, list[Module]]:
         found = defaultdict(list)
         for module in self.modules.values():
             for word in module.words:
                 found[word].append(module)
         return found
 
-    def with_aliases(self, names: Iterable[str]) -> set[bytes]:
-        """These names and, by a text search, all to which the project may rename them."""
-        found = {name.encode() for name in names}
-        fresh = set(found)
-        while fresh:
-            aliases: set[bytes] = set()
-            for module in self.modules.values():
-                for word in module.words & fresh:
-                    aliases.update(_renamings(module, word))
-            fresh = aliases - found
-            found |= fresh
-        return found
+    def parsed_with(self, word: str) -> list[Module]:
+        return list(filter(self.parses, self.mentioning(word)))
 
-    def with_import_aliases(self, names: set[bytes]) -> set[bytes]:
-        """These names and those under which the project imports them. It is much the cheaper."""
-        modules = (item for item in self.modules.values() if not names.isdisjoint(item.words))
-        pairs = (pair for module in modules for pair in module.import_aliases)
-        return names | {alias for name, alias in pairs if name in names}
-
-    def spellings(self, name: str) -> dict[Module, set[bytes]]:
-        """The files that may refer to a function or a class, with the words that they may use."""
-        if name not in self._spellings:
-            word = name.encode()
-            found = {module: {word, *_renamings(module, word)} for module in self.mentioning(word)}
-            exported = {(_home(m), alias) for m, words in found.items() for alias in words - {word}}
-            for home, alias in sorted(exported):
-                for other in self.mentioning(alias):
-                    if home in other.words:
-                        found.setdefault(other, set()).add(alias)
-            self._spellings[name] = found
-        return self._spellings[name]
-
-    def references(
-        self, name: str, among: Container[Module] | None = None
-    ) -> Iterator[tuple[Module, ast.expr]]:
+    def references(self, name: str) -> list[Place]:
         """Every name or attribute that is spelt as ``name`` or as one of its aliases."""
-        for module, words in self.spellings(name).items():
-            if (among is None or module in among) and self.parses(module):
-                for word in sorted(words):
-                    yield from ((module, node) for node in module.spelt(word.decode()))
+        if name not in self._references:
+            searches = [(module, name) for module in self.parsed_with(name)]
+            for module, word in searches:  # The list grows with each alias.
+                for alias, scope in module.renamings(word):
+                    users = [module] if scope.is_function else self.parsed_with(alias)
+                    searches += [(user, alias) for user in users if (user, alias) not in searches]
+            self._references[name] = [(m, node) for m, word in searches for node in m.spelt(word)]
+        return self._references[name]
+
+    def calls_of(self, *names: str) -> Iterator[tuple[Module, ast.Call]]:
+        """Every call of anything that is spelt as one of ``names``."""
+        for name in names:
+            for module, node in self.references(name):
+                if call := module.call_of(node):
+                    yield module, call
 
     def resolve(self, module: Module, node: ast.AST | None) -> Value:
         """What an expression stands for, where that is known without running anything."""
@@ -162,8 +136,6 @@ class Project:
             return self.imported(module, string(node.slice) or "")
         if isinstance(node, ast.Call):
             return self._once(node, lambda: self._result(module, node))
-        if isinstance(node, ast.Dict):
-            return DictLiteral(module, node)
         if isinstance(node, ast.IfExp | ast.BoolOp):
             arms = [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
             return _merge([self.resolve(module, arm) for arm in arms if not is_none(arm)])
@@ -333,7 +305,7 @@ class Project:
         if origin.name == STATE and name in PUBLIC_NAMES:
             return self.member(origin, name)
         # Most of Megatron's modules have no ``__all__``, and so hand on whatever they import.
-        known = name in ACCESSORS or name in self._megatron_names
+        known = name in ACCESSORS or name in _HANDED_ON or name in megatron_tables.names()
         if origin.name.startswith("megatron.") and known and not is_bound:
             return self.member(origin, name)
         return None
@@ -381,24 +353,6 @@ def attribute_bindings(cls: Scope, name: str) -> list[NameBinding]:
         if method.spelt(name):
             found += method.bindings.get(f"{method.receiver}.{name}", [])
     return found
-
-
-def _home(module: Module) -> bytes:
-    return os.fsencode((module.path.parent if module.path.stem == "__init__" else module.path).stem)
-
-
-def _renamings(module: Module, word: bytes) -> Iterator[bytes]:
-    data = module.data
-    for offset in module.find(word):
-        after = _AFTER_RENAMED.match(data, offset + len(word))
-        if after and after[1]:
-            yield after[1]
-        elif (
-            after
-            and word[:1] != b"_"
-            and (before := _ASSIGNED.fullmatch(data, data.rfind(b"\n", 0, offset) + 1, offset))
-        ):
-            yield before[1]
 
 
 def _canonical(name: str) -> str:

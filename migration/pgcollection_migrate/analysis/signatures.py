@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import ast
 import re
+from functools import cached_property
 
 from pgcollection_migrate import megatron_tables, reasons
 from pgcollection_migrate.analysis import lifecycle
 from pgcollection_migrate.analysis.calls import CallGraph, Invocation
+from pgcollection_migrate.analysis.guards import collection_parameter
 from pgcollection_migrate.analysis.patches import Patches
 from pgcollection_migrate.analysis.project import PARAMETER, External, Value
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.syntax.nodes import (
-    annotation_words,
+    Function,
     dotted,
     is_none,
     keyword,
     last_name,
-    parameters,
-    positional,
     string,
 )
 from pgcollection_migrate.syntax.scopes import Scope
@@ -32,21 +32,6 @@ _FIXING = re.compile(
     r"(cached_)?property|[gs]etter|deleter|(lru_)?cache|script(_method)?|jit(_fuser)?|custom_op"
     r"|overload|command|(field_|model_)?validator|fixture"
 )
-#: One named for a role, such as ``teacher_groups``, need not be the grid that was read.
-_NEUTRAL_NAMES = ("pg", "pgs", "groups", "process_groups", "collection", "model_comm_pgs")
-_COLLECTION_TYPE = {"ProcessGroupCollection", "Optional", "None"}
-
-
-def collection_parameter(function: Scope) -> str | None:
-    """The name under which a function already takes a collection."""
-    every = parameters(function.function)
-    if any(item.arg == PARAMETER for item in every):
-        return PARAMETER
-    for item in every:
-        types = annotation_words(item.annotation) if item.arg in _NEUTRAL_NAMES else set()
-        if "ProcessGroupCollection" in types and types <= _COLLECTION_TYPE:
-            return item.arg
-    return None
 
 
 def optional_collection(callee: Value) -> str | None:
@@ -68,6 +53,42 @@ class Signatures:
         self.hierarchy = calls.hierarchy
         self.project = calls.project
 
+    @cached_property
+    def takers(self) -> list[Scope]:
+        """The project's functions that take a collection, and let a call leave it out."""
+        found = []
+        for word in (PARAMETER, "ProcessGroupCollection"):
+            for module in self.project.parsed_with(word):
+                for node in module.nodes_beside(word):
+                    if isinstance(node, Function) and optional_collection(module.scope(node)):
+                        found.append(module.scope(node))
+        return [*dict.fromkeys(found), *self._heirs(found)]
+
+    def _heirs(self, takers: list[Scope]) -> list[Scope]:
+        """Each ``__init__`` that takes it within ``**kwargs``, for a base that takes it by name."""
+        calls = [item for _, item in self.calls.into_megatron]
+        calls += [item for taker in takers for item in self.calls.callers(taker)]
+        heirs = []
+        for invocation in calls:  # The list grows by the calls of the heirs.
+            is_taken = optional_collection(invocation.callee) or invocation.callee in heirs
+            if is_taken and self.inherited_call(invocation.scope) is invocation:
+                heirs.append(invocation.scope)
+                calls += self.calls.callers(invocation.scope)
+        return heirs
+
+    def inherited_call(self, init: Scope) -> Invocation | None:
+        """The ``super().__init__(**kwargs)`` of an ``__init__`` that names no collection."""
+        if init.name != "__init__" or not init.cls or init.module.holds_tests:
+            return None
+        if collection_parameter(init) or _keeps_kwargs(init) or _uses_the_name(init):
+            return None
+        for invocation in self.forwarding(init):
+            if last_name(invocation.node) == "__init__" and not invocation.argument(
+                PARAMETER, None
+            ):
+                return invocation
+        return None
+
     def obstacle(self, function: Scope) -> Reason | None:
         """Why it cannot gain the parameter; of several reasons, one that no assumption lifts."""
         if lifecycle.is_entry_point(function):
@@ -76,8 +97,6 @@ class Signatures:
             return reasons.FIXED_SIGNATURE
         if _uses_the_name(function):
             return reasons.NAME_TAKEN
-        if any(map(_may_fill_by_position, self.forwarding(function))):
-            return reasons.FIXED_SIGNATURE
         if self.is_obscured(function):
             return reasons.DECORATOR
         return reasons.FORWARDED_KWARGS if self._forwards_to_unknown(function) else None
@@ -91,16 +110,6 @@ class Signatures:
         """The calls that get its ``**kwargs``, as far as their callees are known."""
         found = (self.calls.at(function.module, call.func) for call in _given_kwargs(function))
         return [item for item in found if item]
-
-    def receivers(self, function: Scope) -> list[Scope | External]:
-        """The function, and whatever its ``**kwargs`` reach at any depth."""
-        found: list[Scope | External] = [function]
-        for sender in found:
-            if isinstance(sender, Scope) and not collection_parameter(sender):
-                found += [
-                    item.callee for item in self.forwarding(sender) if item.callee not in found
-                ]
-        return found
 
     def _is_fixed(self, function: Scope) -> bool:
         name, cls = function.name, function.cls
@@ -131,15 +140,19 @@ class Signatures:
 
     def _forwards_to_unknown(self, function: Scope) -> bool:
         """A callee out of sight, as a wrapper's is, may well take a collection."""
-        for receiver in self.receivers(function):
-            if isinstance(receiver, External):
-                is_known = receiver.name.startswith("torch.") or optional_collection(receiver)
-                if not is_known and not megatron_tables.in_any_release(receiver.name):
-                    return True
-                continue
-            for call in _given_kwargs(receiver):
-                is_builtin = last_name(call.func) in ("dict", "__init__")
-                if not is_builtin and not self.calls.at(receiver.module, call.func):
+        senders = [function]
+        for sender in senders:  # The list grows.
+            if _keeps_kwargs(sender):
+                return True
+            for call in _given_kwargs(sender):
+                callee = getattr(self.calls.at(sender.module, call.func), "callee", None)
+                if isinstance(callee, Scope):
+                    if callee not in senders and not collection_parameter(callee):
+                        senders.append(callee)
+                elif isinstance(callee, External):
+                    if not (callee.name.startswith("torch.") or optional_collection(callee)):
+                        return True
+                elif last_name(call.func) != "__init__":  # That of a plain base takes nothing.
                     return True
         return False
 
@@ -166,15 +179,16 @@ def _given_kwargs(function: Scope) -> list[ast.Call]:
     return [call for call in function.calls if dotted(keyword(call, None)) == kwargs.arg]
 
 
-def _may_fill_by_position(forwarding: Invocation) -> bool:
-    """Whether ``*args`` may carry the callee's collection, which a keyword would then repeat."""
-    callee, arguments = forwarding.callee, forwarding.call.args if forwarding.call else []
-    name = optional_collection(callee)
-    if not name or not any(isinstance(item, ast.Starred) for item in arguments):
-        return False
-    return isinstance(callee, External) or name in [
-        item.arg for item in positional(callee.function)
-    ]
+def _keeps_kwargs(function: Scope) -> bool:
+    """Whether its ``**kwargs`` go anywhere as a whole, other than into a call by ``**``."""
+    kwargs = function.function.args.kwarg
+    for use in function.uses(kwargs.arg) if kwargs else ():
+        parent = function.module.parent(use)
+        is_unpacked = isinstance(parent, ast.keyword) and parent.arg is None
+        asks_one_key = getattr(parent, "attr", "") in ("get", "pop", "setdefault")
+        if not (is_unpacked or asks_one_key or isinstance(parent, ast.Subscript | ast.Compare)):
+            return True
+    return False
 
 
 def _uses_the_name(function: Scope) -> bool:
@@ -183,8 +197,7 @@ def _uses_the_name(function: Scope) -> bool:
     for use in function.uses(PARAMETER):
         if not any(item.scope.parent for item in module.scope_of(use).lookup(PARAMETER, use)):
             return True
-    nodes = module.walk(function.node, module.lines_with([PARAMETER.encode()])) if kwargs else ()
-    return any(string(node) == PARAMETER for node in nodes)
+    return bool(kwargs) and PARAMETER in map(string, ast.walk(function.node))
 
 
 def _has_metaclass(cls: Scope) -> bool:

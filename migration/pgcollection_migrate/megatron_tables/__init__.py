@@ -1,6 +1,6 @@
-"""Megatron's functions and classes that take a group, and read the global grid without one.
+"""Megatron's functions and classes that take a group, or read the global grid.
 
-There is one table for each release, in this folder. ``migration/write_table.py`` writes it.
+There is one table for each release, in this folder. ``tools/write_megatron_table.py`` writes it.
 """
 
 from __future__ import annotations
@@ -15,24 +15,30 @@ FOLDER = Path(__file__).parent
 
 @dataclasses.dataclass(frozen=True)
 class GroupParameter:
-    """A parameter for which Megatron asks the global grid when it is None."""
+    """An optional parameter that takes a group, or something that a group tells."""
 
     name: str
     #: Its index among the positional arguments, unless it is keyword-only.
     position: int | None
-    #: What it takes: "collection", "group", "size" or "rank".
+    #: "collection", "group", "size" or "rank".
     takes: str
+    #: The field that Megatron reads from the global grid in its place, if that can be seen.
     field: str | None = None
-    #: "dense", "expert", or "is_expert" where that argument makes it ``expt_tp`` and not ``tp``.
-    kind: str | None = None
+    #: Whether ``is_expert=True`` makes that ``expt_tp``.
+    follows_is_expert: bool = False
     #: Whether the call always fails if it gets no group and there is no global grid.
     needs_grid: bool = False
+
+    @property
+    def is_understood(self) -> bool:
+        return self.takes == "collection" or self.field is not None
 
 
 @dataclasses.dataclass(frozen=True)
 class MegatronCallable:
     module: str
-    parameters: tuple[GroupParameter, ...]
+    #: Without any, it reads the global grid whatever it is given.
+    parameters: tuple[GroupParameter, ...] = ()
     #: For a class that sets ``self.pg_collection``, the fields that its fallback holds, or "*".
     holds: tuple[str, ...] = ()
     #: The index of ``is_expert`` among the positional arguments.
@@ -48,11 +54,10 @@ def tables() -> dict[str, dict[str, list[MegatronCallable]]]:
     for path in sorted(FOLDER.glob("*.json")):
         table = found[path.stem] = {}
         for dotted, row in json.loads(path.read_bytes()).items():
-            module, _, name = f"megatron.core.{dotted}".rpartition(".")
-            parameters = tuple(GroupParameter(**item) for item in row["parameters"])
+            module, _, name = f"megatron.{dotted}".rpartition(".")
+            parameters = tuple(GroupParameter(**item) for item in row.get("parameters", ()))
             row |= {"parameters": parameters, "holds": tuple(row.get("holds", ()))}
-            entry = MegatronCallable(module, **row)
-            table.setdefault(name, []).append(entry)
+            table.setdefault(name, []).append(MegatronCallable(module, **row))
     return found
 
 
@@ -61,16 +66,13 @@ def names() -> frozenset[str]:
     return frozenset(name for table in tables().values() for name in table)
 
 
-def class_names() -> set[bytes]:
-    return {name.encode() for name in names() if name[0].isupper()}
-
-
 def find(dotted: str, release: str) -> MegatronCallable | None:
     """The entry for an imported name. Megatron hands its names on through many modules."""
     package, _, name = dotted.rpartition(".")
     for entry in tables()[release].get(name, ()):
         is_above = f"{entry.module}.".startswith(f"{package}.")
-        if package.startswith("megatron.core") and (is_above or not entry.has_namesake):
+        is_near = package.split(".")[:2] == entry.module.split(".")[:2]
+        if is_above or (is_near and not entry.has_namesake):
             return entry
     return None
 
@@ -82,9 +84,26 @@ def in_any_release(dotted: str) -> list[MegatronCallable]:
 def common(dotted: str, releases: tuple[str, ...]) -> MegatronCallable | None:
     """What the entries of all these releases share."""
     entries = [entry for release in releases if (entry := find(dotted, release))]
-    if not entries or len(entries) < len(releases):
+    if len(entries) < len(releases):
         return None
-    shared = set.intersection(*({item.name for item in entry.parameters} for entry in entries))
-    parameters = tuple(item for item in entries[0].parameters if item.name in shared)
+    shared = []
+    for parameter in entries[-1].parameters:
+        forms = [
+            item for entry in entries for item in entry.parameters if item.name == parameter.name
+        ]
+        if len(forms) == len(entries):
+            shared.append(_common_parameter(forms))
     holds = min((entry.holds for entry in entries), key=lambda held: (held == ("*",), len(held)))
-    return dataclasses.replace(entries[0], parameters=parameters, holds=holds)
+    return dataclasses.replace(entries[0], parameters=tuple(shared), holds=holds)
+
+
+def _common_parameter(forms: list[GroupParameter]) -> GroupParameter:
+    """Before GTP, a field is the same with its suffix and without."""
+    fields = {(form.field or "").removesuffix("_gtp_remat") for form in forms}
+    positions = [form.position for form in forms if form.position is not None]
+    return dataclasses.replace(
+        forms[-1],
+        position=min(positions, default=None),
+        field=forms[-1].field if len(fields) == 1 else None,
+        needs_grid=all(form.needs_grid for form in forms),
+    )

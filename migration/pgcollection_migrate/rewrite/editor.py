@@ -42,23 +42,6 @@ class Editor:
                 self.before(flow.head(module, node), comment)
         self.splice(module.start(node), module.end(node), text)
 
-    def delete(self, statement: ast.stmt) -> None:
-        """Delete its lines, and the blank line of a paragraph that they leave empty."""
-        module, first, last = self.module, statement.lineno, last_line(statement)
-        rest = module.slice(module.end(statement), self.line_end(last)).strip()
-        is_alone = len(flow.block_of(module, statement)) == 1
-        if is_alone or not module.begins_line(statement) or rest.startswith(";"):
-            self.replace(statement, "pass")
-            return
-        opens_block = statement is flow.block_of(module, statement)[0]
-        is_below_blank = first > 1 and not module.line(first - 1).strip()
-        if not module.line(last + 1).strip() and (opens_block or is_below_blank):
-            first, last = (first - 1, last) if is_below_blank else (first, last + 1)
-        self.delete_lines(first, last)
-
-    def delete_lines(self, first: int, last: int) -> None:
-        self.splice(self.module.line_start(first), self.module.line_start(last + 1), "")
-
     def line_end(self, line: int) -> int:
         return self.module.line_start(line) + len(self.module.line(line).encode())
 

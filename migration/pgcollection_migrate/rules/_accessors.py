@@ -9,7 +9,6 @@ import re
 from pgcollection import accessors
 from pgcollection.accessors import ACCESSORS, Reads
 from pgcollection_migrate import edits, reasons
-from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.guards import tests_only
 from pgcollection_migrate.edits import Fix, Initialized, Replace
 from pgcollection_migrate.reasons import Reason
@@ -54,7 +53,7 @@ def is_getter(name: str) -> bool:
 def field_of(reference: Reference) -> str | None:
     """The field of a collection that a reference to an accessor reads."""
     accessor = ACCESSORS.get(reference.member)
-    arguments = (reference.call and _named_arguments(reference.member, reference.call)) or {}
+    arguments = named_arguments(reference.member, reference.call) or {}
     flags = {name: node.value for name, node in arguments.items() if isinstance(node, ast.Constant)}
     field = accessor.field_for(flags) if accessor else None
     return field if field in accessors.FIELDS else None
@@ -69,7 +68,41 @@ class AccessorRule(MigrationRule):
         return None
 
     def fix(self, violation: Violation) -> Fix | Reason:
-        return _ask_the_group(self.codebase, violation)
+        asserts = _asserts(violation)
+        if isinstance(asserts, Reason):
+            return asserts
+        if _is_compared_with_its_group(violation):
+            return reasons.MEANS_THE_GLOBALS
+        hazards = []
+        is_group = ACCESSORS[violation.name].reads is Reads.GROUP
+        if not asserts:
+            hazards.append(reasons.USED_AS_TEST)
+        elif is_group and violation.field in accessors.ASSERTED_OPTIONAL_FIELDS:
+            hazards.append(reasons.OPTIONAL_GROUP)
+        fix = Fix((), _answers_before(violation, asserts), tuple(hazards))
+        return self.replacement(violation, self.expression(violation), fix)
+
+    def expression(self, violation: Violation) -> str:
+        """What equals the call, on a collection."""
+        reads = ACCESSORS[violation.name].reads
+        template = _TEMPLATES[reads]
+        has_util = violation.field == "pp" and reads in _PIPELINE_UTILS
+        if has_util and self.codebase.origins.back_ends.may_import_more(violation.module):
+            template = (
+                f"$<megatron.core.pipeline_parallel.utils.{_PIPELINE_UTILS[reads]}>({{group}})"
+            )
+        return template.format(group=f"$groups.{violation.field}")
+
+    def replacement(self, violation: Violation, text: str, fix: Fix) -> Fix | Reason:
+        """``fix`` with its edit. A fallback for the collection stays, unless it is a kept read."""
+        if not violation.is_guarded_by_collection:
+            return dataclasses.replace(fix, edits=(Replace(violation.node, text),))
+        given, choice = dotted(violation.guards[0]), violation.module.parent(violation.node)
+        if isinstance(choice, ast.IfExp) and tests_only(choice.test, given):
+            other = choice.body if choice.orelse is violation.node else choice.orelse
+            if _unqualified(ast.unparse(other)) == _unqualified(text.replace("$groups", given)):
+                return dataclasses.replace(fix, edits=(Replace(choice, text),), given=given)
+        return reasons.FALLBACK
 
     def advice(self, violation: Violation) -> str:
         group, reads = f"pg_collection.{violation.field}", ACCESSORS[violation.name].reads
@@ -79,53 +112,11 @@ class AccessorRule(MigrationRule):
         return f"use `{text}`"
 
 
-def _ask_the_group(codebase: Codebase, violation: Violation) -> Fix | Reason:
-    asserts = _asserts(violation)
-    if isinstance(asserts, Reason):
-        return asserts
-    if _is_compared_with_its_group(violation):
-        return reasons.MEANS_THE_GLOBALS
-    reads = ACCESSORS[violation.name].reads
-    template = _TEMPLATES[reads]
-    has_util = violation.field == "pp" and reads in _PIPELINE_UTILS
-    if has_util and codebase.origins.back_ends.may_import_more(violation.module):
-        template = f"$<megatron.core.pipeline_parallel.utils.{_PIPELINE_UTILS[reads]}>({{group}})"
-    text = template.format(group=f"$groups.{violation.field}")
-
-    hazards = []
-    if not asserts:
-        hazards.append(reasons.USED_AS_TEST)
-    elif reads is Reads.GROUP and violation.field in accessors.ASSERTED_OPTIONAL_FIELDS:
-        hazards.append(reasons.OPTIONAL_GROUP)
-    fix = Fix((Replace(violation.node, text),), _answers_before(violation, asserts), tuple(hazards))
-    return _instead_of_fallback(codebase, violation, fix, text) if violation.guards else fix
-
-
 def _answers_before(violation: Violation, asserts: bool) -> Initialized:
     if not asserts or violation.name in accessors.ANSWER_BEFORE_GRID:
         return Initialized.GRID
     answers_early = violation.name in accessors.ANSWER_BEFORE_DISTRIBUTED
     return Initialized.DISTRIBUTED if answers_early else Initialized.NOTHING
-
-
-def _instead_of_fallback(
-    codebase: Codebase, violation: Violation, fix: Fix, text: str
-) -> Fix | Reason:
-    """A guarded read stays, unless it is a kept accessor or leaves some caller on the globals."""
-    names = [dotted(guard) for guard in violation.guards]
-    choice = violation.module.parent(violation.node)
-    if isinstance(choice, ast.IfExp) and tests_only(choice.test, names[0]):
-        other = choice.body if choice.orelse is violation.node else choice.orelse
-        if _unqualified(ast.unparse(other)) == _unqualified(text.replace("$groups", names[0])):
-            return dataclasses.replace(fix, edits=(Replace(choice, text),), given=names[0])
-    function = violation.scope.named
-    if all(name.endswith("group") and function.parameter(name) for name in names):
-        for caller in codebase.calls.callers(function):
-            if not caller.call or caller.scope.module.holds_tests:
-                continue
-            if any(caller.argument(name) is None for name in names):
-                return fix
-    return reasons.FALLBACK
 
 
 def _unqualified(text: str) -> str:
@@ -139,7 +130,7 @@ def _asserts(violation: Violation) -> bool | Reason:
     accessor, call = ACCESSORS[violation.name], violation.reference.call
     if call is None or accessor.reads not in _TEMPLATES:
         return reasons.NO_FIELD
-    arguments = _named_arguments(violation.name, call)
+    arguments = named_arguments(violation.name, call)
     if arguments is None or not all(map(_is_inert, arguments.values())):
         return reasons.ARGUMENTS
     if not _is_on(arguments.pop("ignore_virtual", None)):
@@ -153,8 +144,10 @@ def _asserts(violation: Violation) -> bool | Reason:
     return asserts if is_portable(violation.field) else reasons.NO_FIELD
 
 
-def _named_arguments(accessor: str, call: ast.Call) -> dict[str, ast.expr] | None:
+def named_arguments(accessor: str, call: ast.Call | None) -> dict[str, ast.expr] | None:
     """A call's arguments by name, or None unless all mean the same on every release."""
+    if call is None:
+        return None
     names = accessors.positional_parameters(accessor)
     starred = any(isinstance(argument, ast.Starred) for argument in call.args)
     if starred or len(call.args) > len(names) or not all(item.arg for item in call.keywords):

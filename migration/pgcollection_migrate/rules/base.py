@@ -10,8 +10,10 @@ from functools import cached_property
 from typing import ClassVar
 
 from pgcollection_migrate.analysis import guards
+from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.codebase import Codebase
-from pgcollection_migrate.analysis.project import STATE
+from pgcollection_migrate.analysis.origins import CollectionOrigin
+from pgcollection_migrate.analysis.project import PARAMETER, STATE
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.syntax.scopes import Module, Scope
@@ -49,6 +51,22 @@ class Violation:
     name: str
     #: The field of a collection that holds what is read.
     field: str | None = None
+    #: For a call that omits its group, what it reaches.
+    invocation: Invocation | None = None
+    #: The first version of the allowlist that lists such a violation, if later than its rule.
+    later_version: int = 0
+
+    @classmethod
+    def of_call(
+        cls,
+        rule: MigrationRule,
+        invocation: Invocation,
+        name: str,
+        field: str | None = None,
+        since: int = 0,
+    ) -> Violation:
+        reference = Reference(invocation.scope.module, invocation.node, invocation.call)
+        return cls(rule, reference, name, field, invocation, since)
 
     @property
     def scope(self) -> Scope:
@@ -64,15 +82,35 @@ class Violation:
         return self.reference.call or self.reference.node
 
     @cached_property
-    def guards(self) -> tuple[ast.expr, ...]:
-        """The groups, one of which is missing whenever the read runs."""
+    def _tested(self) -> tuple[ast.expr, ...]:
         if not self.rule.is_read:
             return ()
         return guards.missing_groups(self.scope, self.node, gives_group=self.rule.gives_group)
 
+    @cached_property
+    def guards(self) -> tuple[ast.expr, ...]:
+        """The groups, one of which is missing whenever the read runs."""
+        is_choice = any(guards.is_flag(self.scope, subject) for subject in self._tested)
+        return () if is_choice else self._tested
+
     @property
     def guarded(self) -> bool:
         return self.rule.is_guarded or bool(self.guards)
+
+    @property
+    def is_guarded_by_collection(self) -> bool:
+        """Whether it never runs for a caller that passes a whole collection."""
+        return self.rule.is_guarded or guards.are_of_collection(self.scope, self.guards)
+
+    @property
+    def counts(self) -> bool:
+        """Whether it needs an entry on the allowlist."""
+        return not (self.guarded or self.rule.is_note)
+
+    @property
+    def since(self) -> int:
+        """Until version 3 of the allowlist, a flag such as ``is_expert_group`` guarded a read."""
+        return 3 if self._tested else max(self.rule.since, self.later_version)
 
     @property
     def place(self) -> tuple[int, int]:
@@ -99,19 +137,31 @@ class MigrationRule(abc.ABC):
     gives_group: ClassVar[bool] = False
     #: Whether it only ever runs when no group was passed.
     is_guarded: ClassVar[bool] = False
-    #: The last names of what it looks for. A file that has none of them is not parsed.
+    #: Whether it is only ever a remark, which fails nothing.
+    is_note: ClassVar[bool] = False
+    #: The first version of the allowlist that has its findings. Under an older one they only warn.
+    since: ClassVar[int] = 1
+    #: The last names of what ``check`` looks for. A file that has none of them is not parsed.
     words: ClassVar[Iterable[str]] = ()
 
     def __init__(self, codebase: Codebase) -> None:
         self.codebase = codebase
 
-    def more_words(self, module: Module) -> set[bytes]:
-        """The names of further callees to look for in this file, if they depend on the project."""
-        return set()
-
-    @abc.abstractmethod
     def check(self, reference: Reference) -> Violation | None:
-        """The violation, if this use of a name is one."""
+        """The violation, if this use of some rule's word is one."""
+        return None
+
+    def search(self) -> Iterable[Violation]:
+        """The violations that no fixed word leads to."""
+        return ()
+
+    def may_repeat(self, invocation: Invocation, position: int | None) -> bool:
+        """Whether what a call unpacks may hold the collection, so that it would arrive twice."""
+        origin = self.codebase.origins.at(invocation.scope, invocation.node)
+        is_own_parameter = isinstance(origin, CollectionOrigin) and origin.text == PARAMETER
+        if position is not None and invocation.unpacks_positions:
+            return True
+        return not (is_own_parameter and origin.holder and invocation.forwards_own_kwargs)  # type: ignore[union-attr]
 
     @abc.abstractmethod
     def fix(self, violation: Violation) -> Fix | Reason:

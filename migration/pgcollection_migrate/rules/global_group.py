@@ -12,7 +12,7 @@ class GlobalGroup(AccessorRule):
         + group = pg_collection.tp
 
     From megatron-core 0.19 the data-parallel accessors span a further axis, GTP, which `dp`,
-    `dp_cp` and `expt_dp` do not. The fields that equal them end in `_gtp_remat`.
+    `dp_cp` and `expt_dp` do not. The fields that equal them there end in `_gtp_remat`.
     """
 
     code = "PG001"

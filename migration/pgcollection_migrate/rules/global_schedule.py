@@ -2,17 +2,20 @@ from __future__ import annotations
 
 import ast
 
-from pgcollection_migrate.analysis.calls import calls_of_result
+from pgcollection_migrate.analysis.arguments import unpacked_keys
+from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.configs import VIRTUAL_SIZE
 from pgcollection_migrate.analysis.fallbacks import ANY_FIELD
 from pgcollection_migrate.analysis.project import PARAMETER
+from pgcollection_migrate.analysis.values import calls_of_value
 from pgcollection_migrate.edits import AddArgument, Edit, Fix, InsertBefore
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.nodes import dotted, is_load, keyword
+from pgcollection_migrate.syntax.scopes import Module, Scope
 
-_CHOOSER = "get_forward_backward_func"
+CHOOSER = "get_forward_backward_func"
 _SCHEDULES = (
     "forward_backward_no_pipelining",
     "forward_backward_pipelining_with_interleaving",
@@ -50,22 +53,28 @@ class GlobalSchedule(MigrationRule):
     code = "PG011"
     name = "global-schedule"
     is_read = False
-    words = (_CHOOSER, *_SCHEDULES)
+    since = 2
+    words = (CHOOSER, *_SCHEDULES)
 
     def check(self, reference: Reference) -> Violation | None:
         name, call = reference.target.rpartition(".")[2], reference.call
         if not call or name not in self.words or not reference.target.startswith("megatron.core."):
             return None
-        is_chosen_globally = name == _CHOOSER and not (call.args or call.keywords)
-        if is_chosen_globally or _runs_without_collection(reference):
-            return Violation(self, reference, name, "pp")
-        return None
+        is_chosen_globally = name == CHOOSER and not (call.args or call.keywords)
+        runs = _runs_without_collection(self.codebase, reference.module, call)
+        if not is_chosen_globally and not runs:
+            return None
+        is_plain = is_chosen_globally or not all(keyword(run, None) for run in runs)
+        return Violation(self, reference, name, "pp", later_version=0 if is_plain else 3)
 
     def fix(self, violation: Violation) -> Fix | Reason:
         module, call = violation.module, violation.reference.call
-        runs = _runs_without_collection(violation.reference)
+        assert call
+        runs = _runs_without_collection(self.codebase, module, call)
         model = keyword(runs[0], "model") if len(runs) == 1 else None
-        if not call or not model or not _is_at_hand(violation, model):
+        if not model or keyword(runs[0], None) or runs[0] not in violation.scope.calls:
+            return _NO_MODEL
+        if not _is_at_hand(violation, model):
             return _NO_MODEL
         if any(map(violation.scope.lookup, (_CONFIG, _P2P))) or keyword(runs[0], _P2P):
             return _NO_MODEL
@@ -74,7 +83,7 @@ class GlobalSchedule(MigrationRule):
             return _MODEL_FROM_OUTSIDE
         config = f"{_CONFIG} = $<megatron.core.utils.get_model_config>({_first_chunk(model)})"
         edits: list[Edit] = [InsertBefore(flow.head(module, call), config)]
-        if violation.name == _CHOOSER and not (call.args or call.keywords):
+        if violation.name == CHOOSER and not (call.args or call.keywords):
             edits.append(AddArgument(call, "pp_size", "$groups.pp.size()"))
             edits.append(AddArgument(call, "vp_size", f"{_CONFIG}.{VIRTUAL_SIZE}"))
         # Megatron takes both arguments or neither.
@@ -82,18 +91,33 @@ class GlobalSchedule(MigrationRule):
         edits.append(InsertBefore(flow.head(module, runs[0]), f"{_P2P} = {communicator}"))
         edits.append(AddArgument(runs[0], PARAMETER, "$given"))
         edits.append(AddArgument(runs[0], _P2P, _P2P))
-        return Fix(tuple(edits), needs=(ANY_FIELD,))
+        return Fix(tuple(edits), allows_conditional=False, needs=(ANY_FIELD,))
 
     def message(self, violation: Violation) -> str:
         return f"`{violation.name}` runs the pipeline of the global grid; pass it the collection's"
 
 
-def _runs_without_collection(reference: Reference) -> list[ast.Call]:
-    if reference.call is None:
-        return []
-    is_chooser = reference.target.endswith(_CHOOSER)
-    runs = calls_of_result(reference.module, reference.call) if is_chooser else [reference.call]
-    return [run for run in runs if not keyword(run, PARAMETER) and not keyword(run, None)]
+def schedule_runs(codebase: Codebase, function: Scope) -> list[ast.Call]:
+    """The calls of Megatron's schedules that a function makes, or chooses the schedule for."""
+    module, runs = function.module, []
+    for call in function.calls_of(CHOOSER, *_SCHEDULES):
+        if codebase.project.external_name(module, call.func).startswith("megatron.core."):
+            runs += [run for _, run in _runs(codebase, module, call)]
+    return runs
+
+
+def _runs(codebase: Codebase, module: Module, call: ast.Call) -> list[tuple[Module, ast.Call]]:
+    if codebase.project.external_name(module, call.func).endswith(CHOOSER):
+        return calls_of_value(codebase.hierarchy, (module, call))
+    return [(module, call)]
+
+
+def _runs_without_collection(codebase: Codebase, module: Module, call: ast.Call) -> list[ast.Call]:
+    found = []
+    for home, run in _runs(codebase, module, call):
+        if not keyword(run, PARAMETER) and PARAMETER not in unpacked_keys(home.scope_of(run), run):
+            found.append(run)
+    return found
 
 
 def _chunks(model: ast.expr) -> list[ast.expr]:

@@ -3,7 +3,7 @@ from __future__ import annotations
 import ast
 
 from pgcollection_migrate import reasons
-from pgcollection_migrate.analysis.configs import VIRTUAL_SIZE, config_at_hand
+from pgcollection_migrate.analysis.configs import VIRTUAL_ACCESSOR, VIRTUAL_SIZE, config_at_hand
 from pgcollection_migrate.edits import Fix, Replace
 from pgcollection_migrate.reasons import Assumption, Reason
 from pgcollection_migrate.rules import _accessors
@@ -38,7 +38,7 @@ class StateWithoutField(MigrationRule):
     def fix(self, violation: Violation) -> Fix | Reason:
         if "virtual" not in violation.name:
             return reasons.NO_FIELD
-        asks_size = violation.name == f"get_{VIRTUAL_SIZE.removesuffix('_size')}_world_size"
+        asks_size = violation.name == VIRTUAL_ACCESSOR
         if not asks_size or violation.guards or _sets_or_checks_config(violation):
             return reasons.VIRTUAL_STAGE
         config = config_at_hand(self.codebase.hierarchy, violation.scope)

@@ -204,5 +204,7 @@ def _follow(
         if isinstance(statement, ast.If) and outcomes == [True, True]:
             return True
         if isinstance(statement, ast.With) and outcomes == [True]:
-            return True
+            return not any(
+                called_name(i.context_expr) in _CATCHING_MANAGERS for i in statement.items
+            )
     return None

@@ -27,13 +27,6 @@ def last_name(node: ast.AST | None) -> str:
     return node.id if isinstance(node, ast.Name) else ""
 
 
-def root_name(node: ast.AST | None) -> ast.Name | None:
-    """The name with which a chain of attributes starts."""
-    while isinstance(node, ast.Attribute):
-        node = node.value
-    return node if isinstance(node, ast.Name) else None
-
-
 def called_name(node: ast.AST | None) -> str:
     return last_name(node.func) if isinstance(node, ast.Call) else ""
 
@@ -81,10 +74,6 @@ def defaults(function: Function | ast.Lambda) -> dict[str, ast.expr]:
 def docstring(owner: Function | ast.ClassDef | ast.Module) -> ast.Expr | None:
     first = owner.body[0] if owner.body else None
     return first if isinstance(first, ast.Expr) and string(first.value) is not None else None
-
-
-def is_not(node: ast.AST) -> bool:
-    return isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
 
 
 def is_load(node: ast.AST) -> bool:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.nodes import (
@@ -39,7 +40,7 @@ class Module(SourceFile):
 
     def __init__(self, path: Path, data: bytes, encoding: str = "utf-8") -> None:
         super().__init__(path, data, encoding)
-        self._spelt: dict[str, list[ast.Name | ast.Attribute]] = {}
+        self._spelt: dict[str, list[ast.Name | ast.Attribute | ast.alias]] = {}
         self._scopes: dict[ast.AST, Scope] = {}
 
     @property
@@ -73,28 +74,48 @@ class Module(SourceFile):
     def holds_tests(self) -> bool:
         return bool(re.fullmatch(r"test_\w*|\w*_test|conftest", self.path.stem))
 
+    @property
+    def package_name(self) -> str:
+        """The last part of the name by which it is imported."""
+        return self.path.parent.name if self.path.stem == "__init__" else self.path.stem
+
     @cached_property
     def assignment_expressions(self) -> list[ast.NamedExpr]:
-        lines = [self.line_of(match.start()) for match in re.finditer(rb":=", self.data)]
-        return [node for node in self.walk(self.tree, lines) if isinstance(node, ast.NamedExpr)]
+        return [node for node in self.nodes_beside(":=") if isinstance(node, ast.NamedExpr)]
 
     @cached_property
     def bound_as_global(self) -> dict[str, list[NameBinding]]:
         """What functions bind to the names that they declare ``global``."""
         found: dict[str, list[NameBinding]] = defaultdict(list)
-        lines = [self.line_of(match.end()) for match in re.finditer(rb"\n[ \t]+global ", self.data)]
-        for node in self.walk(self.tree, lines):
-            for name in node.names if isinstance(node, ast.Global) else ():
-                found[name] += self.scope_of(node).bindings[name][1:]
+        for node in self.nodes_beside("global "):
+            if isinstance(node, ast.Global):
+                for name in node.names:
+                    found[name] += self.scope_of(node).bindings[name][1:]
         return dict(found)
 
     def spelt(self, word: str) -> list[ast.Name | ast.Attribute]:
         """Every name and attribute of this spelling, whatever it stands for."""
-        if word not in self._spelt:
-            nodes = self.walk(self.tree, self.lines_with([word.encode()]))
-            named = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
-            self._spelt[word] = [node for node in named if last_name(node) == word]
-        return self._spelt[word]
+        return [node for node in self._occurrences(word) if not isinstance(node, ast.alias)]
+
+    def renamings(self, word: str) -> Iterator[tuple[str, Scope]]:
+        """Each name that ``import word as name`` or ``name = word`` binds, with its scope."""
+        for node in self._occurrences(word):
+            parent = self.parent(node)
+            if isinstance(node, ast.alias) and node.asname:
+                yield node.asname, self.scope_of(node)
+            elif isinstance(parent, ast.Assign | ast.AnnAssign) and parent.value is node:
+                target = parent.targets[0] if isinstance(parent, ast.Assign) else parent.target
+                if isinstance(target, ast.Name):
+                    yield target.id, self.scope_of(node)
+
+    def _occurrences(self, word: str) -> list[ast.Name | ast.Attribute | ast.alias]:
+        if self.mentions(word) and word not in self._spelt:
+            found = self._spelt[word] = []
+            for node in self.nodes_beside(word):
+                is_imported = isinstance(node, ast.alias) and node.name.split(".")[-1] == word
+                if is_imported or last_name(node) == word:
+                    found.append(cast("ast.Name | ast.Attribute | ast.alias", node))
+        return self._spelt.get(word, [])
 
     def call_of(self, node: ast.AST) -> ast.Call | None:
         """The call in which ``node`` is what is called."""
@@ -217,6 +238,13 @@ class Scope:
         return [node for node in self.module.walk(self.node) if isinstance(node, ast.Call)]
 
     @cached_property
+    def pauses(self) -> list[ast.expr]:
+        """Each ``yield`` and ``await`` of its own, at which any other code may run."""
+        kinds = ast.Yield | ast.YieldFrom | ast.Await
+        found = [node for node in self.module.walk(self.node) if isinstance(node, kinds)]
+        return [node for node in found if self.module.scope_of(node).named is self]
+
+    @cached_property
     def bindings(self) -> dict[str, list[NameBinding]]:
         """Its names' bindings, in order. Star imports are under "*"."""
         found = defaultdict(list)
@@ -241,6 +269,11 @@ class Scope:
     def parameter(self, name: str) -> ast.arg | None:
         first = self.bindings.get(name, [None])[0]
         return first.node if first and isinstance(first.node, ast.arg) else None
+
+    def position(self, name: str) -> int | None:
+        """A parameter's index, if it can be passed by position."""
+        names = [parameter.arg for parameter in positional(self.function)]
+        return names.index(name) if name in names else None
 
     def default(self, name: str) -> ast.expr | None:
         node = self.node

@@ -10,7 +10,7 @@ import re
 import sys
 import tokenize
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Self, TypeAlias
@@ -22,9 +22,6 @@ MAX_BYTES = 2 * 1024 * 1024
 Placed: TypeAlias = ast.expr | ast.stmt | ast.arg | ast.keyword | ast.alias | ast.excepthandler
 
 _WORDS_ONLY = bytes(c if c > 127 or chr(c).isalnum() or c == ord("_") else 32 for c in range(256))
-_CLASS_HEADER = re.compile(rb"class (\w+)(?=(:|[(\[].{0,2000}?[)\]]:))", re.DOTALL)
-_ALIAS = re.compile(rb" as +(\w+)[ \t]*[,)#\r\n]")
-_BOUNDARIES = frozenset({b"", *(bytes([c]) for c in range(256) if _WORDS_ONLY[c] == 32)})
 
 
 class SourceFile:
@@ -36,7 +33,6 @@ class SourceFile:
         self.encoding = encoding
         self._parents: dict[ast.AST, ast.AST] = {}
         self._children: dict[ast.AST, list[tuple[int, int, ast.AST]]] = {}
-        self._offsets: dict[bytes, list[int]] = {}
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -63,10 +59,12 @@ class SourceFile:
     def tree(self) -> ast.Module:
         return self._parse()
 
-    def check_syntax(self) -> None:
-        """Raise unless it parses. The tree is not kept: all of a project's would take gigabytes."""
+    def check_syntax(self, *, keep: bool = False) -> None:
+        """Raise unless it parses. All of a project's trees would take gigabytes to keep."""
         if "tree" not in vars(self):
-            self._parse()
+            tree = self._parse()
+            if keep:
+                self.tree = tree
 
     def _parse(self) -> ast.Module:
         try:
@@ -81,47 +79,21 @@ class SourceFile:
             raise FileError(self.path, "is nested past the limit of Python's parser") from None
 
     @cached_property
-    def words(self) -> frozenset[bytes]:
+    def words(self) -> frozenset[str]:
         """Every word of the text. Asking this is far cheaper than parsing."""
-        return frozenset(self.data.translate(_WORDS_ONLY).split())
-
-    @cached_property
-    def class_headers(self) -> list[tuple[bytes, set[bytes]]]:
-        """By a text search that may find too many: each class's name, and the words after it."""
-        data, found = self.data, []
-        for match in _CLASS_HEADER.finditer(data):
-            if not data[data.rfind(b"\n", 0, match.start()) + 1 : match.start()].strip():
-                found.append((match[1], set(match[2].translate(_WORDS_ONLY).split())))
-        return found
-
-    @cached_property
-    def import_aliases(self) -> list[tuple[bytes, bytes]]:
-        """By a text search that may find too many: each ``name as alias``."""
-        found = []
-        for match in _ALIAS.finditer(self.data):
-            before = self.data[max(match.start() - 100, 0) : match.start()]
-            found += [(name, match[1]) for name in before.translate(_WORDS_ONLY).split()[-1:]]
-        return found
+        return frozenset(self.data.translate(_WORDS_ONLY).decode().split())
 
     def mentions(self, word: str) -> bool:
-        return word.encode() in self.words
+        return word in self.words
 
-    def find(self, word: bytes) -> list[int]:
-        """The offsets at which a whole word stands."""
-        if word not in self._offsets:
-            data, found = self.data, []
-            start = data.find(word) if word in self.words else -1
-            while start >= 0:
-                end = start + len(word)
-                if data[start - 1 : start] in _BOUNDARIES and data[end : end + 1] in _BOUNDARIES:
-                    found.append(start)
-                start = data.find(word, end)
-            self._offsets[word] = found
-        return self._offsets[word]
-
-    def lines_with(self, words: Iterable[bytes]) -> list[int]:
-        present = self.words.intersection(words)
-        return sorted({self.line_of(offset) for word in present for offset in self.find(word)})
+    def nodes_beside(self, text: str) -> Iterator[ast.AST]:
+        """The nodes that touch a line with this text on it."""
+        data, wanted, lines = self.data, text.encode(), []
+        offset = data.find(wanted)
+        while offset >= 0:
+            lines.append(self.line_of(offset))
+            offset = data.find(wanted, offset + 1)
+        return self.walk(self.tree, lines)
 
     @cached_property
     def comments(self) -> dict[int, str]:
@@ -134,11 +106,6 @@ class SourceFile:
         if not any("#" in self.line(line) for line in lines):
             return ""
         return " ".join(self.comments[line] for line in lines if line in self.comments)
-
-    def lines_before(self, word: str, sequel: re.Pattern[bytes]) -> list[int]:
-        """The lines on which the word stands with this right after it."""
-        ends = (offset + len(word.encode()) for offset in self.find(word.encode()))
-        return [self.line_of(end) for end in ends if sequel.match(self.data, end)]
 
     def walk(self, root: ast.AST, lines: list[int] | None = None) -> Iterator[ast.AST]:
         """The nodes under ``root``; with ``lines``, only those that touch one of them."""

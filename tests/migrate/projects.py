@@ -10,6 +10,7 @@ from pathlib import Path
 from pgcollection_migrate.cli import main
 
 MPU = "from megatron.core import mpu\n"
+_WITHOUT_GIT = "--no-respect-gitignore"  # Asking git takes longer than a small project does.
 
 
 @dataclasses.dataclass
@@ -40,15 +41,16 @@ def run(root, *arguments):
     return Run(status, out.buffer.getvalue().decode(), err.getvalue())
 
 
-def findings(root, *arguments):
-    return json.loads(run(root, "check", "--output-format=json", *arguments).out)
+def findings(root, *arguments, notes=False):
+    found = json.loads(run(root, "check", "--output-format=json", _WITHOUT_GIT, *arguments).out)
+    return [item for item in found if notes or item.get("severity") != "note"]
 
 
 def fix(root, *arguments):
     """Fix, and see that nothing went wrong and that a second run has nothing to add."""
-    first = run(root, "fix", *arguments)
+    first = run(root, "fix", _WITHOUT_GIT, *arguments)
     assert first.status in (0, 1), first.err
     once = contents(root)
-    run(root, "fix", *arguments)
+    run(root, "fix", _WITHOUT_GIT, *arguments)
     assert contents(root) == once
     return first

@@ -5,18 +5,20 @@ One process plays one rank of a large job on torch's fake backend. Call `compare
 
 import contextlib
 import importlib
+import inspect
 import sys
 import tempfile
 import warnings
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-import migrate_tools
 import pgcollection
 from pgcollection.testing import forbid_global_process_groups
+from tests.migrate import projects
 
 WORLD, RANK = 48, 27
 #: On the first grid this rank is in the last stage; on the second, in a middle one.
@@ -25,6 +27,7 @@ GLOBAL_GRID = {
     "pipeline_model_parallel_size": 2,
     "context_parallel_size": 3,
     "expert_model_parallel_size": 4,
+    "virtual_pipeline_model_parallel_size": 2,
     "create_gloo_process_groups": False,
 }
 OTHER_GRID = {
@@ -33,6 +36,7 @@ OTHER_GRID = {
     "context_parallel_size": 2,
     "expert_model_parallel_size": 2,
     "expert_tensor_parallel_size": 1,
+    "virtual_pipeline_model_parallel_size": 2,
     "create_gloo_process_groups": False,
 }
 
@@ -51,9 +55,14 @@ class Oracle:
         for name, grid in (("global", GLOBAL_GRID), ("other", OTHER_GRID)):
             with self.state("no grid"):
                 parallel_state.initialize_model_parallel(**grid)
+                # The fake backend makes no Gloo group. What matters is that it is this grid's.
+                parallel_state._DATA_PARALLEL_GROUP_GLOO = parallel_state.get_data_parallel_group()
                 self.states[name] = _state()
         self.states["no job"] = self.states["no grid"]
         self.other, _ = pgcollection.build_process_group_collection(**OTHER_GRID)
+        self.peers = []
+        torch.cuda.synchronize = lambda: None
+        dist.batch_isend_irecv = lambda operations: self.peers.append(operations[0].peer) or []
 
     @contextlib.contextmanager
     def state(self, name):
@@ -65,33 +74,47 @@ class Oracle:
         finally:
             dist.GroupMember.WORLD = world
 
-    def compare(self, files, call, *flags, follows=True, may_leave=False):
+    def compare(self, files, call, *flags, follows=True):
         """``call`` is an expression in m.py, whose ``**given`` is empty or holds the collection.
 
-        With ``may_leave``, the code need not follow a collection if `fix` says that reads are left.
+        Without ``follows``, `fix` may leave the function `f`, but must not migrate it by half.
         """
-        states = ["global"] if flags else ["global", "no grid", "no job"]
         with tempfile.TemporaryDirectory() as root:
-            migrate_tools.write(root, files)
-            before = {name: self._result(root, call, name) for name in [*states, "other"]}
-            result = migrate_tools.fix(root, *flags)
-            follows = follows and not (may_leave and result.status)
-            text = b"\n".join(migrate_tools.contents(root).values()).decode()
-            assert before["global"] != "not initialised", text
-            for name in states:
-                after = self._result(root, call, name)
-                assert after == before[name], f"{name}: {after} != {before[name]}\n{text}"
-            for name in ("global", "no grid") if follows else ():
-                after = self._result(root, call, name, pg_collection=self.other)
-                assert after == before["other"], f"given: {after} != {before['other']}\n{text}"
+            projects.write(root, files)
+            expected = self.results(root, call)
+            took_one = self.takes_collection(root, "f")
+            assert projects.run(root, "fix", "--no-respect-gitignore", *flags).status < 2
+            if not follows and not took_one and "**given" in call:
+                follows = self.takes_collection(root, "f")
+            self.check(root, call, expected, flags, follows)
+
+    def results(self, root, call):
+        found = {name: self._result(root, call, name) for name in self.states}
+        assert found["global"] != "not initialised"
+        return found
+
+    def check(self, root, call, expected, flags, follows):
+        text = b"\n".join(projects.contents(root).values()).decode()
+        for name in ["global"] if flags else ["global", "no grid", "no job"]:
+            after = self._result(root, call, name)
+            assert after == expected[name], f"{name}: {after} != {expected[name]}\n{text}"
+        for name in ("global", "no grid") if follows else ():
+            after = self._result(root, call, name, pg_collection=self.other)
+            assert after == expected["other"], f"given: {after} != {expected['other']}\n{text}"
+
+    def takes_collection(self, root, name):
+        with _importable(root):
+            function = getattr(importlib.import_module("m"), name, None)
+            return bool(function) and "pg_collection" in inspect.signature(function).parameters
 
     def _result(self, root, call, state, **given):
         guard = forbid_global_process_groups() if given else contextlib.nullcontext()
         with self.state(state), _importable(root), guard:
             names = vars(importlib.import_module("m")) | {"given": given, "oracle": self}
+            self.peers.clear()
             try:
-                return _plain(eval(call, names))
-            except (AssertionError, RuntimeError, ValueError):
+                return _plain(eval(call, names)), list(self.peers)
+            except (AssertionError, AttributeError, RuntimeError, ValueError):
                 if state in ("global", "other") or given:
                     raise
                 return "not initialised"

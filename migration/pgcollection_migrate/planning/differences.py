@@ -1,38 +1,37 @@
-"""Where the old code and ``resolve_process_groups`` would answer differently, given nothing."""
+"""Where a collection, or the helper, would answer differently from the old code."""
 
 from __future__ import annotations
 
 import ast
-import re
 from functools import cached_property
 
 from pgcollection import accessors
 from pgcollection.accessors import ACCESSORS, Reads
 from pgcollection_migrate import reasons
+from pgcollection_migrate.analysis.codebase import Codebase
+from pgcollection_migrate.analysis.fallbacks import ANY_FIELD
+from pgcollection_migrate.analysis.origins import CollectionOrigin
 from pgcollection_migrate.analysis.project import COLLECTION, SHIM, STATE, External, Value
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.base import Violation
-from pgcollection_migrate.scanner import Scanner
 from pgcollection_migrate.syntax import flow
-from pgcollection_migrate.syntax.nodes import dotted, is_none
+from pgcollection_migrate.syntax.nodes import dotted
 from pgcollection_migrate.syntax.scopes import Module, Scope
 
 _ERRORS = {"AssertionError", "RuntimeError"}
-_CATCHES_ASSERTION = re.compile(rb"(except|suppress)[^:]*AssertionError")
 
 
-class Hazards:
-    def __init__(self, scanner: Scanner) -> None:
-        self.codebase = scanner.codebase
-        self.project = scanner.codebase.project
+class Differences:
+    def __init__(self, codebase: Codebase) -> None:
+        self.codebase = codebase
+        self.project = codebase.project
 
-    def of(self, violation: Violation, fix: Fix) -> list[Reason]:
-        """Those that stand however well the grid is initialised."""
-        found = self.bypassed(violation)
+    def without_grid(self, violation: Violation) -> list[Reason]:
+        """The signs that the code counts on how an accessor behaves where there is no grid."""
+        found = []
         function = violation.scope.outermost
-        caught = _caught_alone(violation.module, violation.node, function.node)
-        if caught or (fix.answers_before and _is_tested(violation)):
+        if _caught_alone(violation.module, violation.node, function.node):
             found.append(reasons.USED_AS_TEST)
         if function in self._under_handler:
             found.append(reasons.CAUGHT_BY_CALLER)
@@ -49,9 +48,8 @@ class Hazards:
 
     def _is_overridden(self, violation: Violation) -> bool:
         if violation.name == SHIM:
-            replaced = self.codebase.patches.under(SHIM) | self.codebase.patches.under(
-                "ProcessGroupCollection"
-            )
+            patches = self.codebase.patches
+            replaced = patches.under(SHIM) + patches.under("ProcessGroupCollection")
             return any(getattr(item.target, "name", "").startswith(COLLECTION) for item in replaced)
         if violation.field is None:
             return False
@@ -80,16 +78,15 @@ class Hazards:
             if field and self._is_mocked(name)
         }
         for setter, field in accessors.SETTERS.items():
-            places = self.project.references(setter) if field else ()
-            if any(self.project.member_of_state(*place) == setter for place in places):
-                found.add(field)
+            for module, node in self.project.references(setter) if field else ():
+                is_megatrons = self.project.member_of_state(module, node) == setter
+                if is_megatrons and not self.project.serves_tests(module):
+                    found.add(field)
         return found
 
     def _has_mock_module(self, violation: Violation) -> bool:
         """A mock in Megatron's own package reaches only the imports that run after it."""
         module, patches = violation.module, self.codebase.patches
-        if patches.is_under_stub(module):
-            return True
         name = dotted(violation.reference.node).partition(".")[0]
         owners: list[Value] = [
             module.path.parent if module.path.stem == "__init__" else module.path.with_suffix("")
@@ -105,20 +102,40 @@ class Hazards:
     def _under_handler(self) -> set[Scope]:
         """The functions that a ``try`` with a handler for AssertionError calls, at any depth."""
         called = []
-        for module in self.project.mentioning(b"AssertionError"):
-            catches = _CATCHES_ASSERTION.search(module.data) and not module.holds_tests
-            if not catches or not self.project.parses(module):
+        for module, node in self.project.references("AssertionError"):
+            block = module.statement(node)
+            if module.holds_tests or not isinstance(block, ast.Try | ast.With):
                 continue
-            blocks = module.walk(module.tree, module.lines_with([b"AssertionError"]))
-            for block in (item for item in blocks if isinstance(item, ast.Try | ast.With)):
-                for call in (item for item in module.walk(block) if isinstance(item, ast.Call)):
-                    if "AssertionError" in _caught_alone(module, call, block):
-                        called += self._functions(module, call.func)
-        return self.codebase.calls.reachable(called)
+            for call in module.walk(block):
+                if isinstance(call, ast.Call) and _caught_alone(module, call, block):
+                    called += self.codebase.calls.callees(module, call)
+        return self.codebase.calls.reachable(item for item in called if isinstance(item, Scope))
 
-    def _functions(self, module: Module, node: ast.expr) -> list[Scope]:
-        invocation = self.codebase.calls.at(module, node)
-        return [invocation.callee] if invocation and isinstance(invocation.callee, Scope) else []
+
+def missing_fields(
+    codebase: Codebase, site: Violation, fix: Fix, origin: CollectionOrigin
+) -> list[Reason]:
+    """Why the collection may lack a field, if it is not just what the caller passed."""
+    found, function = [], site.scope.outermost
+    for field in [*fix.fields, *fix.needs]:
+        plain = field.removesuffix("_gtp_remat")
+        if field != ANY_FIELD and plain in (origin.holds or ()):
+            continue
+        if origin.lacks(plain) and (field == ANY_FIELD or not origin.is_resolved_in(site.scope)):
+            found.append(reasons.FALLBACK_LACKS_IT)
+        if origin.is_as_passed or function.uses(f"{origin.text}.{field}"):
+            continue
+        if fix.fields and _is_probed(function, origin.text):
+            found.append(reasons.FALLBACK_LACKS_IT)
+        elif codebase.partial_collections.may_lack(plain, origin.fallback):
+            found.append(reasons.PARTIAL_COLLECTION)
+    return found
+
+
+def _is_probed(function: Scope, collection: str) -> bool:
+    """Code that asks whether its collection has a field knows that it may not."""
+    calls = function.calls_of("getattr", "hasattr")
+    return any(call.args and dotted(call.args[0]) == collection for call in calls)
 
 
 def _axis(field: str) -> str:
@@ -133,13 +150,3 @@ def _caught_alone(module: Module, node: ast.AST, top: ast.AST) -> set[str]:
     """
     caught = flow.caught(module, node, top, {*_ERRORS, "Exception", "BaseException"})
     return caught if caught < _ERRORS else set()
-
-
-def _is_tested(violation: Violation) -> bool:
-    """``size() or 1``, and ``size() is None``."""
-    parent = violation.module.parent(violation.node)
-    if isinstance(parent, ast.Compare):
-        return is_none(parent.comparators[0])
-    accessor = ACCESSORS.get(violation.name)
-    counts = accessor is not None and accessor.reads in (Reads.SIZE, Reads.RANK)
-    return counts and isinstance(parent, ast.BoolOp)
