@@ -47,9 +47,10 @@ def _find_ranks(pids: list[int]) -> tuple[list[Process], list[str]]:
         except PermissionError:
             problems.append(f"may not read process {pid}: {processes.missing_permission(pid)}")
         except OSError as error:
-            if pids:  # One that we found by ourselves may well have ended since.
-                reason = error.strerror if os.path.exists(f"/proc/{pid}") else "it does not exist"
-                problems.append(f"cannot read process {pid}: {reason}")
+            if os.path.exists(f"/proc/{pid}/exe"):
+                problems.append(f"cannot read process {pid}: {error}")
+            elif pids:  # One that we found by ourselves may well have ended since.
+                problems.append(f"cannot read process {pid}: it does not exist")
     if not pids:
         found = processes.ranks_among(found)
     if not found and not problems:

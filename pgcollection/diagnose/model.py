@@ -59,6 +59,10 @@ class Group:
     backend: str
 
 
+NO_GROUP = Group("", (), "", "")
+"""Of a call that a stack or a Gloo error shows."""
+
+
 def is_nccl(backend: str) -> bool:
     """False for "cpu:gloo,cuda:nccl", where any one call may be Gloo's."""
     return "nccl" in backend and "gloo" not in backend
@@ -249,14 +253,6 @@ class Wait:
     """When the call began and when it timed out, in seconds on the log's clock."""
 
 
-class Fingerprint(NamedTuple):
-    """A call as `TORCH_DISTRIBUTED_DEBUG=DETAIL` describes it."""
-
-    op: str
-    shapes: str
-    dtypes: str
-
-
 class LoggedError(NamedTuple):
     message: str
     stack: Site = ()
@@ -285,8 +281,8 @@ class ProcessLog:
     """What shows that it no longer runs at all."""
     launched: dict[tuple[str, str], int] = field(default_factory=dict)
     """NCCL's count of its calls, by communicator and collective, where the members' differ."""
-    mismatch: tuple[Fingerprint, Fingerprint | None] | None = None
-    """Its own call and a peer's, which torch found to differ."""
+    mismatch: Sequence[Call] = ()
+    """Its own call, and in newer releases a peer's, which torch found to differ."""
     saw_timeout: bool = False
     """It was alive when a peer timed out, and torch then gave it time to report a call too."""
     enqueued: dict[str, int] = field(default_factory=dict)

@@ -119,8 +119,8 @@ def printable(text: str) -> str:
 def _finding_as_json(finding: HangFinding) -> dict[str, object]:
     return {
         "kind": finding.kind,
-        "group": finding.groups[0] if finding.groups else None,
-        "groups": finding.groups,
+        "group": finding.labels[0] if finding.labels else None,
+        "groups": finding.labels,
         "ranks": finding.ranks,
         "hazard": finding.hazard,
         "summary": finding.summary,
@@ -133,10 +133,9 @@ def _finding_as_json(finding: HangFinding) -> dict[str, object]:
 
 
 def _finding_lines(finding: HangFinding) -> Iterator[str]:
-    where = f" on {' and '.join(finding.groups)}" if finding.groups else ""
-    yield _wrap(f"{finding.kind}{where}: {finding.summary}")
+    yield _wrap(f"{finding.title}: {finding.summary}")
     for side in finding.sides[:_SIDES_SHOWN]:
-        on = f" [{side.group}]" if side.group and finding.groups != (side.group,) else ""
+        on = f" [{side.group}]" if side.group and finding.labels != [side.group] else ""
         end = _END_OF_FIRST_CALL.search(side.action)  # The group is the first call's.
         cut = end.start() if end else len(side.action)
         yield f"  {_who(side)}: {side.action[:cut]}{on}{side.action[cut:]}"

@@ -150,5 +150,11 @@ def _suspects(findings: list[HangFinding], locator: RankLocator) -> Suspects:
         if leading := [finding for finding in candidates if finding.suspects]:
             ranks = sorted({rank for finding in leading for rank in finding.suspects})
             coordinates = locator.coordinates(dict.fromkeys(ranks))
-            return Suspects(ranks, coordinates, locator.hosts(ranks), leading[0].reason)
-    return Suspects(hosts=findings[0].hosts, reason=findings[0].reason) if findings else Suspects()
+            return Suspects(ranks, coordinates, locator.hosts(ranks), _reason(leading[0]))
+    if not findings:
+        return Suspects()
+    return Suspects(hosts=list(findings[0].hosts), reason=_reason(findings[0]))
+
+
+def _reason(finding: HangFinding) -> str:
+    return finding.reason or f"{finding.title}, where {finding.summary}"

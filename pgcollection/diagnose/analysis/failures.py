@@ -1,13 +1,13 @@
 """Causes that a log states outright. The other ranks' waits follow from these."""
 
-import itertools
 import signal
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pgcollection.diagnose.analysis.faults import Fault, Kind, RankAction, odd_ones_out
-from pgcollection.diagnose.model import Fingerprint, JobLog, LoggedError, ProcessLog, Site, Symptom
+from pgcollection.diagnose.analysis.compare import disagreement
+from pgcollection.diagnose.analysis.faults import Fault, RankAction, describe
+from pgcollection.diagnose.model import JobLog, LoggedError, ProcessLog, Site, Symptom
 from pgcollection.diagnose.sites import entered_call, site_of
 from pgcollection.grid.ranges import name_ranks
 
@@ -180,55 +180,26 @@ def _exit_words(exit_code: int) -> str:
     return "aborts" if exit_code == -signal.SIGABRT else f"is killed by signal {-exit_code}"
 
 
-def _distinct_calls(pairs: list[tuple[Fingerprint, Fingerprint | None]]) -> list[Fingerprint]:
-    calls = dict.fromkeys(filter(None, itertools.chain.from_iterable(pairs)))
-    # Torch leaves out the shapes of the peer's call where the two are different collectives.
-    described = {call.op for call in calls if call.dtypes}
-    return [call for call in calls if call.dtypes or call.op not in described]
-
-
 def reported_mismatch(log: JobLog) -> Iterator[Fault]:
     """Torch compared the calls itself, but names the peer only by its place in an unnamed group."""
-    reports = {rank: p.mismatch for rank, p in log.ranks.items() if p.mismatch}
-    unranked = [process.mismatch for process in log.unranked if process.mismatch]
-    if not reports and not unranked:
+    own = {rank: p.mismatch[0] for rank, p in log.ranks.items() if p.mismatch}
+    quoted = [call for p in (*log.ranks.values(), *log.unranked) for call in p.mismatch]
+    if not quoted:
         return
-    sides: dict[Fingerprint, list[int]] = {}
-    for rank, (own, _) in reports.items():
-        sides.setdefault(own, []).append(rank)
-    calls = _distinct_calls([*reports.values(), *unranked])
-    actions = tuple(
-        RankAction(rank, _fingerprint_words(own), site=_site_of_error(log.ranks[rank]))
-        for rank, (own, _) in reports.items()
-    )
-    # A side whose ranks did not get to print may be the odd one, or the majority.
-    suspects = odd_ones_out(sides.values()) if len(sides) == len(calls) > 1 else []
-    if len(suspects) == len(reports) < log.least_world_size:
-        suspects = []
+    fault, among_ranks = disagreement(dict(enumerate(quoted))), own and disagreement(own)
+    suspects = among_ranks.suspects if among_ranks else ()
+    if len(suspects) == len(own) < log.least_world_size:
+        suspects = ()  # A rank that did not get to print would decide which side is the odd one.
+    actions = []
+    for rank, call in own.items():
+        errors = (wait.stack for wait in log.ranks[rank].waits if wait.symptom is Symptom.ERROR)
+        actions.append(RankAction(rank, describe(call), site=site_of(next(errors, ()))))
     yield Fault(
-        _mismatch_kind(calls),
+        fault.kind if fault else "op-mismatch",
         (),
         "the members of one group are in different calls",
-        actions,
+        tuple(actions),
         "Make every member issue the same call with the same sizes and dtypes, in the same order.",
         suspects=suspects,
-        proved="torch found " + " against ".join(map(_fingerprint_words, calls[:4])),
+        proved="torch found " + " against ".join(map(describe, quoted[:2])),
     )
-
-
-def _mismatch_kind(calls: list[Fingerprint]) -> Kind:
-    if len({call.op for call in calls}) == 1:
-        if len({call.dtypes for call in calls}) > 1:
-            return "dtype-mismatch"
-        if len({call.shapes for call in calls}) > 1:
-            return "size-mismatch"
-    return "op-mismatch"
-
-
-def _fingerprint_words(call: Fingerprint) -> str:
-    return f"{call.op} of [{call.shapes}] {call.dtypes}" if call.dtypes else call.op
-
-
-def _site_of_error(process: ProcessLog) -> Site:
-    errors = (wait.stack for wait in process.waits if wait.symptom is Symptom.ERROR)
-    return site_of(next(errors, ()))

@@ -25,8 +25,6 @@ Kind = Literal[
     "network",
 ]
 
-NO_GROUP = Group("", (), "", "")
-"""Of a call that a stack or a Gloo error shows."""
 CREATION_REMEDY = (
     "Every rank of the job must make every new_group call, in the same order and with the same "
     "ranks, also for groups that it is not in. For one group a rank, use "

@@ -2,12 +2,12 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from pgcollection.diagnose.analysis.faults import NO_GROUP, Fault, Kind, RankAction
+from pgcollection.diagnose.analysis.faults import Fault, RankAction
 from pgcollection.diagnose.analysis.grid import AXES, KnownGrid, field_of, label
-from pgcollection.diagnose.model import Evidence, Group, Site
+from pgcollection.diagnose.model import NO_GROUP, Evidence, Group, Site
 
 _ORDERED_SIDES = ("split-mismatch", "missing-rank", "odd-stack", "timeout")
 """The sides of these come in a telling order."""
@@ -27,18 +27,18 @@ class FindingSide:
 
 
 @dataclass(frozen=True)
-class HangFinding:
-    kind: Kind
-    groups: tuple[str, ...]
-    summary: str
-    sides: list[FindingSide]
-    remedy: str
-    hazard: bool
-    suspects: list[int]
-    reason: str
-    proved: str
-    inferred: str
-    hosts: list[str]
+class HangFinding(Fault):
+    """All instances of one fault."""
+
+    sides: Sequence[FindingSide] = ()
+
+    @property
+    def labels(self) -> list[str]:
+        return sorted(set(map(label, self.groups)))
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind} on {' and '.join(self.labels)}" if self.groups else self.kind
 
     @property
     def ranks(self) -> list[int]:
@@ -105,21 +105,9 @@ def _finding(faults: list[Fault], locator: RankLocator, world_size: int) -> Hang
     first = faults[0]
     if first.kind not in _ORDERED_SIDES:
         sides.sort(key=lambda side: side.ranks[0])
-    groups = tuple(sorted(set(map(label, first.groups))))
-    where = f" on {' and '.join(groups)}" if groups else ""
-    return HangFinding(
-        first.kind,
-        groups,
-        first.summary,
-        sides,
-        first.remedy,
-        first.hazard,
-        _suspects(faults, world_size),
-        first.reason or f"{first.kind}{where}, where {first.summary}",
-        first.proved,
-        first.inferred,
-        [host for fault in faults for host in fault.hosts],
-    )
+    hosts = [host for fault in faults for host in fault.hosts]
+    merged = replace(first, suspects=_suspects(faults, world_size), hosts=hosts)
+    return HangFinding(**vars(merged), sides=sides)
 
 
 def _suspects(faults: list[Fault], world_size: int) -> list[int]:

@@ -9,10 +9,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from pgcollection.diagnose.analysis.faults import NO_GROUP, RankAction, are_few, place_of
+from pgcollection.diagnose.analysis.faults import RankAction, are_few, place_of
 from pgcollection.diagnose.analysis.graph import Absentee, OpenCall, Standing, WaitGraph
 from pgcollection.diagnose.analysis.grid import KnownGrid, field_of
 from pgcollection.diagnose.model import (
+    NO_GROUP,
     Call,
     Group,
     JobLog,
@@ -274,11 +275,12 @@ class _Silence:
         site = place_of(process.stack)
         pace = "is stuck" if process.works_at else "stands apart"
         pace = "is slow, but still moves," if process.moved else pace
+        activity = process.works_at or site[0].function
         is_lead = not (process.moved and self._is_moving) and self._symptoms != {Symptom.HINT}
         return Absentee(
             Standing.BUSY if is_lead else Standing.UNKNOWN,
             RankAction(rank, f"is in no call, and {pace} here", site=site),
-            reason=f"it {pace} in {process.works_at or site[0].function}, while {self._others}",
+            reason=f"it {pace} in {activity}, while {self._others}",
             proved="its stack shows it outside torch.distributed",
             inferred="" if process.works_at else "that it is not waiting for its GPU there",
         )

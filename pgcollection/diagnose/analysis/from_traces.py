@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pgcollection.diagnose.analysis import rules
 from pgcollection.diagnose.analysis.compare import creation_disputes, crossed_sends
 from pgcollection.diagnose.analysis.faults import (
-    NO_GROUP,
     Fault,
     RankAction,
     are_few,
@@ -13,7 +12,7 @@ from pgcollection.diagnose.analysis.faults import (
 )
 from pgcollection.diagnose.analysis.graph import Absentee, Edge, OpenCall, Standing, WaitGraph
 from pgcollection.diagnose.analysis.replay import CallMatch, Replay, ReplayThread
-from pgcollection.diagnose.model import Call, Ending, Evidence, Trace, is_nccl
+from pgcollection.diagnose.model import NO_GROUP, Call, Ending, Evidence, Trace, is_nccl
 
 _ELSEWHERE = OpenCall(Call("", NO_GROUP), {})
 """Holds a rank up, and leads nowhere."""

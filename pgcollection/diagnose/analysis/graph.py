@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple
 
-from pgcollection.diagnose.analysis.faults import NO_GROUP, RankAction, describe
-from pgcollection.diagnose.model import Call
+from pgcollection.diagnose.analysis.faults import RankAction, describe
+from pgcollection.diagnose.model import NO_GROUP, Call
 
 
 @dataclass(eq=False)

@@ -57,8 +57,7 @@ class KnownGrid:
     def __init__(self, world_size: int, dense: list[Table], expert: list[Table]) -> None:
         self.world_size = world_size
         self._dense, self._expert = dense, expert
-        self._layouts_of: dict[str, set[Groups]] = {}
-        self._listed = functools.cache(lambda groups, index: compact(groups.members(index)))
+        self._layouts_of: dict[str, dict[Groups, dict[int, Sequence[int]]]] = {}
 
     def members(self, field: str | None, rank: int) -> Sequence[int]:
         """Of the rank's group, or none if the grids that fit differ on them."""
@@ -89,20 +88,25 @@ class KnownGrid:
         """The members of the rank's group, in each way that it may lie."""
         if field == "world":
             return [range(self.world_size)]
-        options: list[Sequence[int]] = []
-        for groups in self._layouts(field) if field else ():
-            index = groups.index_of(rank) if groups.size <= _MAX_GROUP else None
-            options.append(() if index is None else self._listed(groups, index))
+        options = []
+        for groups, members_of in self._layouts(field or "").items():
+            if rank not in members_of:
+                members = compact(groups.ranks(rank) or ()) if groups.size <= _MAX_GROUP else ()
+                also = members if self.world_size <= _MAX_GROUP else ()
+                members_of |= dict.fromkeys((rank, *also), members)
+            options.append(members_of[rank])
         return options
 
-    def _layouts(self, field: str) -> set[Groups]:
-        """Each way in which the groups of this field may lie."""
+    def _layouts(self, field: str) -> dict[Groups, dict[int, Sequence[int]]]:
+        """Each way in which the groups of this field may lie, with those looked up so far."""
         if field not in self._layouts_of:
             tables = self._dense if field in _DENSE_FIELDS else self._expert
             is_given = self._dense is self._expert  # A search varies only the common sizes.
             is_known = is_given or field in _DENSE_FIELDS + _EXPERT_FIELDS
             self._layouts_of[field] = {
-                table[field].groups.canonical() for table in tables if is_known and field in table
+                table[field].groups.canonical(): {}
+                for table in tables
+                if is_known and field in table
             }
         return self._layouts_of[field]
 

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pgcollection.diagnose.analysis.compare import disagreement
 from pgcollection.diagnose.analysis.faults import (
     CREATION_REMEDY,
-    NO_GROUP,
     P2P_ORDER_REMEDY,
     Fault,
     Kind,
@@ -19,7 +18,7 @@ from pgcollection.diagnose.analysis.faults import (
 )
 from pgcollection.diagnose.analysis.graph import Absentee, Edge, OpenCall, Standing, WaitGraph
 from pgcollection.diagnose.analysis.grid import label
-from pgcollection.diagnose.model import NEW_GROUP, Group, Symptom
+from pgcollection.diagnose.model import NEW_GROUP, NO_GROUP, Group, Symptom
 
 _ORDER_REMEDY = (
     "Issue these calls in one order on every rank. If the order follows the data or the timing of "
@@ -166,6 +165,8 @@ def _absence(open_call: OpenCall, absent: dict[int, Absentee]) -> Fault:
 
     where = f"{call.op} on {label(call.group)}"
     suspects, reason = list(absent), first.reason or f"it never joins {where}"
+    if len({each.reason for each in absent.values()}) > 1:
+        reason = "it is in no call, while its peers wait"
     if error:
         reason = f"it raises {error}, and never joins {where}"
     elif went_on and len(open_call.calls) == 1 < len(absent):

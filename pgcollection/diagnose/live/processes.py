@@ -133,6 +133,8 @@ def _address_of_environ(pid: int) -> int:
 
 def _dynamic_symbol(elf: mmap.mmap, name: bytes) -> int:
     """Its value in a 64-bit ELF file, or 0 if that file does not define it."""
+    if elf[:5] != b"\x7fELF\x02":
+        return 0
     first, count = struct.unpack_from("<40xQ12xH", elf)
     sections = [struct.unpack_from("<4xI16xQQI", elf, first + 64 * n) for n in range(count)]
     for kind, start, size, link in sections:

@@ -38,7 +38,7 @@ def save_stacks(process: Process, directory: Path, py_spy: str, interval: float)
     try:
         about = status(process.pid)
         # In a container, the pid that the process itself knows, and that NCCL reports, is the last.
-        fields |= {"pid": int(about["NSpid"][-1]), "state": about["State"][0]}
+        fields |= {"pid": int(about.get("NSpid", about["Pid"])[-1]), "state": about["State"][0]}
         fields["grid"] = _grid_arguments(process.pid)
         first = _sample(py_spy, process.pid)
         time.sleep(interval)

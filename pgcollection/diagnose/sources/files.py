@@ -25,6 +25,7 @@ STANDARD_INPUT = Path("-")
 _HEAD_BYTES = 4096
 _MAX_DUMP_BYTES = 256 << 20
 """Fifty times a dump of the usual 2,000 calls. It is loaded whole."""
+_MAX_FOLDERS = 64
 _MAX_NESTING = 4
 """As in a gzipped log in a gzipped tar file, with one to spare."""
 _DUMP = re.compile(rb'(\x80|\s*\{).*?(pg_config|comm_lib_version|"collective_seq_id")', re.DOTALL)
@@ -37,6 +38,7 @@ _REFUSED = {
     (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"7z\xbc\xaf", b"Rar!"): "unpack it first",
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "convert it, as with iconv -f UTF-16 -t UTF-8",
 }
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".distcp", ".bin", ".npz")  # They are zip files too.
 _LOG_NAME = re.compile(r"\.(log|out|err|txt)\b")
 _OTHER_LAUNCH = re.compile(r"attempt_[1-9]\d*|previous(-\d+)?")
 # An encrypted zip file raises RuntimeError.
@@ -79,6 +81,8 @@ class Files:
                 self.unread.append(f"{path} is a link to nothing")
             elif not is_folder and not is_file:  # A pipe or a device might never end.
                 self.foreign.append(path)
+            elif len(path.parts) > _MAX_FOLDERS:
+                self.unread.append(f"{path} lies in more than {_MAX_FOLDERS} folders")
             elif not self._is_left_out(path, is_folder):
                 self.add(path)
         if earlier := earlier_launches(folder):
@@ -120,7 +124,7 @@ class Files:
         if decompress:
             inner = path.with_suffix("") if path.suffix in (".gz", ".bz2", ".xz") else path
             self._try(inner, lambda: decompress(file), depth + 1)
-        elif head.startswith(b"PK\x03\x04"):
+        elif head.startswith(b"PK\x03\x04") and path.suffix not in _CHECKPOINTS:
             with zipfile.ZipFile(file) as zipped:
                 for name in sorted(zipped.namelist()):
                     if not name.endswith("/") and self._is_wanted(path, name):
@@ -147,7 +151,8 @@ class Files:
             if head.startswith(magics):
                 raise UnreadableError(f"is in a form that is not read here: {remedy}")
         if head.startswith(f'["{MAGIC}"'.encode()):
-            self.traces[path], problem = read_trace(file, self.table)
+            lines = iter(partial(file.readline, _MAX_DUMP_BYTES), b"")
+            self.traces[path], problem = read_trace(lines, self.table)
             self.unread += [f"{path} {problem}"] if problem else []
         elif re.match(rb'\[\s*"' + stacks.MAGIC.encode(), head):
             self.snapshots[path] = stacks.read_snapshot(_whole(file))

@@ -67,12 +67,12 @@ def test_equal_sizes_of_different_shapes_agree():
 
 def test_the_end_of_a_chain_of_waiters_is_blamed():
     finding = only_finding(job([call(LOW)], [], [call(WORLD)], [call(WORLD)]))
-    assert (finding.kind, finding.groups, finding.sides[0].ranks) == ("missing-rank", ("low",), [1])
+    assert (finding.kind, finding.labels, finding.sides[0].ranks) == ("missing-rank", ["low"], [1])
 
 
 def test_ranks_behind_one_that_waits_for_an_untraced_rank_are_not_reported():
     finding = only_finding(job([call(WORLD)], [call(WORLD)], [call(HIGH)], [])[:3])
-    assert (finding.groups, finding.ranks) == (("high",), [2, 3])
+    assert (finding.labels, finding.ranks) == (["high"], [2, 3])
     assert finding.suspects == []  # Every rank begins a trace, so its file is merely not here.
 
 

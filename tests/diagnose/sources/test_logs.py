@@ -236,6 +236,7 @@ def test_only_the_end_of_training_clears_a_log(read):
     assert "pgcollection stacks" in report["notes"][-1]
     report = read(log + "[after training is done] datetime: 2026-03-02 11:15:09\n")
     assert (report["status"], report["findings"], report["notes"]) == (0, [], [])
+    assert read(log + log + "[after training is done] datetime: 2026-03-02\n")["status"] == 2
 
 
 def test_an_abort_that_names_no_rank_is_no_healthy_log(read):

@@ -146,8 +146,11 @@ def test_py_spys_text_shows_no_wait_for_the_gpu(tmp_path, most, odd, suspects, i
     assert dumped(tmp_path, threads) == suspects
 
 
-def test_an_actor_that_was_given_no_task_is_the_odd_one(tmp_path):
-    assert dumped(tmp_path, [RAY | {"Dummy-1": IN_A_CALL}, RAY]) == [1]
+def test_real_ray_actors_of_every_kind():
+    """0 is plain, 3 is threaded and the others are async. 2 loads data, and 4 has no task."""
+    report = diagnose(DATA / "logs/py_spy_ray")
+    assert report["suspects"] == [2, 4]
+    assert [ranks for ranks, _ in sides(report)] == [[2], [4], [0, 1, 3]]
 
 
 def test_in_a_backward_pass_the_engines_thread_counts(tmp_path):

@@ -189,7 +189,9 @@ class LogBuilder:
         has_others = (
             max(job.least_world_size, job.world_size or 0, len(job.ranks)) > len(writers) > 0
         )
-        job.is_filtered = has_others and writers <= {0, *self.first_ranks.values()}
+        teed = {origin.number for _, origin in self._ranks_of if "[default" in origin.label}
+        only_first = has_others and writers <= {0, *self.first_ranks.values()}
+        job.is_filtered = only_first or (teed == {0} and not job.ended)
 
 
 _CLOCK = re.compile(r"\[?[IWEF](\d{1,2})(\d\d) (\d\d):(\d\d):(\d\d)")

@@ -30,11 +30,14 @@ def read(line: LogLine, log: LogBuilder) -> None:
             log.job.stopped_by = ""
             log.launchers.clear()
             log.stopped_pids.clear()
+        log.times_seen["starts"] += 1
+        log.job.finished = False
         log.job.world_size = min(int(banner[1]), MAX_WORLD_SIZE)
         for name, size in _BANNER_SIZE.findall(line.text):
             grid[re.sub("[- ]", "_", name)] = int(size)
     elif "training is done" in line.text:
-        log.job.finished = True
+        log.times_seen["ends"] += 1
+        log.job.finished = log.times_seen["ends"] >= log.times_seen["starts"]
     elif argument := _ARGUMENT.search(line.text):
         name, value = argument.groups()
         if name in _SIZES and value != "True":
@@ -52,7 +55,7 @@ FORMAT = LogFormat(
         " world_size ......",
         "optimizer_instances ..",
         "use_tp_pp_dp_mapping",
-        "[after training is done]",
+        "[after training is done] datetime",
     ),
     read=read,
 )

@@ -1,4 +1,4 @@
-"""Python's tracebacks. Of a chain of exceptions, the first one is the cause."""
+"""Exceptions, from Python and from C++. Of a chain of exceptions, the first one is the cause."""
 
 import re
 from collections import deque
@@ -16,6 +16,7 @@ from pgcollection.diagnose.sources.logs.builder import (
 from pgcollection.diagnose.sources.logs.lines import LogLine
 
 _START = "Traceback (most recent call last):"
+_QUOTE = re.compile(r"( *)Traceback \(most recent call last\): \(RANK (\d{1,6})\)")
 _FRAME = re.compile(r' *File "(.+)", line (\d{1,9}), in (.+)')
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.<>()]*(:|$)")
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
@@ -26,6 +27,10 @@ _MAX_CUT_FRAMES = 1
 
 
 def read(line: LogLine, log: LogBuilder) -> Block | None:
+    if quote := _QUOTE.match(line.text):
+        return _read_quote(line, quote, log)
+    if "terminate called" in line.text:
+        return _read_cpp_exception(line, log)
     # Behind a logger's own prefix, or inside another message, it tells of a handled exception.
     return _read_chain(line, log) if line.text.strip() == _START else None
 
@@ -34,7 +39,7 @@ def _read_chain(first: LogLine, log: LogBuilder) -> Block:
     # Torch's excepthook writes the tag and a space, so such a traceback ended the process.
     fatal = first.rank is not None and first.text.startswith(" ")
     indent = first.text.index(_START)
-    stack, message = yield from read_traceback(first.writer, indent, log)
+    stack, message = yield from _read_traceback(first.writer, indent, log)
     if not message or not (is_own_error(message) or symptom_of(message)):
         return
     process = log.process(first)
@@ -47,11 +52,27 @@ def _read_chain(first: LogLine, log: LogBuilder) -> Block:
     if not _record_wait(process, stack, message) and not (process.error and process.error.fatal):
         process.error = LoggedError(message, stack, fatal and is_own)
     while (yield from _is_chained(first.writer)):
-        stack, message = yield from read_traceback(first.writer, indent, log)
+        stack, message = yield from _read_traceback(first.writer, indent, log)
         _record_wait(process, stack, message)
 
 
-def read_traceback(
+def _read_quote(line: LogLine, quote: re.Match[str], log: LogBuilder) -> Block:
+    """`torch.distributed.checkpoint` raises on every rank, quoting those that really failed."""
+    # A program may log the exception and go on, as when it falls back to an older checkpoint.
+    if line.rank is not None and log.process(line).has_ended:
+        stack, message = yield from _read_traceback(line.writer, len(quote[1]), log)
+        if message and is_own_error(message):
+            log.rank(int(quote[2])).error = LoggedError(message, stack)
+
+
+def _read_cpp_exception(line: LogLine, log: LogBuilder) -> Block:
+    log.job.crashed = True
+    message = (yield line.writer).text.partition("what():")[2].strip()
+    if message and is_own_error(message) and "watchdog thread" not in message:
+        log.process(line).error = LoggedError(message[:MAX_MESSAGE_CHARACTERS], fatal=False)
+
+
+def _read_traceback(
     writer: int | str, indent: int, log: LogBuilder
 ) -> Generator[int | str, LogLine, tuple[Site, str]]:
     """The frames, innermost first, and the first line of the exception."""
@@ -76,7 +97,7 @@ def _is_chained(writer: int | str) -> Generator[int | str, LogLine, bool]:
     chained = False
     for _ in range(_MAX_MESSAGE_LINES):
         text = (yield writer).text.strip()
-        if text == _START or _OTHER_MESSAGE.match(text):
+        if text.startswith(_START) or _OTHER_MESSAGE.match(text):
             return chained and text == _START
         chained |= text.startswith(_CHAINED)
     return False
@@ -89,4 +110,4 @@ def _record_wait(process: ProcessLog, stack: Site, message: str) -> bool:
     return symptom is not None
 
 
-FORMAT = LogFormat(markers=(_START,), read=read)
+FORMAT = LogFormat(markers=(_START, "terminate called after throwing"), read=read)

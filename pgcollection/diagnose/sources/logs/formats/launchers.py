@@ -1,4 +1,4 @@
-"""torchrun's account of how its workers ended. It is what gives the ranks' hosts."""
+"""torchrun's account of how its workers ended, which gives their hosts; and Slurm's notice."""
 
 import re
 import signal
@@ -15,6 +15,7 @@ from pgcollection.diagnose.sources.logs.lines import LogLine
 
 _LAUNCHER_PID = re.compile(r"[IWE]\d{4} [\d:.]+ (\d{1,20}) ")
 _SIGNALLED = re.compile(r"Received (\S{1,20}) death signal")
+_CANCELLED = re.compile(r"\*\*\* (?:JOB|STEP) .* CANCELLED AT \S+( DUE TO [A-Z ]*[A-Z])?")
 _STOPPING = re.compile(r"Sending process (\d{1,9}) closing signal")
 _FAILED = re.compile(r"exitcode: (-?\d{1,9})\) local_rank: (\d{1,4}) \(pid: (\d{1,9})\)")
 _HOST = re.compile(r"host      : (\S+)")
@@ -25,7 +26,9 @@ _EXIT = re.compile(r"exitcode  : (-?\d{1,9}) \(pid: (\d{1,9})\)")
 def read(line: LogLine, log: LogBuilder) -> Block | None:
     if "  time      : " in line.text:
         return _read_summary_entry(line, log)
-    if signalled := _SIGNALLED.search(line.text):
+    if cancelled := _CANCELLED.search(line.text):
+        log.job.stopped_by = f"Slurm cancelled it{(cancelled[1] or '').lower()}"
+    elif signalled := _SIGNALLED.search(line.text):
         _launcher(line, log).was_signalled = True
         log.job.stopped_by = log.job.stopped_by or f"torchrun got signal {signalled[1]}"
     elif stopping := _STOPPING.search(line.text):
@@ -78,6 +81,7 @@ FORMAT = LogFormat(
         "closing signal SIG",
         "failed (exitcode: ",
         "  time      : 20",
+        " CANCELLED AT 20",
     ),
     read=read,
 )
