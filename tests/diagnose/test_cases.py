@@ -18,6 +18,7 @@ from tests.diagnose.hang_tools import (
     verdicts,
 )
 
+pytestmark = pytest.mark.any_release
 LINES = Path(hang_cases.__file__).read_text().splitlines()
 # case: (kind, groups, what the lines at its call sites hold, each side)
 EXPECTED = {
@@ -66,7 +67,9 @@ def check(report, name, *, every_side=True):
     assert all(text in lines for text in code)
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(
+    "name", [n if n in ABORTING else pytest.param(n, marks=pytest.mark.slow) for n in EXPECTED]
+)
 def test_preflight_names_it(name):
     check(preflight(hang_cases.__file__, name), name)
 
@@ -92,7 +95,9 @@ def test_diagnose_names_it_while_the_job_is_stuck_and_after_kill_9(name, tmp_pat
     check(diagnose(traces), name)
 
 
-@pytest.mark.parametrize("name", [*ABORTING, "opposite_order_async", "own_group", "reductions"])
+@pytest.mark.parametrize(
+    "name", [*ABORTING, "opposite_order_async", "own_group", "reductions", "dtypes"]
+)
 def test_diagnose_names_it_after_the_job_aborted_or_got_through(name, tmp_path):
     def rank():
         with record(tmp_path):

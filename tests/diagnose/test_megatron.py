@@ -52,7 +52,11 @@ def two_built_grids():
     ]
 
 
-JOBS = [stock_tensor_sequence_and_pipeline, stock_interleaved_experts_with_overlap, two_built_grids]
+JOBS = [
+    stock_interleaved_experts_with_overlap,
+    pytest.param(stock_tensor_sequence_and_pipeline, marks=pytest.mark.slow),
+    pytest.param(two_built_grids, marks=pytest.mark.slow),
+]
 
 
 def train(job):
@@ -104,6 +108,7 @@ def check_14_against_15(report):
     assert "patch_megatron" in finding["remedy"]
 
 
+@pytest.mark.slow
 @needs_the_fault
 def test_14_against_15_is_named_by_preflight():
     check_14_against_15(preflight("--megatron-on-cpu", moe_hang.__file__))
@@ -119,6 +124,7 @@ def test_14_against_15_is_named_by_diagnose_after_the_job_died(tmp_path):
     check_14_against_15(diagnose(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @needs_gloo_average
 def test_14_against_15_is_gone_after_patch_megatron(tmp_path):

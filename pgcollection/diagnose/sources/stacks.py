@@ -132,7 +132,7 @@ def _parse(fields: Mapping[str, Any]) -> Snapshot:
     grid = {
         name: checked(value, str if name == "order" else int)
         for name, value in fields.get("grid", {}).items()
-        if name in Arguments.__annotations__
+        if name in Arguments.__annotations__ and name.endswith(("parallel_size", "order"))
     }
     problem = "" if samples else str(fields.get("problem", "it runs no Python code"))
     job, taken = checked(fields["job"], str), float(fields["time"])

@@ -220,7 +220,9 @@ def test_memory_does_not_grow_with_a_foreign_json_file(traces):
     assert peak_bytes(traces) < 4 << 20
 
 
-@pytest.mark.parametrize("name", ["logs/nccl_sleeps.log", "nccl/sleeps", "stacks/loads_data"])
+@pytest.mark.parametrize(
+    "name", ["logs/nccl_two_wait_in_gloo.log", "nccl/sleeps", "stacks/loads_data"]
+)
 def test_memory_does_not_grow_with_the_world_size(name):
     assert peak_bytes(DATA / name, "--world-size", 1 << 21) < 16 << 20
 

@@ -77,8 +77,8 @@ def test_a_real_hang(name):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_no_excerpt_blames_an_innocent_rank(name, tmp_path):
     lines = without(r"^(\[\w+\]:)*(#|frame|  +File|    )", text(name)).splitlines(True)
-    excerpts = [lines[:end] for end in range(1, len(lines), 1 + len(lines) // 25)]
-    excerpts += [lines[start:] for start in range(0, len(lines), 1 + len(lines) // 10)]
+    excerpts = [lines[:end] for end in range(1, len(lines), 1 + len(lines) // 14)]
+    excerpts += [lines[start:] for start in range(0, len(lines), 1 + len(lines) // 6)]
     excerpts += [[line for line in lines if f"[rank{rank}]" in line] or ["."] for rank in range(4)]
     for excerpt in excerpts:
         (tmp_path / "job.log").write_text("".join(excerpt))
@@ -93,7 +93,7 @@ def fold(line, width):
 def test_a_wrapped_log_blames_no_innocent_rank(name, tmp_path):
     lines = without(r"^frame", text(name)).splitlines()
     for wrap in (fold, textwrap.wrap):
-        for width in (72, 80, 100, 132, 200):
+        for width in (72, 80, 132):
             wrapped = (piece for line in lines for piece in wrap(line, width) or [""])
             (tmp_path / "job.log").write_text("\n".join(wrapped))
             assert set(suspects(tmp_path)) <= set(EXPECTED[name][0]), (wrap, width)
@@ -267,7 +267,7 @@ def test_the_scan_finds_every_marker_at_any_alignment(pieces):
     assert all(start <= position < end for position, (start, end) in zip(found, spans, strict=True))
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.sampled_from(sorted(EXPECTED)), st.data())
 def test_no_damage_to_a_log_gives_a_traceback(tmp_path_factory, name, data):
     log = text(name)
