@@ -78,7 +78,7 @@ test-vllm: $(VLLM_ENV)/.installed
 test-sync-gpu: $(VENV)/.test
 	PATH=$(abspath $(BIN)):$$PATH PYTHONPATH=.:examples benchmarks/one_gpu.sh 2 tests/sync/cuda_ipc_on_gpu.py
 	PATH=$(abspath $(BIN)):$$PATH benchmarks/one_gpu.sh 4 -m pytest -q tests/sync/test_families.py \
-		tests/sync/test_export.py::test_tensors_taken_on_side_streams_have_the_last_steps_values
+		tests/sync/checkpoint/test_export.py::test_tensors_taken_on_side_streams_have_the_last_steps_values
 
 # Servers of vLLM's own build, with our transfer backend and with theirs. It needs one GPU.
 test-vllm-gpu: $(VLLM_ENV)-gpu/.installed

@@ -32,16 +32,9 @@ def make_stay(modules: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
             _requantise(module)
         if hasattr(module, "refresh_cache"):  # Megatron's own hook, for its inference layers
             module.refresh_cache()
-    trained = []
-    for tensor in tensors:
-        marks = vars(tensor)
-        # An optimizer that is built later starts from this copy of an FP8 parameter.
-        if "get_high_precision_init_val" in marks:
-            initial = marks["get_high_precision_init_val"]()
-            if initial is not None:
-                initial.copy_(tensor.float().view_as(initial))
-        if "main_grad" in marks or "main_param" in marks:
-            trained.append(tensor)
+    trained = [
+        tensor for tensor in tensors if "main_grad" in vars(tensor) or "main_param" in vars(tensor)
+    ]
     if trained:
         _update_optimizers(set(trained))
 

@@ -9,7 +9,7 @@ from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from pgcollection.sync import LayoutError, export_weights, import_weights
-from pgcollection.sync.config import BlockScaling
+from pgcollection.sync.config import BlockScaling, read_config
 from pgcollection.sync.fp8 import FP8, quantise
 from tests.sync.families import QWEN_EXPERTS, tiny_config
 from tests.sync.ranks import EXPERTS, Grid, checkpoint_of, on_ranks, shared_folder, sync_once
@@ -145,3 +145,51 @@ def test_what_would_be_unscaled_or_quantised_otherwise_is_refused():
     ):
         with pytest.raises(LayoutError, match=rf"\({other['quant_method']}\) is not supported"):
             checkpoint_of(source, config=config_with(**other))
+
+
+LAYER = "model.layers.0."
+# Each ignore list, with the modules of layer 0 that vLLM 0.36 then leaves in full precision.
+IGNORE_LISTS = [
+    (["o_proj", "model.layers.0", "model.layers.*.mlp.down_proj", r".*\.o_proj"], []),
+    ([f"{LAYER}self_attn.o_proj"], ["self_attn.o_proj"]),
+    ([f"{LAYER}self_attn.qkv_proj"], ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+    ([f"{LAYER}mlp.gate_proj", f"{LAYER}mlp.up_proj"], ["mlp.gate_proj", "mlp.up_proj"]),
+    ([f"{LAYER}mlp.gate", "model.layers.10.mlp.experts"], []),
+    ([f"{LAYER}mlp.experts.3.up_proj"], ["mlp.experts.0.down_proj"]),
+]
+# Each module of a checkpoint, with the one of vLLM that holds it.
+IN_VLLM = {
+    **{f"self_attn.{part}_proj": "self_attn.qkv_proj" for part in "qkv"},
+    **{f"mlp.{part}_proj": "mlp.gate_up_proj" for part in ("gate", "up")},
+    **{name: name for name in ("self_attn.o_proj", "mlp.down_proj", "adapter")},
+    "mlp.experts.0.down_proj": "mlp.experts",
+}
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize(("ignored", "plain"), IGNORE_LISTS)
+def test_what_vllm_would_quantise_is_quantised(ignored, plain):
+    lists = {"ignored_layers": ignored, "modules_to_not_convert": [f"{LAYER}adapter"]}
+    fp8 = read_config(config_with(**BLOCKS, **lists)).fp8
+    assert [name for name in IN_VLLM if not fp8.quantises(f"{LAYER}{name}.weight", (8, 8))] == plain
+    for name in ("lm_head", "model.embed_tokens", f"{LAYER}mlp.gate", f"{LAYER}eh_proj"):
+        assert not fp8.quantises(f"{name}.weight", (8, 8))
+
+
+@pytest.mark.parametrize(("ignored", "plain"), IGNORE_LISTS)
+def test_vllm_itself_reads_the_ignore_lists_so(ignored, plain):
+    rules = pytest.importorskip("vllm.model_executor.layers.quantization.utils.quant_utils")
+    fused = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+    skipped = [n for n in IN_VLLM if rules.is_layer_skipped(LAYER + IN_VLLM[n], ignored, fused)]
+    assert skipped == plain
+
+
+@pytest.mark.any_release
+def test_half_a_fused_matrix_and_fp4_experts_are_refused():
+    fp8 = read_config(config_with(**BLOCKS, ignored_layers=[f"{LAYER}self_attn.q_proj"])).fp8
+    with pytest.raises(LayoutError, match="but not all of q_proj, k_proj, v_proj"):
+        fp8.quantises(f"{LAYER}self_attn.k_proj.weight", (8, 8))
+    fp4 = {"expert_dtype": "fp4"}
+    for config in (config_with(**BLOCKS, **fp4), config_with(**BLOCKS) | fp4):
+        with pytest.raises(LayoutError, match="its expert_dtype is 'fp4'"):
+            read_config(config)

@@ -4,20 +4,30 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from pgcollection.compat.torch import c10d
-from pgcollection.sync.agreement import attempt, peers_of_grid, refuse_together
+from pgcollection.sync.agreement import (
+    JobModels,
+    attempt,
+    exchange_models,
+    peers_of_grid,
+    refuse_together,
+)
+from pgcollection.sync.checkpoint.contents import SaveContents
 from pgcollection.sync.checkpoint.writer import CheckpointWriter
 from pgcollection.sync.config import read_given_config
 from pgcollection.sync.delivery import delivered_as
 from pgcollection.sync.family import Family
-from pgcollection.sync.models import Loader, Model, NamedTensors
+from pgcollection.sync.layout.converter import Converter
+from pgcollection.sync.models import Loader, Model, NamedTensors, read_model
 from pgcollection.sync.planning.plan import TransferPlan
 from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
 from pgcollection.sync.transfer import Transfer
@@ -111,6 +121,7 @@ class ExportedWeights:
         self._peers = peers_of_grid("source_groups", groups, usable_timeout(settings.timeout))
         refuse_together(self._peers, attempt(lambda: read_given_config(config))[1])
         self._source = WatchedModel("source", source, groups, skip)
+        self._read_whole = partial(read_model, "source", source, groups, skip=())
         if len(self._peers.ranks) > _MOST_RANKS_FOR_DIRECT:
             settings = settings._replace(backend="broadcast")
         self._config, self._settings = config, settings
@@ -122,14 +133,9 @@ class ExportedWeights:
     @property
     def metadata(self) -> Mapping[str, tuple[torch.Size, torch.dtype]]:
         """Each tensor's shape and dtype, in the order in which they are yielded. Not collective."""
-        plan, layout = self._transfer.plan, self._transfer.target_layout
-        assert layout is not None
-        if plan is not self._described_plan:
-            described: dict[str, tuple[torch.Size, torch.dtype]] = {}
-            for stage in plan.stages:
-                for info in layout.bucket(stage.weights).values():
-                    described.update(delivered_as(info))
-            self._described_plan, self._metadata = plan, MappingProxyType(described)
+        if self._transfer.plan is not self._described_plan:
+            self._described_plan = self._transfer.plan
+            self._metadata = MappingProxyType(_described(self._transfer))
         return self._metadata
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -149,46 +155,79 @@ class ExportedWeights:
         self._last_pass = weakref.ref(tensors)
         return tensors
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(
+        self, folder: str | os.PathLike[str], base: str | os.PathLike[str] | None = None
+    ) -> None:
         """Write safetensors files and ``config.json``, which ``from_pretrained`` opens.
 
-        Collective. The grid's first rank writes. An earlier checkpoint in the folder is replaced
-        only once the new one is complete, and other files, such as a tokenizer's, stay.
+        Collective. The grid's first rank writes, about one file for each third of ``bucket_bytes``.
+        An earlier checkpoint in the folder is replaced at once, when the new one is complete. Its
+        tensors that the export lacks stay, and so do other files, such as a tokenizer's.
 
         Args:
             folder: Where to write. It is made if it does not exist.
+            base: A checkpoint of the same model that supplies what the export lacks, such as a
+                vision tower. It takes precedence over the folder's own.
 
         Raises:
-            LayoutError: On every rank, if the model has changed so that it no longer fits.
+            LayoutError: On every rank, before anything is written, if the checkpoint would be
+                incomplete, a folder holds another model, or the model no longer fits the config.
             SyncError: On every rank, if a file cannot be written or a rank is lost.
         """
-        writer = CheckpointWriter(Path(folder), self._config, self._settings.vocab_size)
-        writes = self._peers.rank == self._peers.ranks[0]
+        peers, writes = self._peers, self._peers.rank == self._peers.ranks[0]
         arrived: NamedTensors = []
-        transfer = self._transfer_to(arrived.extend if writes else None)
-        try:
-            for _ in transfer.steps():
-                # Agreeing on each file keeps every wait short, however long the whole save takes.
-                self._peers.timeout = transfer.watchdog.timeout
-                with self._peers.all_or_none("Saving the checkpoint"):
+        with ExitStack() as stack:
+            transfer = self._transfer_to(arrived.extend if writes else None)
+            stack.callback(transfer.close)
+            peers.timeout = transfer.watchdog.timeout
+            job = self._without_skip()
+            open_files = stack.enter_context(ExitStack())
+
+            def prepare() -> tuple[CheckpointWriter, SaveContents, dict[str, Any]]:
+                contents = SaveContents(_described(transfer), job, self._config, self._settings)
+                contents.gather(Path(folder), None if base is None else Path(base), open_files)
+                return CheckpointWriter(Path(folder)), contents, contents.config()
+
+            prepared, problem = attempt(prepare) if writes else (None, None)
+            refuse_together(peers, problem)
+            batches = []
+            with self._saving(transfer):
+                if prepared:
+                    writer, contents, config = prepared
+                    stack.enter_context(writer)
+                    batches = contents.batches()
+            for number in range(max(peers.gather(len(batches)))):
+                with self._saving(transfer):
                     if writes:
+                        writer.add(contents.read(batches[number]))
+            open_files.close()
+            for _ in transfer.steps():
+                with self._saving(transfer):
+                    if arrived:
                         writer.add(arrived)
                 arrived.clear()
-                transfer.watchdog.restart()
-            with self._peers.all_or_none("Saving the checkpoint"):
+            with self._saving(transfer):
                 if writes:
-                    writer.commit(tied=self._is_tied())
-        finally:
-            writer.discard()
-            transfer.close()
+                    writer.commit(config)
 
     def close(self) -> None:
         """Free the export's communicator. Every rank calls it; a second call does nothing."""
         self._transfer.close()
 
-    def _is_tied(self) -> bool:
-        architecture = self._source.model.inventory.architecture if self._source.model else None
-        return architecture is not None and architecture.tied
+    def _without_skip(self) -> JobModels:
+        """The whole model, which shows what a checkpoint must hold."""
+        family = self._settings.family
+        model, problem = attempt(lambda: Converter(self._read_whole(), family).model)
+        refuse_together(self._peers, problem)
+        return exchange_models(self._peers, model, None, self._config)
+
+    @contextmanager
+    def _saving(self, transfer: Transfer) -> Iterator[None]:
+        """Agreeing on each file keeps every wait short, however long the whole save takes."""
+        self._peers.timeout = transfer.watchdog.timeout
+        with self._peers.all_or_none("Saving the checkpoint"):
+            yield
+        transfer.watchdog.restart()
 
     def _transfer_to(self, loader: Loader | None) -> Transfer:
         target, store = WatchedModel("target", loader, None, ()), c10d.default_store()
@@ -207,6 +246,15 @@ class ExportedWeights:
                 self._transfer.watchdog.restart()  # the caller may have taken its time
         finally:
             self._arrived.clear()
+
+
+def _described(transfer: Transfer) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    assert transfer.target_layout is not None
+    described: dict[str, tuple[torch.Size, torch.dtype]] = {}
+    for stage in transfer.plan.stages:
+        for info in transfer.target_layout.bucket(stage.weights).values():
+            described.update(delivered_as(info))
+    return described
 
 
 def _catch_up(previous: torch.Stream | None) -> torch.Stream | None:

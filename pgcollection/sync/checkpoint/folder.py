@@ -28,7 +28,8 @@ class Checkpoint:
         self._files: dict[str, Any] = {}
         try:
             self.fields = json.loads((folder / CONFIG).read_bytes())
-            for name in weight_files(folder):
+            is_single = (folder / SINGLE_FILE).exists()  # which from_pretrained prefers
+            for name in [SINGLE_FILE] if is_single else indexed_files(folder) or [SINGLE_FILE]:
                 file = open_files.enter_context(safe_open(folder / name, framework="pt"))
                 self._files |= dict.fromkeys(file.keys(), file)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
@@ -39,7 +40,7 @@ class Checkpoint:
         self.slices = {name: file.get_slice(name) for name, file in self._files.items()}
         # from_pretrained gives what such a config leaves out its default, so nothing is open.
         if isinstance(self.fields, dict) and "hidden_size" in self.fields:
-            self.fields.setdefault("architectures", None)
+            self.fields.setdefault("transformers_version", None)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.slices[name].get_shape())
@@ -53,8 +54,7 @@ def has_weights(folder: Path) -> bool:
     return (folder / SINGLE_FILE).exists() or (folder / INDEX).exists()
 
 
-def weight_files(folder: Path) -> list[str]:
-    """The names of a checkpoint's safetensors files, as ``from_pretrained`` finds them."""
-    if (folder / SINGLE_FILE).exists():
-        return [SINGLE_FILE]
+def indexed_files(folder: Path) -> list[str]:
+    if not (folder / INDEX).exists():
+        return []
     return sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))

@@ -1,94 +1,134 @@
-"""Write a Hugging Face checkpoint so that a failure leaves the folder's earlier one whole.
+"""Write a checkpoint so that the folder holds the earlier one or the new one at every moment.
 
-The new files have names of their own. Replacing the index, which is atomic, switches over to them.
+New files are written to a hidden folder and have names of their own. Replacing the index switches
+to them. If the config changes too, both first become links through one more link, and replacing
+that one switches both. Tidying ends whatever a save has left, going by the folder alone.
 """
 
 import json
 import os
+import re
+import shutil
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from safetensors import safe_open
 from safetensors.torch import save_file
 
-from pgcollection.sync.checkpoint.folder import CONFIG, INDEX, SINGLE_FILE, weight_files
-from pgcollection.sync.models import NamedTensors, dtype_of
+from pgcollection.sync.checkpoint.folder import CONFIG, INDEX, SINGLE_FILE, indexed_files
+from pgcollection.sync.models import NamedTensors
+
+_STAGE = ".saving"
+_OWN_FILE = re.compile(r"model-[0-9a-f]{8}-\d{5}\.safetensors")
 
 
 class CheckpointWriter:
-    def __init__(self, folder: Path, config: Any, vocab_size: int | None) -> None:
-        self._folder, self._config, self._vocab_size = folder, config, vocab_size
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._stage = folder, folder / _STAGE
         self._tag = uuid.uuid4().hex[:8]
-        self._written: list[Path] = []  # and not yet part of the checkpoint
+        self._shards: list[str] = []
         self._file_of: dict[str, str] = {}
         self._total_bytes = 0
-        self._dtype: str | None = None
+
+    def __enter__(self) -> "CheckpointWriter":
+        self._tidy()
+        for version in ("old", "new"):
+            (self._stage / version).mkdir(parents=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError):  # the first error is the one to report, and the next save tidies
+            self._tidy()
 
     def add(self, named: NamedTensors) -> None:
         """Write one more file."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._new_file(f"model-{self._tag}-{len(self._written) + 1:05}.safetensors")
+        path = self._stage / self._shard_name(len(self._shards) + 1)
         path.touch()
         mode = path.stat().st_mode
         save_file(dict(named), path, metadata={"format": "pt"})
         path.chmod(mode)  # safetensors ignores the umask, and lets only the owner read
         _flush(path)
-        self._dtype = self._dtype or dtype_of(named[0][1].dtype).name  # the embedding's
+        self._shards.append(path.name)
         for name, tensor in named:
             self._file_of[name] = path.name
             self._total_bytes += tensor.nbytes
 
-    def commit(self, *, tied: bool) -> None:
-        """``tied`` goes into a config that does not say, since each model type has its default."""
-        earlier = {SINGLE_FILE}
-        with suppress(OSError, ValueError, KeyError):  # there is none, or it is of no use
-            earlier.update(weight_files(self._folder))
+    def commit(self, config: Mapping[str, Any]) -> None:
+        folder, new = self._folder, self._stage / "new"
         index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._file_of}
-        new_index, new_config = (
-            self._draft(INDEX, index),
-            self._draft(CONFIG, {"tie_word_embeddings": tied} | self._config_fields()),
-        )
-        new_index.replace(self._folder / INDEX)
-        self._written = [new_config]
-        # A single file takes precedence over an index, so it goes before the config changes.
-        (self._folder / SINGLE_FILE).unlink(missing_ok=True)
-        new_config.replace(self._folder / CONFIG)
-        for path in self._folder.glob("*.safetensors"):
-            if path.name in earlier:
+        self._write(new / CONFIG, _as_json(config))
+        self._write(new / INDEX, _as_json(index))
+        if (folder / SINGLE_FILE).exists():
+            self._index_single_file()
+        for name in self._shards:
+            (self._stage / name).replace(folder / name)
+        _flush(folder)
+        has_earlier = (folder / INDEX).exists()
+        for name in (CONFIG, INDEX) if has_earlier else ():
+            self._write(self._stage / "old" / name, (folder / name).read_bytes())
+        if has_earlier and (folder / CONFIG).read_bytes() != (new / CONFIG).read_bytes():
+            self._switch_both()
+        else:
+            (new / CONFIG).replace(folder / CONFIG)
+            (new / INDEX).replace(folder / INDEX)
+        _flush(folder)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        """Turn the links back into files, and remove the shards that the index does not name."""
+        folder, stage = self._folder, self._stage
+        for name in (CONFIG, INDEX):
+            if (folder / name).is_symlink() and (folder / name).readlink().parts[0] == _STAGE:
+                (stage / "current" / name).replace(folder / name)
+        live, earlier = indexed_files(folder), indexed_files(stage / "old")
+        for path in list(folder.glob("*.safetensors")):
+            if path.name not in live and (path.name in earlier or _OWN_FILE.fullmatch(path.name)):
                 path.unlink()
+        if stage.exists():
+            shutil.rmtree(stage)
 
-    def discard(self) -> None:
-        """Remove whatever `commit` has not made a part of the checkpoint."""
-        for path in self._written:
-            with suppress(OSError):
-                path.unlink()
+    def _index_single_file(self) -> None:
+        """Make it an indexed shard, for transformers prefers it to any index."""
+        single, shard = self._folder / SINGLE_FILE, self._folder / self._shard_name(0)
+        with safe_open(single, framework="pt") as file:
+            index = {"metadata": {}, "weight_map": dict.fromkeys(file.keys(), shard.name)}
+        shard.symlink_to(SINGLE_FILE)
+        self._write(self._folder / INDEX, _as_json(index))
+        single.replace(shard)
 
-    def _config_fields(self) -> dict[str, Any]:
-        config = self._config
-        fields = (
-            dict(config) if isinstance(config, Mapping) else json.loads(config.to_json_string())
-        )
-        if self._vocab_size and fields.get("text_config"):
-            fields["text_config"] = {**fields["text_config"], "vocab_size": self._vocab_size}
-        elif self._vocab_size:
-            fields["vocab_size"] = self._vocab_size
-        # from_pretrained would otherwise cast the weights to the dtype of an earlier checkpoint.
-        fields.pop("torch_dtype", None)
-        return fields | {"dtype": self._dtype}
+    def _switch_both(self) -> None:
+        self._link(self._stage / "current", "old")
+        for name in (CONFIG, INDEX):
+            self._link(self._folder / name, f"{_STAGE}/current/{name}")
+        self._link(self._stage / "current", "new")
+        _flush(self._stage)
 
-    def _draft(self, name: str, fields: Mapping[str, Any]) -> Path:
-        path = self._new_file(f".{self._tag}-{name}")
-        path.write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
-        _flush(path)
-        return path
+    def _link(self, path: Path, target: str) -> None:
+        (draft := self._stage / "draft").symlink_to(target)
+        draft.replace(path)
 
-    def _new_file(self, name: str) -> Path:
-        self._written.append(self._folder / name)
-        return self._written[-1]
+    def _write(self, path: Path, content: bytes) -> None:
+        (draft := self._stage / "draft").write_bytes(content)
+        _flush(draft)
+        draft.replace(path)
+
+    def _shard_name(self, number: int) -> str:
+        return f"model-{self._tag}-{number:05}.safetensors"
+
+
+def _as_json(fields: Mapping[str, Any]) -> bytes:
+    return (json.dumps(fields, indent=2) + "\n").encode()
 
 
 def _flush(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # which some network file systems cannot flush
+            raise
+    finally:
+        os.close(descriptor)

@@ -15,7 +15,7 @@ from pgcollection.sync.comparison.table import (
     Settings,
     named_by,
 )
-from pgcollection.sync.config import HuggingFaceConfig
+from pgcollection.sync.config import HuggingFaceConfig, fields_of, is_whole, stated_settings
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.layout.inventory import Inventory
 
@@ -108,6 +108,28 @@ def against_config(
     return list(_compare(theirs, model, ("the config says", "the Megatron model has"), shapes))
 
 
+def describing(fields: Settings, model: Settings, family: object) -> Settings:
+    """The language model's part of a config, completed from the model and corrected to it.
+
+    What Megatron has no option for stays as it is, since the model's own code may supply it.
+    """
+    text = dict(fields_of(fields.get("text_config")) or fields)
+    stated = stated_settings(fields)
+    kind, flat = model_type_of(json.loads(stated), family), rope.flattened(text)
+    new = dict(flat) if is_whole(fields) else hugging_face.completed(flat, kind, model)
+    different = [name for name, _ in against_config(model, stated, family, shapes=True)]
+    new = hugging_face.described(new, kind, model, [n for n in different if SETTINGS[n].option])
+    if not is_whole(fields):
+        longest = max(model["max_position_embeddings"] or 0, (model.get("sliding_window") or 0) + 1)
+        new = {"max_position_embeddings": longest, "pad_token_id": None} | new
+    if kind and kind.reads("num_nextn_predict_layers"):
+        new.setdefault("num_nextn_predict_layers", 0)  # its default announces one
+    changed = {key: value for key, value in new.items() if key not in flat or value != flat[key]}
+    if text.get("rope_parameters") and named_by("rope_parameters") & changed.keys():
+        return rope.with_parameters(new)
+    return text | changed
+
+
 def _compare(
     theirs: Settings, ours: Settings, sides: tuple[str, str], shapes: bool
 ) -> Iterator[Difference]:
@@ -118,7 +140,8 @@ def _compare(
         if name == "rope_local_base_freq" and _has_one_base(theirs) and _has_one_base(ours):
             continue
         if not _equal(theirs[name], ours[name]):
-            values = f"{sides[0]} {_shown(theirs[name])}, but {sides[1]} {_shown(ours[name])}"
+            first, second = _shown(theirs[name], ours[name]), _shown(ours[name], theirs[name])
+            values = f"{sides[0]} {first}, but {sides[1]} {second}"
             remedy = f"In Megatron, set {setting.option}" if setting.option else _NO_OPTION
             yield Difference(name, f"{name}: {values}. {remedy}")
 
@@ -149,8 +172,11 @@ def _equal(theirs: object, ours: object) -> bool:
     return theirs == ours
 
 
-def _shown(value: object) -> str:
-    if isinstance(value, list) and all(isinstance(kind, str) for kind in value):
-        layers = {kind: [n for n, own in enumerate(value) if own == kind] for kind in value}
-        return " and ".join(f"{kind} in layers {numbers}" for kind, numbers in layers.items())
+def _shown(value: object, other: object) -> str:
+    """Of a long value, the part in which it differs from the other."""
+    if isinstance(value, list) and isinstance(other, list) and isinstance(value[0], str):
+        layer = next(n for n, kind in enumerate(value) if kind != other[n])
+        return f"{value[layer]} in layer {layer}"
+    if isinstance(value, dict) and isinstance(other, dict):
+        return repr({key: own for key, own in value.items() if not _equal(own, other.get(key))})
     return repr(value)

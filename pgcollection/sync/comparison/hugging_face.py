@@ -13,6 +13,8 @@ LETTERS |= {"sliding_attention": "*", "mlp": "-", "dense": "-", "moe": "E", "spa
 _ACTIVATIONS = {"swish": "silu", "gelu_new": "gelu_pytorch_tanh", "gelu_fast": "gelu_pytorch_tanh"}
 # For these, null switches a feature off. For any other key it stands for the default.
 _NULLABLE = ("sliding_window", "q_lora_rank", "attn_logit_softcapping", "final_logit_softcapping")
+# transformers refuses an integer for these.
+_FLOATS = ("swiglu_limit", "routed_scaling_factor", "attn_logit_softcapping")
 
 
 def settings_of(fields: Settings, kind: ModelType | None) -> Settings:
@@ -46,7 +48,8 @@ def described(
     """The fields with the model's value of these settings, as far as the kind has keys for them."""
     spelled = _spelled(model, kind or COMMON, fields)
     keys = [key for name in names for key in keys_of(name)]
-    keys += ["intermediate_size"] * ("intermediate_size" not in fields)
+    # A model without a dense MLP, or with latent attention, has no such setting. Its config does.
+    keys += [key for key in ("intermediate_size", "num_key_value_heads") if key not in fields]
     writable = [
         key for key in keys if key in spelled and (key in fields or (kind or COMMON).reads(key))
     ]
@@ -165,22 +168,25 @@ def _spelled(model: Settings, kind: ModelType, fields: Settings) -> Settings:
         spelled["query_pre_attn_scalar"] = round(model["softmax_scale"] ** -2)
     if "rope_scaling" in model:
         scaling = model["rope_scaling"] if rope.plain_scaling(model["rope_scaling"]) else {}
-        sections = {key: own[key] for own in (fields, model) for key in rope.MROPE if key in own}
-        spelled["rope_scaling"] = {"rope_type": "default", **scaling, **sections}
+        others = {key: fields[key] for key in rope.WITH_SCALING if key in fields}
+        others |= {key: model[key] for key in rope.WITH_SCALING if model.get(key)}
+        spelled["rope_scaling"] = {"rope_type": "default", **scaling, **others}
     spelled["use_sliding_window"] = model.get("sliding_window") is not None
     spelled["max_window_layers"] = 0
+    if kind.reads("layer_types") and not model.get("sliding_window"):
+        spelled.pop("sliding_window", None)  # Gemma needs one even if no layer uses it
+    spelled |= {key: float(spelled[key]) for key in _FLOATS if spelled.get(key)}
     if "partial_rotary_factor" in model and "head_dim" in model:
         spelled["rotary_dim"] = int(model["partial_rotary_factor"] * model["head_dim"])
     if "kv_lora_rank" in model:
         spelled["num_key_value_heads"] = model["num_attention_heads"]
     if kind.reads("hybrid_override_pattern") and "hybrid_override_pattern" in model:
         spelled["num_hidden_layers"] = len(model["hybrid_override_pattern"])
-    if "num_experts" in model:
-        types, size = model.get("mlp_layer_types", []), model["moe_intermediate_size"]
-        dense = [layer for layer, name in enumerate(types) if name == "dense"]
+    dense = [n for n, name in enumerate(model.get("mlp_layer_types", ())) if name == "dense"]
+    spelled |= {"first_k_dense_replace": len(dense), "moe_layer_start_index": len(dense)}
+    spelled["mlp_only_layers"] = dense
+    if size := model.get("moe_intermediate_size"):
         shared = model["shared_expert_intermediate_size"] // size
-        spelled.setdefault("intermediate_size", size)
         spelled |= {"n_shared_experts": shared, "moe_num_shared_experts": shared}
-        spelled |= {"first_k_dense_replace": len(dense), "moe_layer_start_index": len(dense)}
-        spelled["mlp_only_layers"] = dense
+        spelled.setdefault("intermediate_size", size)
     return spelled

@@ -52,8 +52,7 @@ def read_settings(chunks: Sequence[Any]) -> str:
     settings |= {key: getattr(config, key, plain) for key, plain in EXTRAS.items()}
     settings |= _attention(config) | _experts(config) | _multipliers(chunks)
     settings["hidden_act"] = _activation(config)
-    # These two are not compared. They complete a saved config.
-    settings["num_nextn_predict_layers"] = config.mtp_num_layers or 0
+    # This one is not compared. It completes a saved config.
     settings["max_position_embeddings"] = getattr(model, "max_sequence_length", None)
     settings |= _positions(model, getattr(model, "rotary_pos_emb", None))
     blocks, names = {}, set()

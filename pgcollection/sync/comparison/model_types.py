@@ -28,6 +28,7 @@ _ROTARY = _SIZES.but("rms_norm_eps rope_theta rope_scaling")
 #: The keys that nearly every model type has.
 COMMON = _ROTARY.but("hidden_act")
 
+_YARN = {"rope_type": "yarn", "original_max_position_embeddings": 4096}
 _WINDOW = "sliding_window use_sliding_window"
 _QWEN_EXPERTS = "num_experts num_experts_per_tok moe_intermediate_size"
 _QWEN_ROUTER = f"{_QWEN_EXPERTS} norm_topk_prob mlp_only_layers"
@@ -39,6 +40,7 @@ _QWEN2 = COMMON.but(
     sliding_window=4096,
     max_window_layers=28,
 )
+_QWEN2_VL = _QWEN2.but(rope_theta=1e6, rms_norm_eps=1e-5, max_window_layers=80)
 _QWEN3 = COMMON.but("attention_bias", {"use_qk_norm": True})
 _QWEN3_NEXT = _QWEN3.but(
     "partial_rotary_factor layer_types linear_conv_kernel_dim linear_key_head_dim "
@@ -102,10 +104,19 @@ _GEMMA2 = _GEMMA.but(
 MODEL_TYPES = {
     "llama": COMMON.but("attention_bias mlp_bias"),
     "mistral": COMMON.but("sliding_window", sliding_window=4096, num_key_value_heads=8),
+    "ministral3": COMMON.but(
+        "sliding_window",
+        head_dim=128,
+        rms_norm_eps=1e-5,
+        llama_4_scaling_beta=0.1,
+        rope_theta=1e6,
+        rope_scaling={**_YARN, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+        | {"original_max_position_embeddings": 16384},
+    ),
     "mixtral": _MIXTRAL.but("sliding_window", rope_theta=1e6, rms_norm_eps=1e-5),
     "qwen2": _QWEN2,
-    "qwen2_vl_text": _QWEN2.but(rope_theta=1e6, max_window_layers=80),
-    "qwen2_5_vl_text": _QWEN2.but(rope_theta=1e6, max_window_layers=80),
+    "qwen2_vl_text": _QWEN2_VL,
+    "qwen2_5_vl_text": _QWEN2_VL,
     "mimo": _QWEN2.but("num_nextn_predict_layers"),
     "qwen2_moe": COMMON.but(
         f"{_WINDOW} layer_types qkv_bias {_QWEN_ROUTER} shared_expert_intermediate_size",
@@ -182,6 +193,7 @@ MODEL_TYPES = {
         sliding_window=128,
         sliding_window_pattern=2,
         rope_theta=150_000.0,
+        rope_scaling={**_YARN, "factor": 32.0, "truncate": False},
         rms_norm_eps=1e-5,
     ),
     "gemma": _GEMMA.but("hidden_act"),

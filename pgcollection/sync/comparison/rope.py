@@ -5,8 +5,9 @@ from collections.abc import Mapping
 
 from pgcollection.sync.comparison.table import Settings
 
-MROPE = ("mrope_section", "mrope_interleaved")
-_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor", *MROPE)
+#: Settings of their own that a config keeps among those of the scaling.
+WITH_SCALING = ("mrope_section", "mrope_interleaved", "llama_4_scaling_beta")
+_BESIDE_SCALING = ("rope_theta", "partial_rotary_factor", *WITH_SCALING)
 
 
 def flattened(fields: Mapping[str, object]) -> Settings:

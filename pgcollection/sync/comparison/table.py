@@ -78,6 +78,7 @@ EXTRAS: Settings = {
     "logits_scaling": 1,
     "logit_scale": 1,
     "swiglu_alpha": 1.702,
+    "llama_4_scaling_beta": 0,
 }
 
 SETTINGS = {

@@ -1,0 +1,49 @@
+"""The table of model types says what transformers' config classes say."""
+
+import json
+
+import pytest
+from transformers import CONFIG_MAPPING, AutoConfig
+
+from pgcollection.sync.comparison.hugging_face import settings_of
+from pgcollection.sync.comparison.model_types import MODEL_TYPES, model_type_of
+from pgcollection.sync.comparison.table import CONFIG_KEYS, PLAIN
+from pgcollection.sync.config import stated_settings
+from pgcollection.sync.families import built_in
+
+pytestmark = pytest.mark.any_release
+KNOWN_TO_TRANSFORMERS = [name for name in MODEL_TYPES if name in CONFIG_MAPPING]
+
+
+def read(config):
+    fields = json.loads(stated_settings(config))
+    return settings_of(fields, model_type_of(fields, None))
+
+
+def test_every_family_has_a_model_type():
+    assert [name for name in built_in() if not model_type_of({"model_type": name}, None)] == []
+    assert {key for kind in MODEL_TYPES.values() for key in kind.keys.split()} <= CONFIG_KEYS | {
+        "num_nextn_predict_layers"
+    }
+
+
+@pytest.mark.parametrize("name", KNOWN_TO_TRANSFORMERS)
+def test_an_absent_key_has_the_default_of_transformers(name):
+    config = AutoConfig.for_model(name).to_dict()
+    # Published configs always have their sizes, but may be older than any other key.
+    sizes = {key: value for key, value in config.items() if key.endswith(SIZES)}
+    sparse, full = read(sizes | {"model_type": name}), read(config)
+    compared = {*PLAIN, "layer_types", "mlp_layer_types", "softmax_scale", "rope_local_base_freq"}
+    assert {key: sparse.get(key) for key in compared} == {key: full.get(key) for key in compared}
+
+
+SIZES = ("_size", "_heads", "_experts", "_rank", "_head_dim", "_hidden_layers", "_per_tok", "moe_k")
+
+
+@pytest.mark.parametrize("name", ["llama", "glm4", "gemma3_text", "gpt_oss", "deepseek_v3"])
+def test_both_spellings_of_the_rotary_embedding_read_alike(name):
+    old = {"rope_theta": 5e4, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    new = AutoConfig.for_model(name, **json.loads(json.dumps(old))).to_dict()
+    assert "rope_theta" not in new
+    assert read(new) == read({key: new[key] for key in new if key != "rope_parameters"} | old)
+    assert read(new)["rope_theta"] == 5e4
