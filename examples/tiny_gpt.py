@@ -44,6 +44,8 @@ MICRO_BATCHES = 4
 class Trainer:
     """Model, DDP, optimizer and data for this rank. ``overrides`` go to ``TransformerConfig``."""
 
+    transformer_engine = False
+
     def __init__(
         self,
         pg_collection: ProcessGroupCollection | None = None,
@@ -99,7 +101,8 @@ class Trainer:
 
     def _chunk(self, vp_stage: int | None) -> torch.nn.Module:
         config, pp = self.config, self.groups.pp
-        place = {"use_transformer_engine": False, "vp_stage": vp_stage, "pp_rank": pp.rank()}
+        place = {"vp_stage": vp_stage, "pp_rank": pp.rank()}
+        place["use_transformer_engine"] = self.transformer_engine
         layers = get_gpt_decoder_block_spec(config, **place)
         mtp = get_gpt_mtp_block_spec(config, layers, **place) if config.mtp_num_layers else None
         position = (vp_stage or 0) * pp.size() + pp.rank()

@@ -80,6 +80,6 @@ else:
             "require_process_groups": "groups.require",
             "resolve_process_groups": "groups.require",
             "validate_process_groups": "groups.validate",
-            "ProcessGroupFallbackWarning": "groups.warning_category",
+            "ProcessGroupFallbackWarning": "groups.warning",
         },
     )

@@ -23,6 +23,9 @@ FIELDS: Mapping[str, int] = {
     **dict.fromkeys(("intra_dp_cp_gloo", "intra_expt_dp_gloo"), 21),
 }
 
+#: The fields that tell one grid from another.
+AXES = ("tp", "pp", "dp", "cp", "ep")
+
 #: Groups that span a GTP axis: the group they equal without one, and the axis's own field.
 SPANS_GTP: Mapping[str, tuple[str, str]] = {
     "dp_gtp_remat": ("dp", "gtp_remat"),

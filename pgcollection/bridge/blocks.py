@@ -2,7 +2,7 @@
 
 The binding is process-wide on purpose: autograd runs backward on threads of its own, which a
 context variable would not reach. So a block is refused if it would take the globals from under
-another that can still run.
+another thread.
 """
 
 from __future__ import annotations
@@ -12,14 +12,18 @@ import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 
+import torch.distributed as dist
+
 from pgcollection.accessors import GROUP_GLOBALS
+from pgcollection.bridge import variables
 from pgcollection.bridge.call_site import CallSite
 from pgcollection.compat.megatron import globals as megatron_globals
+from pgcollection.compat.megatron.globals import SETTINGS
 from pgcollection.compat.megatron.layout import UnknownGroup
-from pgcollection.compat.megatron.model_state import SETTINGS, ModelState
+from pgcollection.compat.torch import c10d
 from pgcollection.compat.torch.autograd import waits_for_this_backward
 from pgcollection.grid.errors import GridError
-from pgcollection.groups.state import GridState, identity, state_of
+from pgcollection.groups.state import GridState, identity, is_on, state_of
 
 ONE_GRID = "Megatron's globals hold one grid at a time for the whole process."
 
@@ -35,6 +39,7 @@ class Block:
     as_whole_job: bool = False
     #: What is undone when the block ends.
     hooks: ExitStack = dataclasses.field(default_factory=ExitStack)
+    job: dist.ProcessGroup | None = dataclasses.field(default_factory=lambda: dist.group.WORLD)
 
     def is_on_grid_of(self, other: Block) -> bool:
         """Whether each could run on the other's groups, as far as the other has them."""
@@ -60,18 +65,43 @@ def covered() -> list[Block]:
     return _blocks[1:-1]
 
 
+def all_fields() -> list[Mapping[str, object]]:
+    """The groups of each open block, and of the global grid that they cover."""
+    return [block.fields for block in _blocks]
+
+
+def global_fields() -> Mapping[str, object]:
+    """The grid that the process has outside all blocks."""
+    return _blocks[0].fields if _blocks else megatron_globals.axes()
+
+
+def state_for(fields: Mapping[str, object]) -> GridState:
+    """The state of the grid that a model with these groups is on."""
+    for block in reversed(_blocks):
+        if is_on(fields, block.fields):
+            return block.state
+    return variables.PROCESS if is_on(fields, global_fields()) else _own_state(fields)
+
+
+def _own_state(fields: Mapping[str, object]) -> GridState:
+    state = state_of(fields)
+    state.releases.setdefault(variables, variables.release)
+    return state
+
+
 def enter(
     fields: Mapping[str, object], values: Mapping[str, object], site: CallSite, as_whole_job: bool
 ) -> Block:
     """Bind the globals to ``values``, which hold the groups of ``fields``. Hold `lock`."""
+    forget_ended_job()
     blocks = _blocks or [_outside(site)]
     outside, previous = blocks[0], blocks[-1]
     # The random state of the registered global grid is the process's own.
     is_registered = any(outside.fields.values()) and identity(fields) == identity(outside.fields)
-    state = outside.state if is_registered else state_of(fields)
+    state = outside.state if is_registered else _own_state(fields)
     block = Block(fields, values, state, site, as_whole_job)
     if _blocks and not block.is_on_grid_of(previous):
-        _check_nothing_else_runs(block)
+        _check_no_other_thread(block)
 
     previous.globals = megatron_globals.snapshot()
     block.globals = dict.fromkeys(previous.globals) | dict(values)
@@ -89,6 +119,8 @@ def leave(block: Block) -> None:
     Raises:
         GridError: A block on another grid began later and is still open.
     """
+    if block not in _blocks:  # Its job has ended, and another has begun.
+        return
     later = _blocks[_blocks.index(block) + 1 :]
     _blocks.remove(block)
     if not later:
@@ -107,6 +139,18 @@ def leave(block: Block) -> None:
         )
 
 
+def forget_ended_job() -> None:
+    """An in-process restart can interrupt any line, and so leave a block of its old job open."""
+    if not _blocks or _blocks[-1].job is None or c10d.is_alive(_blocks[-1].job):
+        return
+    outside, *ended = _blocks
+    _blocks.clear()
+    for block in reversed(ended):
+        block.hooks.close()
+    if not c10d.is_alive(megatron_globals.axes()["dp"]):
+        megatron_globals.assign(dict.fromkeys(outside.globals))
+
+
 def without_unknown_groups(values: Mapping[str, object]) -> dict[str, object]:
     """A fork's fields that we cannot fill raise when they are so much as tested for truth."""
     return {name: value for name, value in values.items() if not isinstance(value, UnknownGroup)}
@@ -115,7 +159,7 @@ def without_unknown_groups(values: Mapping[str, object]) -> dict[str, object]:
 def _outside(site: CallSite) -> Block:
     values = megatron_globals.snapshot()
     fields = {field: values[name] for name, field in GROUP_GLOBALS.items() if name in values}
-    return Block(fields, values, GridState(), site)
+    return Block(fields, values, variables.PROCESS, site)
 
 
 def _inherit(block: Block, outer: Block) -> None:
@@ -128,12 +172,12 @@ def _inherit(block: Block, outer: Block) -> None:
 
 
 def _switch(old: Block, new: Block) -> None:
-    # Within one grid the state stays in place, for another thread may be drawing from it.
+    current = megatron_globals.snapshot()
+    settings = {name: current[name] for name in SETTINGS if name in current}
     if old.state is not new.state:
-        old.state.model_state = current = ModelState.capture()
-        (new.state.model_state or current.for_new_grid()).install()
-    groups = {name: value for name, value in new.globals.items() if name not in SETTINGS}
-    megatron_globals.assign(groups)
+        old.state.saved[SETTINGS] = settings
+        settings = new.state.saved.get(SETTINGS) or dict.fromkeys(settings)
+    megatron_globals.assign({**new.globals, **settings})
 
 
 def _apply_default_settings(values: Mapping[str, object]) -> None:
@@ -143,30 +187,15 @@ def _apply_default_settings(values: Mapping[str, object]) -> None:
     megatron_globals.assign({name: values[name] for name in defaults if current[name] is None})
 
 
-def _check_nothing_else_runs(block: Block) -> None:
+def _check_no_other_thread(block: Block) -> None:
     for other in reversed(_blocks[1:]):
         thread = other.site.thread
         if thread is not block.site.thread and not waits_for_this_backward(thread):
-            raise _refusal(
-                block,
-                other,
-                f"is open in the thread {thread.name}",
-                "Let the threads take turns under a lock, or keep them on one grid.",
+            raise GridError(
+                f"use_process_groups at {block.site.place} cannot enter another grid: the block at "
+                f"{other.site.place} is open in the thread {thread.name}. {ONE_GRID} Let the "
+                "threads take turns under a lock, or keep them on one grid."
             )
-        if other.site.is_paused() and block.site.pauses:
-            raise _refusal(
-                block,
-                other,
-                "is open in a paused generator or task",
-                "End each block before its yield or await, and enter it again afterwards.",
-            )
-
-
-def _refusal(block: Block, other: Block, situation: str, remedy: str) -> GridError:
-    return GridError(
-        f"use_process_groups at {block.site.place} cannot enter another grid: the block at "
-        f"{other.site.place} {situation}. {ONE_GRID} {remedy}"
-    )
 
 
 def _returns_to_another_grid(ended: Block) -> bool:

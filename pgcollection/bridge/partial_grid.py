@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import math
 import os
 import threading
 import warnings
@@ -21,13 +20,25 @@ from typing import Any
 import torch.distributed as dist
 
 from pgcollection.bridge import blocks
-from pgcollection.compat.intercept import intercept
-from pgcollection.compat.megatron import job_wide
+from pgcollection.compat.patches import Feature, Target
 from pgcollection.compat.torch import c10d
 from pgcollection.compat.torch.default_group import as_default_group
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.groups.extras import each_group
+from pgcollection.groups.model_faults import grid_size
+
+_FEATURE = Feature("as_whole_job")
+_CHECKPOINTS = "megatron.core.dist_checkpointing.serialization"
+_TRAINING = "megatron.training.checkpointing"
+#: Where Megatron communicates with the whole job, whatever groups it was given, by the user's name.
+_JOB_WIDE = {
+    "save": _FEATURE.needs(f"{_CHECKPOINTS}:save"),
+    "load": _FEATURE.needs(f"{_CHECKPOINTS}:load"),
+    "get_megatron_optimizer": _FEATURE.needs("megatron.core.optimizer:_get_param_groups"),
+    "save_checkpoint": _FEATURE.needs(f"{_TRAINING}:save_checkpoint", releases=">=0.21"),
+    "load_checkpoint": _FEATURE.needs(f"{_TRAINING}:load_checkpoint", releases=">=0.21"),
+}
 
 _PARTIAL = "on a grid that covers a part of the job"
 _JOINTLY = "To involve the whole job, make the call on every rank, without as_whole_job."
@@ -36,45 +47,40 @@ _SECONDS_TO_WARNING = 30.0
 
 
 @contextlib.contextmanager
-def watch_job_wide_calls(fields: Mapping[str, Any]) -> Iterator[None]:
+def watch_job_wide_calls(fields: Mapping[str, Any], as_whole_job: bool) -> Iterator[None]:
     """Nothing is intercepted unless these groups cover a part of the job."""
     with contextlib.ExitStack() as stack:
-        if _is_partial(fields):
-            for function in job_wide.functions():
-                handler = functools.partial(_on_job_wide_call, function)
-                stack.enter_context(intercept(function, handler))
+        if is_partial(fields):
+            if as_whole_job:
+                _FEATURE.check()
+            for name, target in _JOB_WIDE.items():
+                if target.is_imported() or (target.module != _TRAINING and target.exists()):
+                    handler = functools.partial(_on_job_wide_call, name, target)
+                    stack.enter_context(target.intercept(handler))
         yield
-
-
-def _grid_size(fields: Mapping[str, Any]) -> int | None:
-    """None where a hand-made collection has too few fields to tell."""
-    for axes in (("pp", "tp_dp_cp"), ("mp", "dp_cp"), ("pp", "tp", "dp_cp")):
-        if all(isinstance(fields.get(axis), dist.ProcessGroup) for axis in axes):
-            return math.prod(fields[axis].size() for axis in axes)
-    return None
 
 
 def _is_outside(fields: Mapping[str, object]) -> bool:
     return "tp" in fields and not any(each_group(fields))
 
 
-def _is_partial(fields: Mapping[str, Any]) -> bool:
-    size = _grid_size(fields)
+def is_partial(fields: Mapping[str, Any]) -> bool:
+    size = grid_size(fields)
     return _is_outside(fields) if size is None else size < dist.get_world_size()
 
 
 def _on_job_wide_call(
-    function: Callable[..., object],
+    name: str,
+    target: Target,
     proceed: Callable[..., object],
     /,
     *args: object,
     **kwargs: object,
 ) -> object:
     block = blocks.newest()
-    if block is None or not _is_partial(block.fields):  # Also inside a call that came this way.
+    if block is None or not is_partial(block.fields):  # Also inside a call that came this way.
         return proceed(*args, **kwargs)
-    name = job_wide.name_of(function)
-    arguments = inspect.signature(function).bind(*args, **kwargs).arguments
+    arguments = inspect.signature(target.get()).bind(*args, **kwargs).arguments
     if name == "get_megatron_optimizer" and arguments.get("process_group") is not None:
         return proceed(*args, **kwargs)  # The caller has said who takes part.
     if not block.as_whole_job:
@@ -82,7 +88,7 @@ def _on_job_wide_call(
             return proceed(*args, **kwargs)
     group = _group_of_all_ranks(name, block.fields)
     ranks = dist.get_process_group_ranks(group)
-    _check_supported(function, arguments, ranks)
+    _check_supported(name, arguments, ranks)
     if name == "save":
         _claim_directory(arguments["checkpoint_dir"], ranks)
     with as_default_group(group):
@@ -133,7 +139,7 @@ def _group_of_all_ranks(name: str, fields: Mapping[str, Any]) -> dist.ProcessGro
         )
     for field in ("intra_dist_opt", "tp_dp_cp", "mp", "dp_cp"):
         group = c10d.registered(fields.get(field))
-        if group is not None and group.size() == _grid_size(fields):
+        if group is not None and group.size() == grid_size(fields):
             return group
     raise GridError(
         f"{name} {_PARTIAL} needs a group of all the grid's ranks, and the collection has none. "
@@ -142,11 +148,8 @@ def _group_of_all_ranks(name: str, fields: Mapping[str, Any]) -> dist.ProcessGro
     )
 
 
-def _check_supported(
-    function: Callable[..., object], arguments: Mapping[str, Any], ranks: list[int]
-) -> None:
-    name = job_wide.name_of(function)
-    if job_wide.belongs_to_training_loop(function):
+def _check_supported(name: str, arguments: Mapping[str, Any], ranks: list[int]) -> None:
+    if _JOB_WIDE[name].module == _TRAINING:
         raise GridError(
             f"megatron.training's {name} waits for every rank, so it would hang {_PARTIAL}. Use "
             f"megatron.core.dist_checkpointing's save and load. {_JOINTLY}"
@@ -156,13 +159,13 @@ def _check_supported(
             f"An asynchronous save ends with collectives of the whole job, so it would hang "
             f"{_PARTIAL}. Pass async_sharded_save=False. {_JOINTLY}"
         )
-    for group in job_wide.strategy_groups(arguments):
-        if not set(c10d.ranks_of(group)) <= set(ranks):
-            raise GridError(
-                f"{name} was given a parallelization_group that reaches beyond the grid's "
-                f"{name_ranks(ranks)}. Pass one of the grid's own groups, such as "
-                f"pg_collection.dp_cp. {_JOINTLY}"
-            )
+    group = getattr(arguments.get("sharded_strategy"), "parallelization_group", None)
+    if group and not set(c10d.ranks_of(group)) <= set(ranks):
+        raise GridError(
+            f"{name} was given a parallelization_group that reaches beyond the grid's "
+            f"{name_ranks(ranks)}. Pass one of the grid's own groups, such as "
+            f"pg_collection.dp_cp. {_JOINTLY}"
+        )
 
 
 def _claim_directory(directory: str | os.PathLike[str], ranks: list[int]) -> None:

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
-import os
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
+from pgcollection.bridge import own_grid
 from pgcollection.bridge.initialize import initialize_model_parallel
+from pgcollection.bridge.models import watch_models
 from pgcollection.bridge.moe_losses import reduce_moe_losses
-from pgcollection.compat.intercept import caller, intercept
+from pgcollection.bridge.timeouts import update_timeouts
+from pgcollection.compat import stack
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron import release
 from pgcollection.compat.megatron.moe_losses import safe_loss_reduction
+from pgcollection.compat.patches import Feature, MissingName, intercept_function, replace_attribute
 from pgcollection.grid.arguments import switch
-from pgcollection.groups import expert_dp, warning
+from pgcollection.groups import buffer, expert_dp, warning
+from pgcollection.groups.state import watchers
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
 _Proceed = Callable[..., object]
+
+_STATE = "megatron.core.parallel_state"
+_COLLECTION = "megatron.core.process_groups_config:ProcessGroupCollection"
+_INITIALIZE = Feature("Building Megatron's groups").needs(f"{_STATE}:initialize_model_parallel")
+_UPDATE_TIMEOUT = Feature("Updating every grid's timeout").needs(f"{_STATE}:update_pg_timeout")
+_DDP_GROUPS = Feature("A collective expt_dp").needs(f"{_COLLECTION}.setup_process_groups_for_ddp")
+_FROM_GLOBALS = Feature("Warning of fallbacks").needs(f"{_COLLECTION}.use_mpu_process_groups")
 
 _applied = ExitStack()
 #: The calls of `patch_megatron` that are not undone yet, each with whether it asked for sharing.
@@ -32,7 +41,10 @@ _holders: dict[ExitStack, bool] = {}
 def patch_megatron(*, share_communicators: bool = False) -> ExitStack:
     """Make Megatron build its groups with pgcollection, for code that cannot be edited.
 
-    The patches also reach names that were imported earlier. Call this in every process of the job,
+    Under the patch, a model that was given a ``pg_collection`` needs no global grid, a config that
+    the installed Megatron gets wrong is corrected or refused, and ``update_pg_timeout`` reaches
+    every grid. The patches also reach names that were imported earlier. One whose target the
+    installed Megatron lacks is left out, with a warning. Call this in every process of the job,
     before it initialises Megatron. The call itself is not collective.
 
     Args:
@@ -57,10 +69,7 @@ def patch_megatron(*, share_communicators: bool = False) -> ExitStack:
     """
     share = switch("share_communicators", share_communicators)
     if not _holders:
-        with ExitStack() as stack:
-            for part in _parts():
-                stack.enter_context(part)
-            _applied.push(stack.pop_all())
+        _apply()
     handle = ExitStack()
     _holders[handle] = share
     handle.callback(_release, handle)
@@ -73,35 +82,45 @@ def _release(handle: ExitStack) -> None:
         _applied.close()
 
 
-def _parts() -> Iterator[AbstractContextManager[object]]:
-    collection = release.collection_class()
-    handlers: dict[str, _Proceed] = {
-        "get_global_memory_buffer": _lazy_buffer,
-        "_set_global_memory_buffer": _lazy_buffer,
-        "initialize_model_parallel": _initialize,
-    }
-    for name, handler in handlers.items():
+def _apply() -> None:
+    parts: list[Callable[[], AbstractContextManager[object]]] = [
         # Under a framework's wrapper, so that the wrapper still does its own work.
-        if function := release.stock_function(name):
-            yield intercept(function, handler)
-        else:
-            message = f"parallel_state.{name} was replaced by other code, and is not patched."
-            warnings.warn(message, stacklevel=3)
-    yield intercept(collection.setup_process_groups_for_ddp, _collective_expt_dp)
-    yield safe_loss_reduction(reduce_moe_losses)
-    if warning.warning_class() is warning.ProcessGroupFallbackWarning:
-        yield intercept(collection.use_mpu_process_groups, _warn_of_fallback)
-    if "__deepcopy__" not in vars(collection):
-        yield _shared_by_copies(collection)
+        lambda: intercept_function(release.stock_function(*_INITIALIZE.locate()), _initialize),
+        lambda: _UPDATE_TIMEOUT.intercept(update_timeouts),
+        lambda: _DDP_GROUPS.intercept(_collective_expt_dp),
+        lambda: safe_loss_reduction(reduce_moe_losses),
+        buffer.made_on_first_use,
+        _fallback_warnings,
+        _shared_by_copies,
+        _watching_models,
+    ]
+    with ExitStack() as applied:
+        for part in parts:
+            try:
+                applied.enter_context(part())
+            except MissingName as error:
+                warnings.warn(f"{error} That part of Megatron is not patched.", stacklevel=3)
+        _applied.push(applied.pop_all())
 
 
-def _lazy_buffer(proceed: _Proceed) -> object:
-    return megatron_globals.memory_buffer()
+def _watching_models() -> ExitStack:
+    megatron_globals.GLOBAL_GRID.check()
+    watch_models()
+    watching = ExitStack()
+    watchers.add(watching)
+    watching.callback(watchers.discard, watching)
+    watching.callback(own_grid.stop_redirecting)
+    return watching
 
 
-def _initialize(proceed: _Proceed, /, *args: Any, **kwargs: Any) -> ProcessGroupCollection:
-    kwargs.setdefault("share_communicators", any(_holders.values()))
-    return initialize_model_parallel(*args, **kwargs)
+def _initialize(proceed: _Proceed, /, *args: Any, **kwargs: Any) -> object:
+    share = kwargs.pop("share_communicators", any(_holders.values()))
+    try:
+        return initialize_model_parallel(*args, share_communicators=share, **kwargs)
+    except MissingName as error:
+        message = f"{error} Stock Megatron builds this grid, and shares no communicator."
+        warnings.warn(message, stacklevel=stack.caller_of_intercepted()[1])
+    return proceed(*args, **kwargs)
 
 
 def _collective_expt_dp(
@@ -115,24 +134,33 @@ def _collective_expt_dp(
     return proceed(pg_collection, config, ddp_config)
 
 
+def _fallback_warnings() -> AbstractContextManager[object]:
+    """Unless the installed Megatron gives one itself."""
+    _FROM_GLOBALS.locate()
+    # A copy, since the guard may be on, and Megatron may warn only once.
+    copy = release.private_copy("process_groups_config")
+    with warnings.catch_warnings(record=True, action="always") as caught, suppress(AssertionError):
+        copy["ProcessGroupCollection"].use_mpu_process_groups([])
+    if caught:
+        return nullcontext()
+    return _FROM_GLOBALS.intercept(_warn_of_fallback)
+
+
 def _warn_of_fallback(
     proceed: _Proceed, cls: type, required_pgs: list[str] | None = None
 ) -> object:
     collection = proceed(cls, required_pgs)
-    frame, level = caller()
-    owner = frame.f_code.co_qualname
-    megatron = os.path.dirname(inspect.getfile(cls)) + os.sep
-    level += warning.frames_that_only_forward(frame, also_under=megatron)
+    frame, level = stack.caller_of_intercepted()
+    level += warning.frames_that_only_forward(frame, "megatron.core", "pgcollection")
     fields = ", ".join(required_pgs) if required_pgs is not None else "every group"
-    warnings.warn(warning.message(owner, fields, None, None), warning.warning_class(), level)
+    message = warning.message(frame.f_code.co_qualname, fields, None, None)
+    warnings.warn(message, warning.warning_class(), level)
     return collection
 
 
-@contextlib.contextmanager
-def _shared_by_copies(collection: type[ProcessGroupCollection]) -> Iterator[None]:
+def _shared_by_copies() -> AbstractContextManager[object]:
     """A group is a handle, which cannot be copied; a copied config keeps the same collection."""
-    collection.__deepcopy__ = lambda self, memo: self
-    try:
-        yield
-    finally:
-        del collection.__deepcopy__
+    collection = release.collection_class()
+    if "__deepcopy__" in vars(collection):
+        return nullcontext()
+    return replace_attribute(collection, "__deepcopy__", lambda self, memo: self)

@@ -9,18 +9,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import torch
-from torch.nn.modules.module import register_module_module_registration_hook
 
 from pgcollection.accessors import ACCESSORS, ANSWER_BEFORE_GRID, FIELDS
-from pgcollection.bridge import blocks, partial_grid, pauses
+from pgcollection.bridge import blocks, partial_grid, pauses, variables
 from pgcollection.bridge.blocks import Block
 from pgcollection.bridge.call_site import CallSite
-from pgcollection.compat import transformer_engine
-from pgcollection.compat.intercept import intercept
+from pgcollection.bridge.models import watch_models
 from pgcollection.compat.megatron import globals as megatron_globals
-from pgcollection.compat.megatron import release
+from pgcollection.compat.patches import intercept_function
 from pgcollection.compat.torch import c10d, dynamo
 from pgcollection.grid.errors import GridError
+from pgcollection.groups.buffer import make_buffer_if_needed
 from pgcollection.groups.extras import (
     StandardGridExtras,
     check_same_grid,
@@ -29,7 +28,7 @@ from pgcollection.groups.extras import (
     fields_in,
 )
 from pgcollection.groups.require import check_is_collection
-from pgcollection.groups.validate import claim_transformer_engine
+from pgcollection.groups.state import watchers
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -46,9 +45,10 @@ def use_process_groups(
 ) -> GridScope:
     """Run stock Megatron on this grid, on every thread, until the block ends.
 
-    Each grid keeps its own RNG tracker, default random state and loss trackers from one block to
-    the next, so seed inside the block. Blocks nest, and any number of threads may share one grid.
-    The call does not communicate, so a rank may make it alone.
+    Each grid keeps its own RNG tracker, default random state, loss trackers, FP8 state and CUDA
+    graphs from one block to the next, so seed inside the block. A model that is built in a block
+    is checked, and one that runs in the block of another grid raises. Blocks nest, and any number
+    of threads may share one grid. The call does not communicate, so a rank may make it alone.
 
     Args:
         pg_collection: The grid's groups.
@@ -62,8 +62,8 @@ def use_process_groups(
         A context manager that gives ``pg_collection``. It also decorates a plain function.
 
     Raises:
-        GridError: On entry, if the groups are destroyed, or if this block would take turns with
-            a thread, generator or task on another grid. On exit, if blocks end out of order.
+        GridError: On entry, if the groups are destroyed, or another thread is in a block of
+            another grid. On exit, if blocks end out of order.
         TypeError: ``pg_collection`` is not one grid's collection, or the decorated function is a
             generator or a coroutine.
 
@@ -103,8 +103,7 @@ class GridScope:
             values |= megatron_globals.plan_values(self._extras.plan, created_in(self._extras))
         site = CallSite.here()
         with blocks.lock:
-            dynamo.guard_on_groups()
-            megatron_globals.memory_buffer()
+            _prepare_process()
             block = blocks.enter(fields, values, site, self._as_whole_job)
             self._open.append(block)
             try:
@@ -159,19 +158,30 @@ def _check(pg_collection: ProcessGroupCollection, extras: StandardGridExtras | N
         )
 
 
+def _prepare_process() -> None:
+    variables.TRACKERS.check()
+    dynamo.guard_on_groups()
+    make_buffer_if_needed()
+    watch_models()
+
+
 def _install_hooks(block: Block) -> None:
     """Each hook asks for the newest block when it runs, since an inner one may cover this one."""
+    watchers.add(block)
+    block.hooks.callback(watchers.discard, block)
+    block.hooks.enter_context(variables.trackers.of(block.state))
+    block.hooks.enter_context(variables.graphs.of(block.state))
+    if variables.is_quantizing():
+        variables.check_outside_delayed_autocast(block.state)
+    else:
+        block.hooks.enter_context(variables.fp8.of(block.state))
     # Stock's other accessors raise when their group is missing. These would answer None or False.
-    for name in ANSWER_BEFORE_GRID:
+    for name, accessor in megatron_globals.functions(ANSWER_BEFORE_GRID).items():
         if _lacks_group_for(name, block):
-            accessor = getattr(release.module("parallel_state"), name)
-            block.hooks.enter_context(
-                intercept(accessor, functools.partial(_refuse_if_unset, name))
-            )
-    block.hooks.enter_context(partial_grid.watch_job_wide_calls(block.fields))
+            refuse = functools.partial(_refuse_if_unset, name)
+            block.hooks.enter_context(intercept_function(accessor, refuse))
+    block.hooks.enter_context(partial_grid.watch_job_wide_calls(block.fields, block.as_whole_job))
     pauses.watch_pauses(block)
-    if transformer_engine.is_loaded():
-        block.hooks.enter_context(register_module_module_registration_hook(_check_new_layer))
 
 
 def _lacks_group_for(accessor: str, block: Block) -> bool:
@@ -192,11 +202,3 @@ def _refuse_if_unset(
             f"lacks. Set pg_collection.{field}, if this rank is in the grid."
         )
     return proceed(*args, **kwargs)
-
-
-def _check_new_layer(parent: torch.nn.Module, name: str, layer: torch.nn.Module | None) -> None:
-    block, config = blocks.newest(), getattr(layer, "config", None)
-    if block is None or config is None:
-        return
-    if conflicts := claim_transformer_engine(block.fields, config):
-        raise GridError(f"{type(layer).__name__} would give wrong results: {'; '.join(conflicts)}.")

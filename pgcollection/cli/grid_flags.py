@@ -62,6 +62,9 @@ _CONTEXT_FLAGS: tuple[tuple[str, dict[str, Any]], ...] = (
 _LOOKALIKES = frozenset({"--pipeline-model-parallel-layout"})
 _AXIS_WORDS = ("tp", "pp", "vpp", "cp", "ctx", "ep", "etp", "moe")
 _SHORT_FORM = re.compile(r"--(tp|pp|vpp?|cp|ep|etp)-?(size|degree|\d+)?")
+_MODULE_FLAG = re.compile(
+    r"--(mimo-)?(encoder|llm|vision|language|audio)-(tp|pp|cp|dp|ep|expt-tp|expt-dp|offset)(=|$)"
+)
 _DATA_PARALLEL = re.compile(r"--(dp|data-parallel)(-size|-degree)?")
 
 
@@ -92,6 +95,11 @@ class Parser(argparse.ArgumentParser):
         for word in others:
             if complaint := _complaint(word, self._checked):
                 self.error(complaint)
+        if modules := [word.partition("=")[0] for word in others if _MODULE_FLAG.match(word)]:
+            self.error(
+                f"{', '.join(modules)} give each module of a multimodal job a grid of its own. "
+                "Plan one at a time, with --tp, --pp, --rank-offset and --local-world-size."
+            )
         return flags
 
 

@@ -26,13 +26,26 @@ def main(argv: list[str]) -> int:
     # environment, counts as it would under `python`.
     patches.enter_context(when_imported("megatron.core", lambda: _patch(options, patches)))
     status = run_to_exit(script, recording)
-    if status == 0 and "megatron.core" not in sys.modules and os.environ.get("RANK", "0") == "0":
-        print(
-            f"{parser.prog}: warning: this process never imported megatron.core, so nothing was "
-            "patched. In workers that it starts, call pgcollection.patch_megatron().",
-            file=sys.stderr,
-        )
+    if status == 0 and os.environ.get("RANK", "0") == "0" and (reason := _why_nothing_was_built()):
+        print(f"{parser.prog}: warning: {reason}", file=sys.stderr)
     return status
+
+
+def _why_nothing_was_built() -> str | None:
+    if "megatron.core" not in sys.modules:
+        return (
+            "this process never imported megatron.core, so nothing was patched. In workers that it "
+            "starts, call pgcollection.patch_megatron()."
+        )
+    from pgcollection.groups import build
+
+    if not build.grids_built:
+        return (
+            "pgcollection built no group in this process, and shared no communicator. It serves "
+            "initialize_model_parallel; groups from HyperCommGrid or new_group stay as they are. "
+            "to_hyper_comm_grid gives a HyperCommGrid over groups that are built and shared."
+        )
+    return None
 
 
 def _patch(options: argparse.Namespace, patches: contextlib.ExitStack) -> None:

@@ -14,6 +14,8 @@ def when_imported(name: str, callback: Callable[[], object]) -> Iterator[None]:
     """Call ``callback`` now if the module is loaded, or else when the block has imported it."""
     if name in sys.modules:
         callback()
+        yield
+        return
     watcher = _ImportWatcher(name, callback)
     sys.meta_path.insert(0, watcher)
     try:

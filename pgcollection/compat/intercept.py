@@ -1,7 +1,7 @@
 """Reroute calls of a Python function, whatever name they reach it by.
 
 Patching a module's attribute misses every ``from module import name`` that ran earlier. Swapping
-the function's code object reaches them all, on every thread.
+the function's code object reaches them all, on every thread. Only `patches` uses this.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,18 +62,8 @@ class _Interception:
 _routes: dict[int, _Interception] = {}
 
 
-def caller() -> tuple[types.FrameType, int]:
-    """From a handler: the frame that called the function, and its ``stacklevel``."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and not (
-        frame.f_code.co_filename == __file__ and frame.f_code.co_varnames[0] == "args"
-    ):
-        frame, level = frame.f_back, level + 1
-    return frame.f_back or frame, level + 1
-
-
 @contextlib.contextmanager
-def intercept(function: Any, handler: Handler) -> Iterator[None]:
+def intercept(function: Any, handler: Handler, innermost: bool = False) -> Iterator[None]:
     """Send calls of ``function`` through ``handler``. Each is a graph break to torch.compile."""
     function = inspect.unwrap(getattr(function, "__func__", function))
     key = id(function)
@@ -85,7 +74,7 @@ def intercept(function: Any, handler: Handler) -> Iterator[None]:
         function._torchdynamo_disable = True
         function.__code__ = _routes[key].code(key)
     route = _routes[key]
-    route.handlers.append(handler)
+    route.handlers.insert(0 if innermost else len(route.handlers), handler)
     try:
         yield
     finally:

@@ -21,7 +21,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 from pgcollection.compat.imports import when_imported
@@ -69,6 +69,11 @@ class Target:
     paths: tuple[str, ...]
     releases: str
 
+    @property
+    def module(self) -> str:
+        """That of the first path."""
+        return _module_of(self.paths[0])
+
     def exists(self) -> bool:
         return any(_find(path) for path in self.paths)
 
@@ -89,6 +94,10 @@ class Target:
         if isinstance(owner, ModuleType) and name in vars(owner):
             return vars(owner)[name]
         return getattr(owner, name)
+
+    def runs_in(self, frame: FrameType) -> bool:
+        """Whether the frame is a call of this function."""
+        return self.is_imported() and frame.f_code is inspect.unwrap(self.get()).__code__
 
     def set(self, value: object) -> None:
         setattr(*self.locate(), value)
@@ -116,7 +125,7 @@ class Target:
                 if not self.releases or self.exists():
                     stack.enter_context(self.intercept(handler))
 
-            with when_imported(_module_of(self.paths[0]), start):
+            with when_imported(self.module, start):
                 yield
 
     def replace(self, value: object) -> contextlib.AbstractContextManager[object]:
@@ -124,7 +133,7 @@ class Target:
         return replace_attribute(*self.locate(), value)
 
     def _missing(self) -> MissingName:
-        project = _module_of(self.paths[0]).partition(".")[0]
+        project = self.module.partition(".")[0]
         names = " or ".join(path.replace(":", ".") for path in self.paths)
         return MissingName(
             f"{self.feature} needs {names}, which the installed {project} lacks. Upgrade "
@@ -132,11 +141,16 @@ class Target:
         )
 
 
-def intercept_function(function: Any, handler: Handler) -> contextlib.AbstractContextManager[None]:
-    """`Target.intercept`, for a function that was reached from a declared name."""
+def intercept_function(
+    function: Any, handler: Handler, *, innermost: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """`Target.intercept`, for a function that was reached from a declared name.
+
+    The newest handler runs first, but an ``innermost`` one runs after those that are there.
+    """
     from pgcollection.compat.intercept import intercept  # Only now, for it imports torch.
 
-    return intercept(function, handler)
+    return intercept(function, handler, innermost)
 
 
 def replace_attribute(
@@ -157,7 +171,7 @@ def _find(path: str) -> tuple[Any, str] | None:
     *parents, name = attributes.split(".")
     owner: Any = sys.modules.get(module)
     if owner is None and _can_import(module):
-        owner = importlib.import_module(module)
+        owner = sys.modules.get(module)
     for parent in parents:
         owner = getattr(owner, parent, None)
     if owner is not None and _has(owner, name):

@@ -31,6 +31,22 @@ def first_caller(
     return frame, skipped
 
 
+def caller_of_intercepted() -> tuple[FrameType, int]:
+    """From a handler: the frame that called the function, and its ``stacklevel``."""
+    # The trampoline runs among the function's own globals, so its file is what shows it.
+    engine = sys.modules["pgcollection.compat.intercept"]
+    trampoline, skipped = first_caller(
+        lambda frame: frame.f_code.co_filename != engine.__file__ or is_in(frame, engine.__name__),
+        sys._getframe(1),
+    )
+    return trampoline.f_back or trampoline, skipped + 2
+
+
+def top_of(thread: int | None) -> FrameType | None:
+    """The frame in which the thread of this ident stands."""
+    return sys._current_frames().get(thread or 0)
+
+
 def is_in(frame: FrameType, *packages: str) -> bool:
     """Whether the frame's code is in one of these modules, or below it."""
     module = f"{frame.f_globals.get('__name__')}."

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
-from pgcollection.compat.megatron.globals import drop_memory_buffer, memory_buffer
+from pgcollection.compat.megatron import release
+from pgcollection.compat.patches import Feature, intercept_function
 
 if TYPE_CHECKING:
     from megatron.core.utils import GlobalMemoryBuffer
+
+# Megatron is moving the buffer to ``utils``, where it is made on first use.
+_HOMES = ("megatron.core.utils", "megatron.core.parallel_state")
+_FEATURE = Feature("The memory buffer")
+_CLASS = _FEATURE.needs("megatron.core.utils:GlobalMemoryBuffer")
+_BUFFER = _FEATURE.needs(*(f"{home}:_GLOBAL_MEMORY_BUFFER" for home in _HOMES), releases="<0.22")
+_SET = _FEATURE.needs(*(f"{home}:_set_global_memory_buffer" for home in _HOMES), releases="<0.22")
+_GET = _FEATURE.needs(*(f"{home}:get_global_memory_buffer" for home in _HOMES))
+_DESTROY = _FEATURE.needs(*(f"{home}:destroy_global_memory_buffer" for home in _HOMES))
 
 
 def get_global_memory_buffer() -> GlobalMemoryBuffer:
@@ -24,7 +35,11 @@ def get_global_memory_buffer() -> GlobalMemoryBuffer:
         scratch = get_global_memory_buffer().get_tensor((2, 3), torch.float32, "example")
         ```
     """
-    return memory_buffer()
+    if not _BUFFER.exists():
+        return _GET.get()()
+    if _BUFFER.get() is None:
+        _BUFFER.set(_CLASS.get()())
+    return _BUFFER.get()
 
 
 def destroy_global_memory_buffer() -> None:
@@ -40,4 +55,24 @@ def destroy_global_memory_buffer() -> None:
         parallel_state.initialize_model_parallel()  # It insists on making the buffer itself.
         ```
     """
-    drop_memory_buffer()
+    _DESTROY.get()()
+
+
+def make_buffer_if_needed() -> None:
+    """What initialisation does for the releases in which the buffer is not made on first use."""
+    if _BUFFER.exists() and _CLASS.exists():
+        get_global_memory_buffer()
+
+
+def made_on_first_use() -> contextlib.ExitStack:
+    """Give such a release that behaviour, until the result is closed."""
+    with contextlib.ExitStack() as stack:
+        for function in (_GET, _SET):
+            if _BUFFER.exists() and function.exists():
+                stock = release.stock_function(*function.locate())
+                stack.enter_context(intercept_function(stock, _get_or_make))
+        return stack.pop_all()
+
+
+def _get_or_make(proceed: object) -> GlobalMemoryBuffer:
+    return get_global_memory_buffer()

@@ -25,7 +25,7 @@ from pgcollection.grid.table import FIELDS
 from pgcollection.groups.create import create, destroy, require_distributed
 from pgcollection.groups.extras import StandardGridExtras, check_same_grid, created_in, each_group
 from pgcollection.groups.require import check_is_collection
-from pgcollection.groups.state import forget_grids_of
+from pgcollection.groups.state import forget_grids_of, state_of
 from pgcollection.ranks.agreement import Peers, digest
 
 if TYPE_CHECKING:
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+#: By this process, for `pgcollection run` to say when it has done nothing.
+grids_built = 0
 
 # What stock Megatron exports for UCC: the first only where the user has not, the second always.
 _UCC_DEFAULTS = {
@@ -99,6 +102,7 @@ def build(
     precondition: Callable[[], None] = lambda: None,
 ) -> tuple[ProcessGroupCollection, StandardGridExtras]:
     require_distributed()
+    c10d.GROUPS.check()
     peers = Peers.of_job(_timeout_if_given(args, kwargs))
     try:
         values = release.bind_arguments(args, kwargs)
@@ -116,13 +120,14 @@ def build(
     made = create(peers, steps, _statement(plan, values, options), timeout)
     dynamo.guard_on_groups()
     fields = _by_field(made, steps)
+    _note_grid(plan, fields)
     return _collection({**fields, **installed.unknown_fields}), _extras(plan, fields, made)
 
 
 def destroy_process_group_collection(
     pg_collection: ProcessGroupCollection, extras: StandardGridExtras | None
 ) -> None:
-    """Free each group of a grid once, and what `use_process_groups` kept for it.
+    """Free each group of a grid once, and its random state, FP8 state and CUDA graphs.
 
     Every rank of the grid calls this. The job's own group stays, and a second call does nothing.
     The fields keep their dead groups, on which a collective raises; None would quietly mean the
@@ -147,8 +152,8 @@ def destroy_process_group_collection(
     check_is_collection(pg_collection, "destroy_process_group_collection")
     check_same_grid(vars(pg_collection), extras, "destroy_process_group_collection")
     groups = [*created_in(extras), *(group for _, group in each_group(vars(pg_collection)))]
-    destroy(dict.fromkeys(groups))
     forget_grids_of(group for group in groups if group is not dist.group.WORLD)
+    destroy(dict.fromkeys(groups))
     c10d.forget_meshes()
 
 
@@ -225,6 +230,17 @@ def _by_field(made: Mapping[str, dist.ProcessGroup], steps: Schedule) -> dict[st
             fields[field] = group
     fields |= {field: dict(sorted(groups.items())) for field, groups in families.items()}
     return fields | {"hcp": list(fields["hcp"].values()) or None}
+
+
+def _note_grid(plan: GridPlan, fields: Mapping[str, Any]) -> None:
+    global grids_built
+    grids_built += 1
+    state = state_of(fields)
+    state.is_partial |= plan.local_world_size < dist.get_world_size()
+    if fields["pp"] is not None:
+        pipeline = plan.ranks("pp", dist.get_rank())
+        inside = [stage for stage, rank in enumerate(pipeline) if plan.ranks("embd", rank)]
+        state.embedding_stages = frozenset(inside)
 
 
 def _collection(fields: Mapping[str, object]) -> ProcessGroupCollection:

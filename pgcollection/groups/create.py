@@ -15,6 +15,7 @@ import torch.distributed as dist
 from pgcollection.compat.torch import c10d
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.schedule import Schedule, Step
+from pgcollection.groups.state import made_groups
 from pgcollection.ranks.agreement import Peers
 
 
@@ -46,6 +47,7 @@ def create(
     except BaseException:
         destroy(made.values())
         raise
+    made_groups.update(made.values())
     return made
 
 
@@ -66,7 +68,7 @@ def _make_all(
     schedule: Schedule, timeout: timedelta | None, made: dict[str, dist.ProcessGroup]
 ) -> None:
     rank, first = dist.get_rank(), dist.get_pg_count()
-    skipping = c10d.can_skip_calls()
+    skipping, counts = c10d.can_skip_calls(), c10d.names_follow_counter()
     try:
         for step, index in _own_calls(schedule, rank) if skipping else _all_calls(schedule, rank):
             if skipping:
@@ -78,7 +80,7 @@ def _make_all(
                     _ready(step, group)
     finally:
         # After a failure too, so that the ranks name their next group alike.
-        if c10d.names_follow_counter():  # A wrapper of new_group may have made more calls.
+        if counts:  # A wrapper of new_group may have made more calls.
             c10d.set_group_count(max(first + schedule.calls, dist.get_pg_count()))
 
 

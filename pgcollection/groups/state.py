@@ -4,32 +4,51 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
+import torch.distributed as dist
+
+from pgcollection.accessors import AXES
+from pgcollection.compat.megatron import globals as megatron_globals
+from pgcollection.compat.torch import c10d
 from pgcollection.groups.extras import each_group
-
-if TYPE_CHECKING:
-    from pgcollection.compat.megatron.model_state import ModelState
-    from pgcollection.compat.transformer_engine import EngineUse
-
-_AXES = ("tp", "pp", "dp", "cp", "ep")
 
 
 @dataclasses.dataclass(eq=False)
 class GridState:
-    #: As the grid's last block left it.
-    model_state: ModelState | None = None
-    #: What the grid's models use of Transformer Engine's process-wide state.
-    engine_uses: set[EngineUse] = dataclasses.field(default_factory=set)
+    identity: tuple[int, ...] = ()
+    #: The grid's values of process-wide variables, by who swaps them in.
+    saved: dict[object, Any] = dataclasses.field(default_factory=dict)
+    #: Frees what must go before the groups do, such as CUDA graphs, which hold communicators.
+    releases: dict[object, Callable[[GridState], None]] = dataclasses.field(default_factory=dict)
+    #: Known of a grid that we built, also on the ranks that ``embd`` leaves out.
+    embedding_stages: frozenset[int] | None = None
+    is_partial: bool = False
+    #: The job's own group when the grid was first seen.
+    job: weakref.ref[dist.ProcessGroup] | None = None
 
+
+#: Every group that we have made, while it lasts.
+made_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+#: The ``dp`` groups of the grids that our ``initialize_model_parallel`` made global.
+registered_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+#: The patches and the blocks that are open.
+watchers: set[object] = set()
 
 # By the ids of the groups, so that the table keeps none of them alive.
 _states: dict[tuple[int, ...], GridState] = {}
 
 
+def models_are_watched() -> bool:
+    """Whether our code is in the loop, so that models are corrected and get their own groups."""
+    if watchers:
+        return True
+    return bool(registered_groups) and megatron_globals.axes()["dp"] in registered_groups
+
+
 def _defining_groups(fields: Mapping[str, object]) -> list[object]:
-    axes = [fields.get(name) for name in _AXES]
+    axes = [fields.get(name) for name in AXES]
     if any(axes):
         return axes
     return [group for _, group in sorted(each_group(fields), key=lambda item: item[0])]
@@ -40,23 +59,58 @@ def identity(fields: Mapping[str, object]) -> tuple[int, ...]:
     return tuple(map(id, _defining_groups(fields)))
 
 
+def is_on(fields: Mapping[str, object], grid: Mapping[str, object]) -> bool:
+    """Whether each axis that ``fields`` has a group for holds that very group in ``grid``."""
+    for axis in AXES:
+        group = fields.get(axis)
+        if isinstance(group, dist.ProcessGroup) and group is not grid.get(axis):
+            return False
+    return True
+
+
+def differing_axes(fields: Mapping[str, Any], grid: Mapping[str, Any]) -> list[str]:
+    """The axes that both have, and on which their ranks differ."""
+    common = [axis for axis in AXES if c10d.is_alive(fields.get(axis)) and axis in grid]
+    return [axis for axis in common if ranks_in(fields, axis) != ranks_in(grid, axis)]
+
+
+def ranks_in(fields: Mapping[str, Any], name: str) -> list[int]:
+    """To Megatron, a field with no group is this rank alone."""
+    group = fields.get(name)
+    return c10d.ranks_of(group) if group and c10d.is_alive(group) else [dist.get_rank()]
+
+
 def state_of(fields: Mapping[str, object]) -> GridState:
     key = identity(fields)
-    if key not in _states:
-        _states[key] = GridState()
+    if key not in _states or _job_has_ended(_states[key]):
+        _forget(lambda key: _job_has_ended(_states[key]))
+        job = dist.group.WORLD
+        _states[key] = GridState(key, job=weakref.ref(job) if job else None)
         for group in _defining_groups(fields):
             if group is not None and not isinstance(group, int):
                 weakref.finalize(group, _states.pop, key, None)
     return _states[key]
 
 
-def other_states(state: GridState) -> list[GridState]:
-    return [other for other in list(_states.values()) if other is not state]
+def has_partial_grid() -> bool:
+    """Whether some grid covers only a part of the job. Every rank knows, for all build it."""
+    return any(state.is_partial and not _job_has_ended(state) for state in list(_states.values()))
 
 
-def forget_grids_of(destroyed: Iterable[object]) -> None:
+def forget_grids_of(groups: Iterable[object]) -> None:
     """Free the state of each grid that has one of these groups, though a collection holds it."""
-    ids = set(map(id, destroyed))
+    ids = set(map(id, groups))
+    _forget(lambda key: not ids.isdisjoint(key))
+
+
+def _job_has_ended(state: GridState) -> bool:
+    return state.job is not None and not c10d.is_alive(state.job())
+
+
+def _forget(is_gone: Callable[[tuple[int, ...]], bool]) -> None:
     for key in list(_states):
-        if not ids.isdisjoint(key):
-            _states.pop(key, None)
+        if key in _states and is_gone(key):
+            state = _states.pop(key)
+            for release in list(state.releases.values()):
+                release(state)
+            state.saved.clear()

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from pgcollection.accessors import FIELDS
-from pgcollection.compat import transformer_engine
 from pgcollection.compat.megatron import known_faults, release
 from pgcollection.compat.torch import c10d
 from pgcollection.grid import consistency
@@ -17,8 +16,9 @@ from pgcollection.grid.errors import GridError
 from pgcollection.grid.table import field_of_description
 from pgcollection.groups.create import require_distributed
 from pgcollection.groups.extras import each_group
+from pgcollection.groups.model_faults import check_model
 from pgcollection.groups.require import check_is_collection
-from pgcollection.groups.state import other_states, state_of
+from pgcollection.groups.state import models_are_watched
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -48,9 +48,10 @@ def validate_process_groups(
 
     Args:
         pg_collection: The groups to check, such as those of a hand-made collection.
-        config: The model's ``TransformerConfig``. Its sizes must be the groups'. It is also
-            refused if the installed Megatron is known to get it wrong with no error, or if it
-            would share Transformer Engine's state with a model on another grid.
+        config: The model's ``TransformerConfig``. Its sizes must be the groups'. It also
+            gets the checks that `patch_megatron` makes when a model is built. Outside the patch and
+            any block, what those would correct is refused, and so is FP8 on another grid than
+            the global one.
 
     Raises:
         GridError: One error that lists every fault.
@@ -91,24 +92,13 @@ def validate_process_groups(
             f"The process groups of rank {view.rank} would give wrong results:{_listed(faults)}\n"
             "Correct these fields, or get the collection from build_process_group_collection."
         )
-    if faults := list(known_faults.faults_of(config)) or claim_transformer_engine(fields, config):
+    if not models_are_watched() and (faults := list(known_faults.faults_of(config))):
         raise GridError(f"This config would give wrong results:{_listed(faults)}")
+    check_model(fields, config)
 
 
 def _listed(faults: list[str]) -> str:
     return "".join(f"\n  - {fault}" for fault in faults)
-
-
-def claim_transformer_engine(fields: Mapping[str, Any], config: object) -> list[str]:
-    """The conflicts with models on other grids. With none, the config is noted as this grid's."""
-    tp = fields.get("tp")
-    use = transformer_engine.use_by(config, c10d.ranks_of(tp) if tp else ())
-    state = state_of(fields)
-    others = {other for grid in other_states(state) for other in grid.engine_uses}
-    conflicts = {text for other in others for text in transformer_engine.conflicts(use, other)}
-    if not conflicts:
-        state.engine_uses.add(use)
-    return sorted(conflicts)
 
 
 def is_outside_the_grid(pg_collection: ProcessGroupCollection) -> bool:

@@ -3,35 +3,39 @@
 from __future__ import annotations
 
 import functools
-import inspect
-import os
 import sys
 from types import FrameType
 
-from pgcollection.compat.megatron import release
-from pgcollection.compat.megatron.fallbacks import is_warning_of_fallback
+from pgcollection.compat import stack
+from pgcollection.compat.patches import Feature
 
-_PASSES_ANYTHING = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_CONFIG = "megatron.core.process_groups_config"
+_FEATURE = Feature("Filtering Megatron's own fallback warnings")
+_THEIR_CLASS = _FEATURE.needs(f"{_CONFIG}:ProcessGroupFallbackWarning", releases=">=0.22")
+_THEIR_WARNER = _FEATURE.needs(f"{_CONFIG}:warn_process_group_deprecation", releases=">=0.21")
 
 
 class _AlsoMegatronsWarning(type):
-    """Lets a filter on our class match the plain ``FutureWarning`` of Megatron's own fallbacks.
+    """Lets a filter on our class match the warnings of Megatron's own fallbacks.
 
-    A filter asks ``issubclass(category, its class)``. Megatron's category is that of many other
-    warnings, so only the function that is warning tells them apart.
+    A filter asks ``issubclass(category, its class)``. Until Megatron has a class of its own, its
+    category is that of many other warnings, and only the function that warns tells them apart.
     """
 
     def __subclasscheck__(cls, category: type) -> bool:
-        if category is FutureWarning and cls is ProcessGroupFallbackWarning:
-            return is_warning_of_fallback(sys._getframe(1))
+        if cls is ProcessGroupFallbackWarning:
+            if category is FutureWarning:
+                return _THEIR_WARNER.runs_in(sys._getframe(1))
+            if _THEIR_CLASS.is_imported() and issubclass(category, _THEIR_CLASS.get()):
+                return True
         return super().__subclasscheck__(category)
 
 
 class ProcessGroupFallbackWarning(FutureWarning, metaclass=_AlsoMegatronsWarning):
     """Code was given no ``pg_collection``, and read Megatron's global grid instead.
 
-    A warning filter on this class also covers the ``FutureWarning`` that Megatron itself gives for
-    a fallback.
+    A warning filter on this class also covers the warning that Megatron itself gives for a
+    fallback.
 
     Example:
         ```python
@@ -47,10 +51,11 @@ class ProcessGroupFallbackWarning(FutureWarning, metaclass=_AlsoMegatronsWarning
 
 @functools.cache
 def warning_class() -> type[Warning]:
-    """Megatron's class of this name if it has one, so that one filter covers its warnings too."""
-    theirs = vars(release.module("process_groups_config"))
-    category: type[Warning] = theirs.get("ProcessGroupFallbackWarning", ProcessGroupFallbackWarning)
-    return category
+    """What we warn with: ours, and also Megatron's class if it has one, for either's filter."""
+    if not _THEIR_CLASS.exists():
+        return ProcessGroupFallbackWarning
+    bases = (ProcessGroupFallbackWarning, _THEIR_CLASS.get())
+    return type("ProcessGroupFallbackWarning", bases, {"__module__": "pgcollection"})
 
 
 def message(owner: str, fields: str, deprecated_in: str | None, removed_in: str | None) -> str:
@@ -63,31 +68,17 @@ def message(owner: str, fields: str, deprecated_in: str | None, removed_in: str 
     )
 
 
-@functools.cache
-def _torch_directory() -> str:
-    return os.path.dirname(sys.modules["torch"].__file__ or "") + os.sep
+def frames_that_only_forward(start: FrameType, *libraries: str) -> int:
+    """How many frames, from ``start`` outward, lie before the call that left the argument out.
 
-
-def frames_that_only_forward(frame: FrameType, also_under: str | None = None) -> int:
-    """How many frames, from ``frame`` outward, lie before the call that left the argument out.
-
-    torch's ``Module.__call__``, a decorator, and a function that was itself given None did not.
+    Those of torch or the ``libraries``, a decorator, and a function that was given None did not.
     """
-    skipped = 0
-    libraries = _torch_directory() if also_under is None else (_torch_directory(), also_under)
-    while frame.f_back is not None:
-        code = frame.f_code
-        if not (
-            code.co_flags & _PASSES_ANYTHING == _PASSES_ANYTHING
-            or code.co_filename.startswith(libraries)
-            or ("pg_collection" in code.co_varnames and _was_given_none(frame))
-        ):
-            break
-        frame, skipped = frame.f_back, skipped + 1
-    return skipped
 
+    def forwards(frame: FrameType) -> bool:
+        if stack.only_forwards(frame) or stack.is_in(frame, "torch", *libraries):
+            return True
+        if "pg_collection" not in frame.f_code.co_varnames:  # Quicker than reading its values.
+            return False
+        return stack.arguments_of(frame).get("pg_collection", False) is None
 
-def _was_given_none(frame: FrameType) -> bool:
-    code = frame.f_code
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return "pg_collection" in parameters and frame.f_locals.get("pg_collection") is None
+    return stack.first_caller(forwards, start)[1]

@@ -8,6 +8,8 @@ No communicator is needed, and the other ranks make a constant number of calls. 
 A store can outlive its ranks, as when torchrun restarts a job, and then hold the votes of dead
 processes in an open round. So the first vote of a `Peers` only closes whatever round it finds, and
 is cast again in a round that began while this process was alive.
+
+A large job first tries a `quick` round for `Peers.agree` and for the `Peers.all_or_none` after it.
 """
 
 from __future__ import annotations
@@ -15,7 +17,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import hashlib
+import itertools
 import json
+import sys
+import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -26,6 +31,7 @@ import torch.distributed as dist
 from pgcollection.compat.torch import c10d
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.ranges import name_ranks
+from pgcollection.ranks import quick
 
 _Result = TypeVar("_Result")
 
@@ -35,6 +41,9 @@ Votes = list[tuple[Any, list[int]]]
 _Verdict = dict[str, Any]
 
 _GRACE = timedelta(seconds=10)
+# How long a rank waits before it looks up. The store needs this long to serve every rank.
+_LEAST_SLICE = timedelta(seconds=10)
+_SLICE_PER_RANK = timedelta(microseconds=250)
 _MOST_VARIANTS_SHOWN = 8
 # A TCPStore takes at most 131,072 keys in one request, and 8 MiB in one value.
 _KEYS_AT_ONCE = 4096
@@ -57,6 +66,7 @@ class Peers:
         error: Callable[[str], Exception] = GridError,
         *,
         ranks: Sequence[int] | None = None,
+        quick_rounds: quick.QuickRounds | None = None,
     ) -> None:
         self.rank, self.timeout, self._error = rank, timeout, error
         self.ranks = range(world_size) if ranks is None else sorted(ranks)
@@ -65,6 +75,10 @@ class Peers:
         self._prefix = f"pgcollection/{'all' if everyone else digest(str(self.ranks))}"
         #: None until the ranks have found each other. Then they count their own rounds.
         self._rounds: int | None = None
+        self._slice = max(_LEAST_SLICE, _SLICE_PER_RANK * len(self.ranks))
+        self._quick, self._agreed_quickly = quick_rounds, False
+        #: How much of the timeout a quick round has used up.
+        self._waited = timedelta(0)
 
     @classmethod
     def of_job(
@@ -83,6 +97,8 @@ class Peers:
         if own_connection:
             with contextlib.suppress(AttributeError, RuntimeError):
                 peers._store = peers._store.clone()
+        else:
+            peers._quick = quick.of_job(peers._store)
         return peers
 
     @classmethod
@@ -105,6 +121,7 @@ class Peers:
         If it raises, every rank raises ``error`` with its message.
         """
         with self._store_errors():
+            self._agreed_quickly = False
             if self._rounds is None:
                 prefix, verdict = self._first_round(value, judge)
             else:
@@ -137,11 +154,18 @@ class Peers:
 
     def agree(self, settings: Mapping[str, str]) -> None:
         """Raise unless all ranks have the same settings, saying which differ and where."""
+        if self._quick and self._quick.is_on and self._rounds is None:
+            key = self._quick.next_key()
+            if self._is_unanimous(key, sorted(settings.items())):
+                self._prefix, self._rounds, self._agreed_quickly = key, 0, True
+                return
+        self._leave_quick_rounds()
         self.decide({"settings": settings}, _compare)
 
     def refuse(self, error: Exception) -> Exception:
         """Instead of `agree`: tell the others why this rank cannot go on. Returns what to raise."""
         try:
+            self._leave_quick_rounds()
             self.decide({"error": str(error)}, _compare)
         except Exception as shared:
             if str(error) not in str(shared):
@@ -167,14 +191,32 @@ class Peers:
             first = ours
             with contextlib.suppress(RuntimeError, LookupError):
                 self._judge_once(prefix, lambda: {"fault": ours})
+                self._leave_quick_rounds()
                 first = self._read(prefix, _GRACE).get("fault", ours)
             if not isinstance(own, Exception) or (keep_own_error and first == ours):
                 raise
             raise self._error(first) from own
+        if self._agreed_quickly and self._is_unanimous(prefix, "done"):
+            return
         with self._store_errors():
             verdict = self._vote(prefix, None, lambda votes: None)
         if "fault" in verdict:
             raise self._error(verdict["fault"])
+
+    def _is_unanimous(self, key: str, value: object) -> bool:
+        if self._quick is None or not self._quick.is_on:
+            return False
+        began = time.monotonic()
+        with self._store_errors():
+            if self._quick.ask(key, digest(json.dumps(value)), self.timeout, self._slice):
+                return True
+        self._waited = timedelta(seconds=time.monotonic() - began)
+        return False
+
+    def _leave_quick_rounds(self) -> None:
+        if self._quick is not None:
+            with self._store_errors():
+                self._quick.turn_off()
 
     def _first_round(self, value: object, judge: Callable[[Votes], object]) -> tuple[str, _Verdict]:
         """Vote in the store's open round until one counts. Later rounds get keys of their own."""
@@ -209,17 +251,34 @@ class Peers:
         elif arrived == len(self.ranks):
             repeat = {"repeat": True}
             self._judge_once(prefix, lambda: repeat if newcomer else self._count(prefix, judge))
+        # After a quick round the others may need two more slices to get here.
+        patience = (
+            max(self.timeout - self._waited, 2 * self._slice) if self._waited else self.timeout
+        )
+        self._waited = timedelta(0)
         try:
-            return self._read(prefix, self.timeout)
+            return self._read(prefix, patience)
         except (RuntimeError, LookupError):  # How torch's stores and etcd's time out.
             self._judge_once(prefix, lambda: self._count(prefix, judge, timed_out=True))
             return self._read(prefix, max(self.timeout, _GRACE))
 
     def _judge_once(self, prefix: str, verdict: Callable[[], _Verdict]) -> None:
         if self._store.add(f"{prefix}/judges", 1) == 1:
-            self._post(prefix, verdict())
+            reached = verdict()
+            if "result" in reached and self._rounds:
+                self._delete_round(f"{self._prefix}/{self._rounds - 1}")
+            self._post(prefix, reached)
             if self._rounds is None:
                 self._store.add(f"{self._prefix}/open", 1)
+
+    def _delete_round(self, prefix: str) -> None:
+        """Every rank has voted in the next, and so has read this one's verdict."""
+        with contextlib.suppress(RuntimeError):  # Not every store can.
+            for name in ("arrived", "judges", "verdict"):
+                self._store.delete_key(f"{prefix}/{name}")
+            for number in itertools.count():
+                if not self._store.delete_key(f"{prefix}/verdict/{number}"):
+                    break
 
     def _count(
         self, prefix: str, judge: Callable[[Votes], object], timed_out: bool = False
@@ -254,11 +313,25 @@ class Peers:
         self._store.set(f"{prefix}/verdict", b"%d %b" % (len(rest), first))
 
     def _read(self, prefix: str, timeout: timedelta) -> _Verdict:
-        self._store.wait([f"{prefix}/verdict"], timeout)
+        self._wait(f"{prefix}/verdict", timeout)
         count, _, first = self._store.get(f"{prefix}/verdict").partition(b" ")
         rest = [self._store.get(f"{prefix}/verdict/{number}") for number in range(int(count))]
         verdict: _Verdict = _unpack(b"".join([first, *rest]))
         return verdict
+
+    def _wait(self, key: str, timeout: timedelta) -> None:
+        # A wait cannot be interrupted, and this restarter kills a rank that is a minute in
+        # answering. Other jobs wait in one piece, because torch logs the end of each.
+        while timeout > self._slice and "nvidia_resiliency_ext.inprocess" in sys.modules:
+            began = time.monotonic()
+            try:
+                self._store.wait([key], self._slice)
+                return
+            except (RuntimeError, LookupError):
+                if time.monotonic() - began < 0.9 * self._slice.total_seconds():
+                    raise  # That was no timeout.
+            timeout -= self._slice
+        self._store.wait([key], timeout)
 
     def _get_all(self, keys: list[str]) -> Iterator[bytes]:
         for start in range(0, len(keys), _KEYS_AT_ONCE):

@@ -13,9 +13,9 @@ from types import FrameType, TracebackType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from pgcollection.accessors import ACCESSORS, STAGE_PREDICATES
-from pgcollection.compat.megatron.fallbacks import trace_read
-from pgcollection.compat.megatron.reads import FALLBACK, PRIVATE_GLOBALS, SHIM, observe_reads
 from pgcollection.testing import remedies
+from pgcollection.testing.omitted import trace_read
+from pgcollection.testing.reads import FALLBACK, PRIVATE_GLOBALS, SHIM, observe_reads
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import threading
 import time
 import uuid
@@ -22,9 +21,10 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.torch.abort import abort_all_groups
+from pgcollection.compat import stack
 from pgcollection.ranks.agreement import Peers
 from pgcollection.testing import grids
+from pgcollection.testing.abort import abort_all_groups
 
 _POLL_SECONDS = 0.1
 # A test may take any time. torchrun ends the job if a rank dies.
@@ -165,11 +165,8 @@ class _StallWatcher(threading.Thread):
 
     def _position(self) -> list[tuple[FrameType, int]]:
         """Where the test stands. Two calls from one line differ in their frames."""
-        frame, lines = sys._current_frames().get(self._test_thread), []
-        while frame is not None:
-            lines.append((frame, frame.f_lineno))
-            frame = frame.f_back
-        return lines
+        top = stack.top_of(self._test_thread)
+        return [(frame, frame.f_lineno) for frame in stack.frames(top)] if top else []
 
 
 def _connect(port: int) -> dist.Store:

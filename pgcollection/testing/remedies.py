@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from pgcollection.accessors import ACCESSORS, FIELDS, SPANS_GTP, Reads
-from pgcollection.compat.megatron.fallbacks import MegatronRead
+from pgcollection.testing.omitted import MegatronRead
 
 _EXPRESSIONS = {
     Reads.GROUP: "{}",

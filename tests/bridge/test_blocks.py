@@ -17,7 +17,6 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 
-from grid_oracle import recorded_calls, reset_globals
 from pgcollection import (
     GridError,
     build_process_group_collection,
@@ -26,6 +25,7 @@ from pgcollection import (
 )
 from pgcollection.testing import run_on_ranks
 from tests.fake_backend import fake_world
+from tests.groups.oracle import recorded_calls, reset_globals
 
 tp_size = parallel_state.get_tensor_model_parallel_world_size
 
@@ -65,13 +65,14 @@ def size_in(grid):
         return tp_size()
 
 
-def test_a_paused_generator_keeps_its_grid(grids):
-    first = sizes(grids[0])
-    assert next(first) == 2
-    with pytest.raises(GridError, match="paused generator") as caught:
-        next(other_sizes(grids[1]))
+def test_generators_that_take_turns_on_two_grids_raise(grids):
+    first, second = sizes(grids[0]), other_sizes(grids[1])
+    assert (next(first), next(second)) == (2, 4)
+    with pytest.raises(GridError, match="ended before") as caught:
+        next(first)
+    assert "was resumed inside" in str(caught.value.__context__)
     assert_names(caught, sizes, other_sizes)
-    assert list(first) == [2]
+    assert list(second) == []
 
 
 def test_the_consumer_of_a_paused_generator_may_use_another_grid(grids):
@@ -143,9 +144,9 @@ def test_a_context_manager_of_the_users_own_nests(grids):
 
     with on(grids[0]), on(grids[1]):
         assert tp_size() == 4
-    for _ in paused(grids[0]):
-        with pytest.raises(GridError, match="paused generator"):
-            next(paused(grids[1]))
+        for _ in paused(grids[0]):
+            with pytest.raises(GridError, match="generator or task is paused"):
+                tp_size()
 
 
 @pytest.fixture
@@ -178,15 +179,14 @@ def test_tasks_may_share_a_grid_and_nest_but_not_interleave_two(grids):
     async def main():
         assert await asyncio.gather(task(grids[0], 1), task(grids[0], 2)) == [2, 2]
         assert await nested() == (4, 2)
-        # These would end in a proper order, yet the first would run on the second's grid.
-        first = asyncio.create_task(task(grids[0], 5))
-        with pytest.raises(GridError, match="paused generator or task") as caught:
-            await asyncio.create_task(other_task(grids[1]))
-        assert_names(caught, task, other_task)
-        assert size_in(grids[1]) == 4
-        return await first
+        first = asyncio.create_task(task(grids[0], 2))
+        await asyncio.sleep(0)
+        assert (size_in(grids[1]), await task(grids[1], 0), await first) == (4, 4, 2)
+        turns = asyncio.gather(task(grids[0], 1), other_task(grids[1]), return_exceptions=True)
+        return await turns
 
-    assert asyncio.run(main()) == 2
+    error, _ = asyncio.run(main())
+    assert "was resumed inside" in str(error.__context__)
 
 
 def test_a_coroutine_in_another_grids_block_lends_its_grid_to_its_own_tasks_only(grids):

@@ -18,12 +18,12 @@ from megatron.core.dist_checkpointing.strategies.torch import (
 )
 
 import checkpoints
-from grid_oracle import reset_globals
 from pgcollection import GridError, build_process_group_collection, use_process_groups
 from pgcollection.bridge import partial_grid
 from pgcollection.compat.torch.c10d import default_store
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.fake_backend import fake_world
+from tests.groups.oracle import reset_globals
 from tiny_gpt import Trainer
 
 

@@ -67,7 +67,7 @@ for size, dtype in checksum.WORD_TYPES.items():
     lengths = (0, 1, 77, kernel._CHUNK + 5)
     tensors = [torch.randint(limit.min, limit.max, (n + 1,), dtype=dtype)[1:] for n in lengths]
     expected = [checksum.sum_with_torch(tensor, size).item() for tensor in tensors]
-    assert kernel.sum_with_triton(tensors, size).tolist() == expected
+    assert kernel.sum_with_triton(tensors, size, checksum.KEY_MULTIPLIER).tolist() == expected
 """
 
 

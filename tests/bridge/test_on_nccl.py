@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-import lockstep_cases
+from tests.testing import lockstep_cases
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,11 +17,14 @@ pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a 
 def on_one_gpu(ranks, port, *arguments):
     command = [ROOT / "benchmarks/one_gpu.sh", str(ranks), *arguments]
     environment = os.environ | {"PORT": str(port), "CUDA_VISIBLE_DEVICES": "0"}
+    environment["PYTHONPATH"] = os.pathsep.join(
+        [str(ROOT), str(ROOT / "examples"), os.environ.get("PYTHONPATH", "")]
+    )
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def test_check_replicas():
-    run = on_one_gpu(4, 29620, ROOT / "tests/nccl_replicas.py")
+    run = on_one_gpu(4, 29620, ROOT / "tests/bridge/nccl_replicas_job.py")
     assert run.stdout.count("passed") == 4, run.stdout + run.stderr
 
 

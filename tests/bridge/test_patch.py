@@ -20,9 +20,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlock
 
-from grid_oracle import MINOR, STOCK_ARGUMENTS, recorded_calls, reset_globals
-from grid_strategies import any_grids
-from group_checks import assert_plain_new_group_works
 from pgcollection import (
     GridError,
     ProcessGroupFallbackWarning,
@@ -31,6 +28,9 @@ from pgcollection import (
 )
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.fake_backend import fake_world
+from tests.grid.strategies import any_grids
+from tests.groups.oracle import MINOR, STOCK_ARGUMENTS, recorded_calls, reset_globals
+from tests.groups.wiring import assert_plain_new_group_works
 
 use_mpu_process_groups = ProcessGroupCollection.use_mpu_process_groups
 

@@ -13,7 +13,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from megatron.core.transformer.moe import moe_utils
 
-from grid_oracle import recorded_calls, reset_globals
 from pgcollection import (
     GridError,
     build_process_group_collection,
@@ -21,9 +20,9 @@ from pgcollection import (
     initialize_model_parallel,
     use_process_groups,
 )
-from pgcollection.compat.megatron import model_state
 from pgcollection.compat.megatron.globals import snapshot
 from tests.fake_backend import fake_world
+from tests.groups.oracle import recorded_calls, reset_globals
 
 tp_size = parallel_state.get_tensor_model_parallel_world_size
 
@@ -181,11 +180,9 @@ def test_a_part_of_the_registered_grid_draws_from_the_state_of_the_process():
 @pytest.mark.parametrize(
     "missing", ["inference.symmetric_memory", "transformer.experimental_attention_variant.dsa"]
 )
-def test_a_checkout_that_lacks_a_module_of_its_release(missing, monkeypatch, request):
+def test_a_checkout_that_lacks_a_module_of_its_release(missing, monkeypatch):
     grid = build_process_group_collection(2)
     monkeypatch.setitem(sys.modules, f"megatron.core.{missing}", None)
-    model_state._variables.cache_clear()
-    request.addfinalizer(model_state._variables.cache_clear)
     with use_process_groups(*grid):
         assert tp_size() == 2
 

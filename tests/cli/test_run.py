@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from grid_oracle import MINOR
 from pgcollection.cli import main
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.groups.oracle import MINOR
 
 ROOT = Path(__file__).parents[2]
 PRETRAIN = str(ROOT / "examples/pretrain.py")

@@ -11,11 +11,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from grid_strategies import any_grids, grids
 from pgcollection import GridError, plan_grid
 from pgcollection.grid.partition import AxisLayout
 from pgcollection.grid.ranges import format_ranks
 from pgcollection.grid.table import field_of_description
+from tests.grid.strategies import any_grids, grids
 
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 CP, EP = "context_parallel_size", "expert_model_parallel_size"

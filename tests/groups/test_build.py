@@ -12,9 +12,6 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grid_oracle import MINOR, STOCK_ARGUMENTS, recorded_calls
-from grid_strategies import grids
-from group_checks import assert_grid_wired, assert_plain_new_group_works, assert_wired
 from pgcollection import (
     GridError,
     build_process_group_collection,
@@ -26,6 +23,9 @@ from pgcollection.grid.sharing import communicator_count
 from pgcollection.groups.extras import created_in, each_group, fields_in
 from pgcollection.testing import new_group_with_same_ranks, run_on_ranks
 from tests.fake_backend import fake_world
+from tests.grid.strategies import grids
+from tests.groups.oracle import MINOR, STOCK_ARGUMENTS, recorded_calls
+from tests.groups.wiring import assert_grid_wired, assert_plain_new_group_works, assert_wired
 
 build = build_process_group_collection
 LARGE = {

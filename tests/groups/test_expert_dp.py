@@ -4,11 +4,11 @@ import pytest
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from group_checks import assert_plain_new_group_works, assert_wired
 from pgcollection import GridError, build_process_group_collection, ensure_expt_dp
 from pgcollection.compat.torch import c10d
 from pgcollection.testing import new_group_with_same_ranks, run_on_ranks
 from tests.fake_backend import fake_world
+from tests.groups.wiring import assert_plain_new_group_works, assert_wired
 
 
 def grid(ep):

@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from megatron.core.hyper_comm_grid import HyperCommGrid
 
 import multimodal
-from grid_oracle import STOCK_ARGUMENTS, recorded_calls
-from grid_strategies import grids
 from pgcollection import GridError, build_process_group_collection, to_hyper_comm_grid
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.fake_backend import fake_world
+from tests.grid.strategies import grids
+from tests.groups.oracle import STOCK_ARGUMENTS, recorded_calls
 
 DENSE = ["tp", "dp", "pp", ["dp", "cp"], ["tp", "cp"]]
 EXPERT = ["expt_tp", "ep", "expt_dp", "pp", ["ep", "expt_tp"], ["expt_tp", "ep", "pp"]]

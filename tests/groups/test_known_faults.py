@@ -1,28 +1,19 @@
 """Each known fault is refused on just those releases where stock Megatron shows it."""
 
 import itertools
-import sys
-import types
-from unittest import mock
 
 import pytest
 import torch
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.transformer import MegatronModule, TransformerConfig
 
 import tiny_gpt
-from grid_oracle import recorded_calls, reset_globals
 from pgcollection import (
     GridError,
-    build_process_group_collection,
     check_replicas,
-    destroy_process_group_collection,
-    use_process_groups,
     validate_process_groups,
 )
 from pgcollection.testing import forbid_global_process_groups, megatron_on_cpu, run_on_ranks
-from tests.fake_backend import fake_world
 from tiny_gpt import Trainer
 
 
@@ -108,51 +99,3 @@ def test_shapes_between_two_interleaved_stages():
             # This model happens to trip over the swapped shapes.
             with pytest.raises(RuntimeError, match=r"size|shape"):
                 run(overlap=False)
-
-
-@pytest.fixture
-def grids():
-    with fake_world(0, 4), recorded_calls():
-        yield [build_process_group_collection(tp) for tp in (2, 4, 2)]
-    reset_globals()
-
-
-def config(grid, **settings):
-    sizes = {"num_layers": 1, "hidden_size": 8, "num_attention_heads": 4}
-    return TransformerConfig(**sizes, tensor_model_parallel_size=grid[0].tp.size(), **settings)
-
-
-def validated(grid, **settings):
-    return refusal(validate_process_groups, grid[0], config(grid, **settings))
-
-
-def test_userbuffers_serve_one_set_of_ranks(grids):
-    two, four, same_ranks = grids
-    overlap = {"tp_comm_overlap": True}
-    assert not any([validated(two, **overlap), validated(same_ranks, **overlap), validated(four)])
-    assert "Set tp_comm_overlap=False" in validated(four, **overlap)
-    destroy_process_group_collection(*two)
-    destroy_process_group_collection(*same_ranks)
-    assert validated(four, **overlap) is None
-
-
-def test_delayed_scaling_rules_out_fp8_on_another_grid(grids):
-    current = {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
-    assert not any([validated(grids[0], **current), validated(grids[1], **current)])
-    assert "delayed scaling" in validated(grids[2], fp8="hybrid")
-    for grid in grids:
-        destroy_process_group_collection(*grid)
-
-
-def test_a_model_that_is_built_in_a_block_is_checked_where_transformer_engine_is_loaded(grids):
-    def build(grid):
-        with use_process_groups(*grid):
-            torch.nn.Sequential(MegatronModule(config(grid, fp8="hybrid")))
-
-    build(grids[0]), build(grids[1])
-    with mock.patch.dict(sys.modules, {"transformer_engine.pytorch": types.ModuleType("te")}):
-        build(grids[0]), build(grids[0])
-        assert "delayed scaling" in refusal(build, grids[1])
-    assert not parallel_state.is_initialized()
-    for grid in grids:
-        destroy_process_group_collection(*grid)

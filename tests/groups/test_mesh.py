@@ -5,7 +5,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from grid_oracle import recorded_calls
 from pgcollection import (
     GridError,
     build_process_group_collection,
@@ -17,6 +16,7 @@ from pgcollection import (
 )
 from pgcollection.testing import run_on_ranks
 from tests.fake_backend import fake_world
+from tests.groups.oracle import recorded_calls
 
 
 @pytest.mark.parametrize("order", ["tp-dp", "dp-tp"])

@@ -12,11 +12,18 @@ from hypothesis import strategies as st
 from megatron.core import parallel_state
 
 import pgcollection
-from grid_oracle import MINOR, STOCK_ARGUMENTS, described, observe, recorded_calls, reset_globals
-from grid_strategies import grids
 from pgcollection.grid.table import ROWS
 from pgcollection.testing import run_on_ranks
 from tests.fake_backend import fake_world
+from tests.grid.strategies import grids
+from tests.groups.oracle import (
+    MINOR,
+    STOCK_ARGUMENTS,
+    described,
+    observe,
+    recorded_calls,
+    reset_globals,
+)
 
 EXAMPLES = int(os.environ.get("PARITY_EXAMPLES", "150"))
 CONFIG_NAMES = sorted({row.config for row in ROWS})
@@ -102,7 +109,7 @@ def test_random_grids_equal_stock(nccl_file, grid, data):
 @settings(max_examples=EXAMPLES // 5)
 @given(grid=grids(STOCK_ARGUMENTS), data=st.data())
 def test_the_builder_touches_no_global_and_the_bridge_answers_as_stock(grid, data):
-    from grid_oracle import answers
+    from tests.groups.oracle import answers
 
     world_size, arguments = grid
     assume(not stock_is_wrong(world_size, arguments))

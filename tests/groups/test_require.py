@@ -11,12 +11,12 @@ from megatron.core.models.common.embeddings import RotaryEmbedding
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 import pgcollection
-from grid_oracle import recorded_calls, reset_globals
 from pgcollection import ProcessGroupFallbackWarning, require_process_groups, resolve_process_groups
 from pgcollection.compat.megatron import release
 from pgcollection.groups import warning
 from pgcollection.testing import run_on_ranks
 from tests.fake_backend import fake_world
+from tests.groups.oracle import recorded_calls, reset_globals
 
 
 @pytest.fixture

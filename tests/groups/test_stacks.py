@@ -19,13 +19,13 @@ from megatron.core import parallel_state, process_groups_config
 from packaging.requirements import Requirement
 
 import pgcollection
-from grid_oracle import STOCK_ARGUMENTS, recorded_calls, reset_globals
-from group_checks import assert_grid_wired, assert_plain_new_group_works
 from pgcollection import GridError, patch_megatron, use_process_groups, validate_process_groups
 from pgcollection import build_process_group_collection as build
 from pgcollection.compat.megatron import layout, release
 from pgcollection.testing import run_on_ranks
 from tests.fake_backend import fake_world
+from tests.groups.oracle import STOCK_ARGUMENTS, recorded_calls, reset_globals
+from tests.groups.wiring import assert_grid_wired, assert_plain_new_group_works
 
 ROOT = Path(__file__).parents[2]
 FIRST_STEP = "    if get_embedding_ranks is None:\n"

@@ -10,8 +10,6 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
-from grid_oracle import STOCK_ARGUMENTS, recorded_calls, reset_globals
-from grid_strategies import grids
 from pgcollection import (
     GridError,
     build_process_group_collection,
@@ -19,6 +17,8 @@ from pgcollection import (
     validate_process_groups,
 )
 from tests.fake_backend import fake_world
+from tests.grid.strategies import grids
+from tests.groups.oracle import STOCK_ARGUMENTS, recorded_calls, reset_globals
 
 
 @contextlib.contextmanager

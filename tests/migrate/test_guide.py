@@ -11,8 +11,8 @@ import pytest
 from megatron.core import parallel_state
 from megatron.core.models import gpt  # noqa: F401  (imported once, not in every rank)
 
-from grid_oracle import MINOR
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.groups.oracle import MINOR
 from tests.migrate.projects import contents, run
 
 REPOSITORY = Path(__file__).parents[2]

@@ -139,3 +139,12 @@ def test_a_result_may_exceed_what_a_store_takes_in_one_value():
     values = [os.urandom(3 << 20).hex() for _ in range(3)]
     stores = [dist.TCPStore("127.0.0.1", server.port) for _ in values]
     assert all(on_threads(lambda peers: peers.gather(values[peers.rank]) == values, stores))
+
+
+def test_a_long_job_does_not_fill_the_store():
+    def keys_after(rounds):
+        store = dist.HashStore()
+        on_threads(lambda peers: [peers.gather(1) for _ in range(rounds)], [store] * 3)
+        return store.num_keys()
+
+    assert keys_after(3) == keys_after(30)

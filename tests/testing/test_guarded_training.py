@@ -12,7 +12,6 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.tensor_parallel import RowParallelLinear, model_parallel_cuda_manual_seed
 
 import pgcollection
-from grid_oracle import MINOR
 from pgcollection.accessors import ACCESSORS
 from pgcollection.testing import (
     build_test_pg_collection,
@@ -20,6 +19,7 @@ from pgcollection.testing import (
     megatron_on_cpu,
     run_on_ranks,
 )
+from tests.groups.oracle import MINOR
 from tiny_gpt import Trainer
 
 ROW_OPTIONS = {"bias": False, "input_is_parallel": True, "skip_bias_add": True}

@@ -8,8 +8,8 @@ import megatron.core  # noqa: F401  (Once, not in every inner run.)
 import pytest
 import torch.distributed as dist
 
-import lockstep_cases
 from pgcollection.testing import run_on_ranks
+from tests.testing import lockstep_cases
 
 HOME = os.path.expanduser("~")
 HEADER = """\

@@ -51,7 +51,7 @@ def _sum_batch(tensors: list[torch.Tensor], word_size: int) -> torch.Tensor:
     from pgcollection.bridge.replicas.kernel import sum_with_triton
 
     with torch.cuda.device(tensors[0].device):
-        return sum_with_triton(tensors, word_size)
+        return sum_with_triton(tensors, word_size, KEY_MULTIPLIER)
 
 
 def sum_with_torch(tensor: torch.Tensor, word_size: int) -> torch.Tensor:

@@ -9,15 +9,15 @@ import torch
 import triton
 import triton.language as tl
 
-from pgcollection.bridge.replicas.checksum import KEY_MULTIPLIER
-
 _WORD_TYPES = {1: tl.int8, 2: tl.int16, 4: tl.int32}
 _BLOCK = 4096
 #: The words that one program sums. A tensor is cut into as many chunks as it needs.
 _CHUNK = 16 * _BLOCK
 
 
-def sum_with_triton(tensors: Sequence[torch.Tensor], word_size: int) -> torch.Tensor:
+def sum_with_triton(
+    tensors: Sequence[torch.Tensor], word_size: int, multiplier: int
+) -> torch.Tensor:
     device = tensors[0].device
     tensors = [tensor.contiguous() for tensor in tensors]
     addresses = [tensor.data_ptr() for tensor in tensors]
@@ -28,7 +28,7 @@ def sum_with_triton(tensors: Sequence[torch.Tensor], word_size: int) -> torch.Te
     owners = torch.repeat_interleave(counts, output_size=int(chunks.sum()))
     sums = torch.zeros(len(tensors), dtype=torch.int64, device=device)
     if len(owners):
-        constants = (_WORD_TYPES[word_size], KEY_MULTIPLIER, _CHUNK, _BLOCK)
+        constants = (_WORD_TYPES[word_size], multiplier, _CHUNK, _BLOCK)
         _sum_chunk[(len(owners),)](*table, owners, sums, *constants)
     return sums
 

@@ -1,13 +1,17 @@
 """Run the installed ``initialize_model_parallel`` where it reaches no job, and see what it does.
 
 It runs in a private copy of ``parallel_state``, as rank 0, with a ``torch.distributed`` that only
-notes the groups that it is asked for.
+notes the groups that it is asked for. Each module of Megatron's that it imports, and that can make
+groups, is such a copy too.
 """
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
+import functools
 import os
+import re
 import types
 import warnings
 from collections.abc import Mapping
@@ -19,6 +23,9 @@ from pgcollection.grid.table import FIELDS
 
 # Pure functions that frameworks replace to change the layout. The copy uses the live ones.
 _LAYOUT_HOOKS = ("RankGenerator", "generate_masked_orthogonal_rank_groups")
+_MAKES_OR_READS_GROUPS = re.compile(
+    r"\b(new_group|create_group|split_group)\b|def use_mpu_process_groups"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +49,12 @@ class DryRun:
 
 def dry_run(world_size: int, arguments: Mapping[str, Any]) -> DryRun:
     created: set[tuple[int, ...]] = set()
-    state = _isolated_parallel_state(world_size, created)
+    sandbox = _Sandbox(_stand_ins(world_size, created))
+    state = vars(sandbox.view_of(release.module("parallel_state")))
     empty = [name for name, value in state.items() if _is_empty(value)]
     with warnings.catch_warnings(action="ignore"):
         state["initialize_model_parallel"](**arguments)
-        unknown_fields = _unknown_fields(state)
+        unknown_fields = _unknown_fields(sandbox)
     changed = {name: state[name] for name in empty if not _is_empty(state[name])}
     return DryRun(frozenset(created), changed, unknown_fields)
 
@@ -69,7 +77,7 @@ def _read_only(module: types.ModuleType, **replaced: object) -> Overlay:
     return Overlay(module, **(actions | replaced))
 
 
-def _isolated_parallel_state(world_size: int, created: set[tuple[int, ...]]) -> dict[str, Any]:
+def _stand_ins(world_size: int, created: set[tuple[int, ...]]) -> dict[str, object]:
     import torch  # Only now: the helpers load this module, and importing them imports no torch.
 
     def new_group(ranks: list[int] | None = None, *args: object, **kwargs: object) -> NotedGroup:
@@ -87,27 +95,62 @@ def _isolated_parallel_state(world_size: int, created: set[tuple[int, ...]]) -> 
         new_group=new_group,
     )
     cuda = _read_only(torch.cuda)
-    # From 0.21 it ends by reading a collection, which would come from the real globals.
-    config = release.module("process_groups_config")
-    no_collection = types.SimpleNamespace(use_mpu_process_groups=types.SimpleNamespace)
-    imports = {
+    return {
         "os": Overlay(os, environ=dict(os.environ)),
         "torch": Overlay(torch, distributed=distributed, cuda=cuda),
         "torch.cuda": cuda,
         "torch.distributed": distributed,
-        config.__name__: Overlay(config, ProcessGroupCollection=no_collection),
     }
-    state = release.private_copy("parallel_state", imports)
-    live = vars(release.module("parallel_state"))
-    state |= {name: live[name] for name in _LAYOUT_HOOKS if name in live}
-    # A callback is written for the job's own pipelines, and is asked about those.
-    state["default_embedding_ranks"] = lambda ranks: sorted({ranks[0], ranks[-1]})
-    state["default_position_embedding_ranks"] = lambda ranks: ranks[:1]
-    state["_set_global_memory_buffer"] = _nothing
-    state["is_torch_min_version"] = lambda *args: True  # It parses a version for every group.
-    if not state.get("HAVE_EINOPS", True):  # Stock needs it to cut groups in levels. We do not.
-        state["create_hierarchical_groups"] = _levels_not_compared
-    return state
+
+
+class _Sandbox:
+    """Imports for the private copies, which lead to the stand-ins and to each other."""
+
+    def __init__(self, stand_ins: dict[str, object]) -> None:
+        self._views = stand_ins
+
+    def view_of(self, module: types.ModuleType) -> Any:
+        name = module.__name__
+        if name not in self._views and name.startswith("megatron.") and _needs_a_copy(module):
+            copy = self._views[name] = release.blank_copy(module)
+            vars(copy)["__builtins__"] = {**vars(builtins), "__import__": self._import}
+            release.run_into(copy)
+            _simplify(vars(copy), vars(module))
+        return self._views.get(name, module)
+
+    def _import(
+        self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+    ) -> object:
+        module = __import__(name, globals, locals, fromlist, level)
+        submodules = {}
+        for member in fromlist or ():
+            if isinstance(submodule := vars(module).get(member), types.ModuleType):
+                submodules[member] = self.view_of(submodule)
+        view = self.view_of(module)
+        return Overlay(view, **submodules) if submodules else view
+
+
+@functools.cache
+def _needs_a_copy(module: Any) -> bool:
+    if hasattr(module, "__path__"):  # A package only passes names on.
+        return False
+    return bool(
+        _MAKES_OR_READS_GROUPS.search(module.__spec__.loader.get_source(module.__name__) or "")
+    )
+
+
+def _simplify(copy: dict[str, Any], live: Mapping[str, Any]) -> None:
+    replacements = {
+        # A callback is written for the job's own pipelines, and is asked about those.
+        "default_embedding_ranks": lambda ranks: sorted({ranks[0], ranks[-1]}),
+        "default_position_embedding_ranks": lambda ranks: ranks[:1],
+        "_set_global_memory_buffer": _nothing,
+        "is_torch_min_version": lambda *args: True,  # It parses a version for every group.
+        **{name: live[name] for name in _LAYOUT_HOOKS if name in live},
+    }
+    if not copy.get("HAVE_EINOPS", True):  # Stock needs it to cut groups in levels. We do not.
+        replacements["create_hierarchical_groups"] = _levels_not_compared
+    copy.update({name: value for name, value in replacements.items() if name in copy})
 
 
 def _levels_not_compared(
@@ -116,12 +159,10 @@ def _levels_not_compared(
     return [None] * len(sizes), [None] * len(sizes)
 
 
-def _unknown_fields(state: dict[str, Any]) -> dict[str, bool]:
+def _unknown_fields(sandbox: _Sandbox) -> dict[str, bool]:
     names = [name for name in release.collection_fields() if name not in FIELDS]
     if not names:
         return {}
-    config = release.private_copy("process_groups_config")
-    config["parallel_state"] = types.SimpleNamespace(**state)
-    with warnings.catch_warnings(action="ignore"):
-        stock = vars(config["ProcessGroupCollection"].use_mpu_process_groups())
+    config = sandbox.view_of(release.module("process_groups_config"))
+    stock = vars(config.ProcessGroupCollection.use_mpu_process_groups())
     return {name: bool(stock.get(name)) for name in names}

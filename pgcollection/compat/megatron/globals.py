@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from pgcollection.accessors import GROUP_GLOBALS, RANKS_GLOBALS, SPANS_GTP, STATE_GLOBALS
+from pgcollection.accessors import (
+    AXES,
+    FIELDS,
+    GROUP_GLOBALS,
+    RANKS_GLOBALS,
+    SPANS_GTP,
+    STATE_GLOBALS,
+)
 from pgcollection.compat.megatron import release
 from pgcollection.compat.megatron.layout import unknown_globals
+from pgcollection.compat.patches import Feature
 from pgcollection.grid.plan import GridPlan, shape_in, table_of
 
 if TYPE_CHECKING:
     import torch.distributed as dist
-    from megatron.core.utils import GlobalMemoryBuffer
 
 #: Fields that are None or empty on some rank of some initialised grid.
 OPTIONAL_FIELDS = frozenset(
@@ -21,13 +29,27 @@ OPTIONAL_FIELDS = frozenset(
     | {"inter_dist_opt", "inter_expt_dist_opt", "intra_dp_cp_gloo", "intra_expt_dp_gloo"}
 )
 _DICT_FIELDS = ("dynamic_cp", "dynamic_tp_cp")
-_BUFFER = "_GLOBAL_MEMORY_BUFFER"
 # 0.16's symmetric buffer belongs to one tensor-parallel group, unlike the plain buffer.
 _GRID_GLOBALS = (*GROUP_GLOBALS, *RANKS_GLOBALS, *STATE_GLOBALS, "_GLOBAL_SYMMETRIC_MEMORY_BUFFER")
+#: The globals that a program sets on a grid which is already built.
+SETTINGS = (
+    *(name for name in STATE_GLOBALS if name.startswith(("_MPU_", "_VIRTUAL_"))),
+    "_GLOBAL_SYMMETRIC_MEMORY_BUFFER",
+)
+VIRTUAL_SIZE = "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE"
+
+_STATE = "megatron.core.parallel_state"
+GLOBAL_GRID = Feature("Reading or setting Megatron's global grid")
+_CREATED = GLOBAL_GRID.needs(f"{_STATE}:_global_process_group_list")
+for _field, _since in FIELDS.items():
+    _paths = [f"{_STATE}:{name}" for name, field in GROUP_GLOBALS.items() if field == _field]
+    if _paths and _field not in OPTIONAL_FIELDS:
+        GLOBAL_GRID.needs(*_paths, releases=f">=0.{_since}" if _since > 16 else "")
 
 
 @functools.cache
 def _namespace() -> dict[str, Any]:
+    GLOBAL_GRID.check()
     return vars(release.module("parallel_state"))
 
 
@@ -71,8 +93,27 @@ def _has_any_group() -> bool:
     return any(namespace[homes[field]] is not None for field in ("tp", "pp", "dp"))
 
 
-def is_initialized() -> bool:
-    return _namespace()["_DATA_PARALLEL_GROUP"] is not None
+def axes() -> dict[str, Any]:
+    """The global grid's groups on the five axes, which are None if there is none."""
+    namespace, homes = _tables()
+    return {field: namespace[homes[field]] for field in AXES}
+
+
+def known_fields() -> dict[str, Any]:
+    """Every field of the global grid that one global holds, or nothing if there is no grid."""
+    namespace, homes = _tables()
+    return {field: namespace[name] for field, name in homes.items()} if _has_any_group() else {}
+
+
+def functions(names: Iterable[str]) -> dict[str, Any]:
+    """Those of these functions that the release has, and that are not replaced by a mock."""
+    found = {name: _namespace().get(name) for name in names}
+    return {name: function for name, function in found.items() if inspect.isfunction(function)}
+
+
+def created_groups() -> list[dist.ProcessGroup]:
+    """The groups that Megatron lists as its own, but for the job's."""
+    return [group for group in _CREATED.get() or () if group is not None]
 
 
 def snapshot() -> dict[str, Any]:
@@ -119,7 +160,7 @@ def plan_values(plan: GridPlan, created: Iterable[dist.ProcessGroup]) -> dict[st
         "_global_process_group_list": [None, *created],
     }
     if (size := shape_in(plan).virtual_pipeline_size) is not None:
-        values["_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE"] = size
+        values[VIRTUAL_SIZE] = size
         values["_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK"] = 0
     return values
 
@@ -128,18 +169,4 @@ def register(
     fields: Mapping[str, Any], plan: GridPlan, created: Iterable[dist.ProcessGroup]
 ) -> None:
     """Leave the globals as stock ``initialize_model_parallel`` would."""
-    namespace = _namespace()
-    earlier = (namespace["_global_process_group_list"] or [None])[1:]
-    assign(group_values(fields) | plan_values(plan, [*earlier, *created]))
-    memory_buffer()
-
-
-def memory_buffer() -> GlobalMemoryBuffer:
-    namespace = _namespace()
-    if namespace[_BUFFER] is None:
-        namespace[_BUFFER] = namespace["GlobalMemoryBuffer"]()
-    return namespace[_BUFFER]
-
-
-def drop_memory_buffer() -> None:
-    _namespace()[_BUFFER] = None
+    assign(group_values(fields) | plan_values(plan, [*created_groups(), *created]))

@@ -1,4 +1,4 @@
-"""The configurations that some Megatron releases get wrong with no error.
+"""The configurations that some Megatron releases get wrong with no error, and their cures.
 
 Each row asks the installed code whether it has the fault, so a fork with the fix passes.
 """
@@ -7,12 +7,20 @@ from __future__ import annotations
 
 import functools
 import inspect
+import logging
+import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest import mock
 
 from pgcollection.compat.megatron import release
+from pgcollection.compat.patches import Feature
+
+_FEATURE = Feature("Finding the faults that we know of")
+_P2P = "megatron.core.pipeline_parallel.p2p_communication"
+_BATCH = _FEATURE.needs(f"{_P2P}:_batched_p2p_ops")
+_EXCHANGE_SHAPES = _FEATURE.needs(f"{_P2P}:P2PCommunicator._communicate_shapes")
 
 
 class KnownFault(NamedTuple):
@@ -21,13 +29,51 @@ class KnownFault(NamedTuple):
     is_installed: Callable[[], bool]
     problem: str
     remedy: str
+    #: Settings that avoid the fault and change no number.
+    cure: Mapping[str, bool]
 
 
 def faults_of(config: object) -> Iterator[str]:
     """What the installed Megatron would get wrong with this config, and how to avoid it."""
     for fault in KNOWN_FAULTS:
-        if fault.applies_to(config) and fault.is_installed():
+        if _meets(config, fault):
             yield f"the installed Megatron {fault.problem}. {fault.remedy}"
+
+
+def correct_config(config: object) -> None:
+    for fault in KNOWN_FAULTS:
+        if fault.cure and _meets(config, fault):
+            for name, value in fault.cure.items():
+                setattr(config, name, value)
+            settings = " and ".join(f"{name}={value}" for name, value in fault.cure.items())
+            _tell(f"has set {settings}, because the installed Megatron {fault.problem}")
+
+
+def correct_experts(moe_layer: Any) -> None:
+    """Mark the experts as later releases do, so that DDP reduces them on ``expt_dp``."""
+    if _meets(moe_layer.config, _EXPERTS_AS_DENSE):
+        for parameter in moe_layer.experts.parameters():
+            parameter.allreduce = False
+        _tell(f"has marked the experts, because the installed Megatron {_EXPERTS_AS_DENSE.problem}")
+
+
+def _meets(config: object, fault: KnownFault) -> bool:
+    return fault.applies_to(config) and _probe(fault.is_installed, fault.problem)
+
+
+@functools.cache
+def _probe(is_installed: Callable[[], bool], problem: str) -> bool:
+    try:
+        return is_installed()
+    except Exception as error:  # A fork has changed that code, which is no reason to stop its job.
+        _tell(f"cannot tell whether the installed Megatron {problem}: {error}")
+        return False
+
+
+@functools.cache
+def _tell(message: str) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        logging.getLogger("pgcollection").warning("pgcollection %s.", message)
 
 
 def _has_experts_on_their_own_tp(config: object) -> bool:
@@ -39,7 +85,6 @@ def _has_experts_on_their_own_tp(config: object) -> bool:
     )
 
 
-@functools.cache
 def _reduces_experts_as_dense() -> bool:
     """Build one tiny expert layer, and see on which group it asks DDP to reduce it."""
     config = release.module("model_parallel_config").ModelParallelConfig(
@@ -82,21 +127,16 @@ def _batches_shapes(config: object) -> bool:
     return sends_shapes and _sends_both_ways_to_one_peer(config)
 
 
-@functools.cache
 def _swaps_tensors() -> bool:
     tensors = ("tensor_send_prev", "tensor_recv_prev", "tensor_send_next", "tensor_recv_next")
     peers = {"prev_pipeline_rank": "prev", "next_pipeline_rank": "next"}
-    function = release.module("pipeline_parallel.p2p_communication")._batched_p2p_ops
-    return _swaps_directions(function, **dict.fromkeys(tensors, 0), **peers, group=None)
+    return _swaps_directions(_BATCH.get(), **dict.fromkeys(tensors, 0), **peers, group=None)
 
 
-@functools.cache
 def _swaps_shapes() -> bool:
-    communicator_class = release.module("pipeline_parallel.p2p_communication").P2PCommunicator
     communicator, tensor = mock.Mock(prev_rank="prev", next_rank="next"), mock.Mock()
     communicator.config.use_ring_exchange_p2p = False
-    function = communicator_class._communicate_shapes
-    return _swaps_directions(function, communicator, tensor, tensor, True, True)
+    return _swaps_directions(_EXCHANGE_SHAPES.get(), communicator, tensor, tensor, True, True)
 
 
 def _swaps_directions(function: Callable[..., object], /, *args: object, **kwargs: object) -> bool:
@@ -106,8 +146,7 @@ def _swaps_directions(function: Callable[..., object], /, *args: object, **kwarg
     receive must be the one from the previous stage.
     """
     torch = mock.MagicMock()
-    module = release.module("pipeline_parallel.p2p_communication")
-    batched = _with_globals(module._batched_p2p_ops, torch=torch)
+    batched = _with_globals(_BATCH.get(), torch=torch)
     _with_globals(function, torch=torch, _batched_p2p_ops=batched)(*args, **kwargs)
     first_peer: dict[object, str] = {}
     for call in torch.distributed.P2POp.call_args_list:
@@ -127,22 +166,24 @@ def _with_globals(function: Any, **replacements: object) -> Callable[..., object
     return copy
 
 
+_EXPERTS_AS_DENSE = KnownFault(
+    _has_experts_on_their_own_tp,
+    _reduces_experts_as_dense,
+    "reduces the experts' gradients on the dense data-parallel group when "
+    "expert_model_parallel_size is 1, which is the wrong group for this expert tensor "
+    "parallelism, so the experts would drift apart",
+    "Call patch_megatron() before the model is built, or install megatron-core 0.19.2 or later",
+    cure={},
+)
 KNOWN_FAULTS = (
-    KnownFault(
-        _has_experts_on_their_own_tp,
-        _reduces_experts_as_dense,
-        "reduces the experts' gradients on the dense data-parallel group when "
-        "expert_model_parallel_size is 1, which is the wrong group for this expert tensor "
-        "parallelism, so the experts would drift apart",
-        "Make expert_tensor_parallel_size equal to tensor_model_parallel_size, use expert "
-        "parallelism, or install megatron-core 0.19.2 or later",
-    ),
+    _EXPERTS_AS_DENSE,
     KnownFault(
         _batches_tensors,
         _swaps_tensors,
         "swaps activations and gradients between two interleaved pipeline stages when "
         "batch_p2p_comm is on",
         "Set batch_p2p_comm=False, or install megatron-core 0.20.1 or later",
+        cure={"batch_p2p_comm": False},
     ),
     KnownFault(
         _batches_shapes,
@@ -151,5 +192,6 @@ KNOWN_FAULTS = (
         "when variable_seq_lengths or mtp_standalone is on",
         "Set overlap_p2p_comm=True and batch_p2p_comm=False, use more than two stages, or install "
         "megatron-core 0.20.1 or later",
+        cure={"overlap_p2p_comm": True, "batch_p2p_comm": False},
     ),
 )

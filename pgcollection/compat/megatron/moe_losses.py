@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.intercept import intercept
+from pgcollection.compat.megatron.globals import read_fields
+from pgcollection.compat.patches import Feature
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
 _MOE = "megatron.core.transformer.moe"
+_FEATURE = Feature("reduce_moe_losses")
+_TRACKER = _FEATURE.needs(f"{_MOE}.moe_logging:get_moe_metrics_tracker", releases=">=0.18")
+_ENTRY = _FEATURE.needs(f"{_MOE}.moe_logging:MetricEntry", releases=">=0.18")
+_OLD_TRACKER = _FEATURE.needs(
+    f"{_MOE}.moe_utils:get_moe_layer_wise_logging_tracker", releases="<0.18"
+)
+_OLD_REDUCTION = _FEATURE.needs(
+    f"{_MOE}.moe_utils:reduce_aux_losses_tracker_across_ranks", releases="<0.18"
+)
 
 
 @dataclass
@@ -28,21 +37,11 @@ class TrackedLoss:
     dp_average: bool = False
 
 
-def _tracker_module() -> ModuleType | None:
-    with suppress(ModuleNotFoundError):
-        return import_module(f"{_MOE}.moe_logging")
-    return None
-
-
-def _old_tracker() -> Any:
-    return import_module(f"{_MOE}.moe_utils").get_moe_layer_wise_logging_tracker()
-
-
 def tracked_losses() -> dict[str, TrackedLoss]:
-    if module := _tracker_module():
+    if _TRACKER.exists():
         return {
             name: TrackedLoss(e.values, e.reduce_group, e.avg_group, e.needs_dp_avg)
-            for name, e in module.get_moe_metrics_tracker().metrics.items()
+            for name, e in _TRACKER.get()().metrics.items()
         }
     return {
         name: TrackedLoss(
@@ -51,18 +50,22 @@ def tracked_losses() -> dict[str, TrackedLoss]:
             e.get("avg_group"),
             e.get("reduce_group") is not None and not e.get("reduce_group_has_dp", False),
         )
-        for name, e in _old_tracker().items()
+        for name, e in _OLD_TRACKER.get()().items()
     }
 
 
 def track(name: str, loss: TrackedLoss) -> None:
     groups = {"reduce_group": loss.reduce_group, "avg_group": loss.avg_group}
-    if module := _tracker_module():
-        entry = module.MetricEntry(loss.values, **groups, needs_dp_avg=loss.dp_average)
-        module.get_moe_metrics_tracker().metrics[name] = entry
+    if _TRACKER.exists():
+        entry = _ENTRY.get()(loss.values, **groups, needs_dp_avg=loss.dp_average)
+        _TRACKER.get()().metrics[name] = entry
     else:
         has_dp = loss.reduce_group is not None and not loss.dp_average
-        _old_tracker()[name] = {"values": loss.values, **groups, "reduce_group_has_dp": has_dp}
+        _OLD_TRACKER.get()()[name] = {
+            "values": loss.values,
+            **groups,
+            "reduce_group_has_dp": has_dp,
+        }
 
 
 def averaging_steps(
@@ -72,41 +75,21 @@ def averaging_steps(
     fields = vars(pg_collection)
     replicas = [fields.get("dp_cp_gtp_remat") or fields["dp"]] if loss.dp_average else []
     own = [] if loss.avg_group is None else [loss.avg_group]
-    return own + replicas if _tracker_module() else replicas + own
+    return own + replicas if _TRACKER.exists() else replicas + own
 
 
-def has_length_fault() -> bool:
-    """Whether a stage with no MoE layer leaves the MTP layers out of its vector, as in 0.16."""
-    report = import_module(f"{_MOE}.moe_utils").track_moe_metrics
-    return not _tracker_module() and "tracker_num_layers" not in report.__code__.co_varnames
-
-
-@contextmanager
 def safe_loss_reduction(
     reduce: Callable[[ProcessGroupCollection, Sequence[str] | None], object],
-) -> Iterator[None]:
-    """On a release with that fault, have `reduce(pg_collection, names)` do Megatron's reduction."""
+) -> AbstractContextManager[None]:
+    """Have `reduce(pg_collection, names)` serve the old tracker, whose stages may disagree."""
 
     def handler(
         _: object,
         track_names: Sequence[str] | None = None,
         pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
-        reduce(_global_groups() if pg_collection is None else pg_collection, track_names)
+        if pg_collection is None:
+            pg_collection = SimpleNamespace(**read_fields(("pp", "dp", "tp_cp", "tp_dp_cp")) or {})
+        reduce(pg_collection, track_names)
 
-    if not has_length_fault():
-        yield
-        return
-    stock = import_module(f"{_MOE}.moe_utils").reduce_aux_losses_tracker_across_ranks
-    with intercept(stock, handler):
-        yield
-
-
-def _global_groups() -> SimpleNamespace:
-    state = import_module("megatron.core.parallel_state")
-    return SimpleNamespace(
-        pp=state.get_pipeline_model_parallel_group(),
-        dp=state.get_data_parallel_group(),
-        tp_cp=state._TENSOR_AND_CONTEXT_PARALLEL_GROUP,
-        tp_dp_cp=state._TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP,
-    )
+    return nullcontext() if _TRACKER.exists() else _OLD_REDUCTION.intercept(handler)

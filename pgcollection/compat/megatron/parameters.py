@@ -16,6 +16,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from pgcollection.compat.patches import Feature
+
+_FEATURE = Feature("Reading a model's weights")
+_TRANSIENT_BUFFERS = _FEATURE.needs("torch.nn:Module._non_persistent_buffers_set")
+_HOOKS = _FEATURE.needs("torch.nn:Module._forward_pre_hooks")
+_MAKE_GATHER_HOOK = _FEATURE.needs(
+    "megatron.core.distributed:DistributedDataParallel._make_forward_pre_hook"
+)
+
 # For a word in the name of a layer's class, how the names of its sharded tensors begin.
 _SHARDED_IN = {
     "ColumnParallel": ("weight", "bias"),
@@ -26,7 +35,6 @@ _SHARDED_IN = {
 }
 # A tensor with no memory has its mere offset for an address, which is quicker to ask for.
 _LARGEST_OFFSET = 1 << 40
-_DDP_HOOK = "DistributedDataParallel._make_forward_pre_hook."
 
 
 @dataclasses.dataclass(slots=True)
@@ -53,7 +61,7 @@ def local_tensors(model: nn.Module | Sequence[nn.Module]) -> Iterator[LocalTenso
             f"the model must be a module or a list of modules, not {type(model).__name__}"
         )
     for chunk in chunks:  # First, so that a rank which fails below has joined every gather.
-        finish_parameter_gather(chunk)
+        _finish_gathers(chunk)  # What cannot be gathered is as stale on one replica as on another.
     for number, chunk in enumerate(chunks):
         *_, core = wrappers(chunk)
         if hides_parameter_gather(chunk, core):
@@ -76,21 +84,38 @@ def hides_parameter_gather(model: nn.Module, inner: nn.Module) -> bool:
     """Whether a DDP that overlaps the all-gather wraps ``inner``, and is not among the wrappers."""
     if any(hasattr(wrapper, "bucket_groups") for wrapper in wrappers(model)):
         return False
-    hooks = inner._forward_pre_hooks.values()
-    return any(getattr(hook, "__qualname__", "").startswith(_DDP_HOOK) for hook in hooks)
+    made_by_ddp = f"{_MAKE_GATHER_HOOK.get().__qualname__}."
+    names = [getattr(hook, "__qualname__", "") for hook in _HOOKS.of(inner).values()]
+    return any(name.startswith(made_by_ddp) for name in names)
 
 
 def finish_parameter_gather(model: nn.Module) -> None:
     """With ``overlap_param_gather``, a step leaves parameters stale until the next forward."""
+    if not _finish_gathers(model):
+        raise ValueError(
+            "with reuse_grad_buf_for_mxfp8_param_ag and overlap_param_gather, only the optimizer "
+            "holds the last step's weights. Call optimizer.prepare_model_params_for_param_sync() "
+            "and then start_param_sync(force_sync=True) of each chunk"
+        )
+
+
+def _finish_gathers(model: nn.Module) -> bool:
+    """Whether the parameters are now those of the last step."""
     ddp: Any = next((w for w in wrappers(model) if hasattr(w, "bucket_groups")), None)
     if ddp is None or not ddp.ddp_config.overlap_param_gather:
-        return
+        return True
+    # That buffer holds gradients until the optimizer refills it. A gather would make them weights.
+    holds_gradients = getattr(ddp.ddp_config, "reuse_grad_buf_for_mxfp8_param_ag", False)
+    is_current = True
     for group in ddp.bucket_groups + ddp.expert_parallel_bucket_groups:
-        if getattr(group, "param_sync_via_bucket_group", True):
-            dispatched = group.param_gather_dispatched
+        dispatched = group.param_gather_dispatched
+        if holds_gradients and not dispatched:
+            is_current = False
+        elif getattr(group, "param_sync_via_bucket_group", True):
             group.finish_param_sync(skip_next_bucket_dispatch=True)
             # Left set, it would make the next forward skip the gather of a step yet to be taken.
             group.param_gather_dispatched = dispatched
+    return is_current
 
 
 def _walk(core: nn.Module, chunk_name: str) -> Iterator[LocalTensor]:
@@ -131,7 +156,10 @@ def _walk(core: nn.Module, chunk_name: str) -> Iterator[LocalTensor]:
 
 
 def _persistent_buffers(layer: nn.Module) -> dict[str, torch.Tensor | None]:
-    transient = layer._non_persistent_buffers_set
+    # Each replica of a batch norm keeps the statistics of its own data.
+    if hasattr(layer, "track_running_stats") and not isinstance(layer, nn.SyncBatchNorm):
+        return {}
+    transient = _TRANSIENT_BUFFERS.of(layer)
     return {name: buffer for name, buffer in layer._buffers.items() if name not in transient}
 
 

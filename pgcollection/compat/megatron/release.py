@@ -6,7 +6,6 @@ release's number for months, and a fork may say anything.
 
 from __future__ import annotations
 
-import builtins
 import dataclasses
 import functools
 import gc
@@ -16,6 +15,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from pgcollection.compat.patches import MissingName
 from pgcollection.grid.arguments import DEFAULTS, complete
 from pgcollection.grid.errors import UnknownArgument
 
@@ -34,21 +34,21 @@ def module(name: str) -> types.ModuleType:
     return importlib.import_module(f"megatron.core.{name}")
 
 
-def private_copy(name: str, imports: Mapping[str, object] | None = None) -> dict[str, Any]:
-    """The namespace of that module, run afresh: with nobody's patches, and nobody's state.
+def private_copy(name: str) -> dict[str, Any]:
+    """The namespace of that module, run afresh: with nobody's patches, and nobody's state."""
+    copy = blank_copy(module(name))
+    run_into(copy)
+    return vars(copy)
 
-    Wherever it imports a module that is named in ``imports``, it gets that stand-in instead.
-    """
 
-    def import_(*args: Any, **kwargs: Any) -> object:
-        imported = __import__(*args, **kwargs)
-        return (imports or {}).get(imported.__name__, imported)
+def blank_copy(original: types.ModuleType) -> types.ModuleType:
+    copy = types.ModuleType(original.__name__)
+    vars(copy).update({key: vars(original)[key] for key in _MODULE_ATTRIBUTES})
+    return copy
 
-    original = module(name)
-    namespace = {key: vars(original)[key] for key in _MODULE_ATTRIBUTES}
-    namespace["__builtins__"] = {**vars(builtins), "__import__": import_}
-    exec(namespace["__spec__"].loader.get_code(original.__name__), namespace)
-    return namespace
+
+def run_into(copy: Any) -> None:
+    exec(copy.__spec__.loader.get_code(copy.__name__), vars(copy))
 
 
 @functools.cache
@@ -67,12 +67,9 @@ def stock_signature() -> inspect.Signature:
     return inspect.signature(private_copy("parallel_state")["initialize_model_parallel"])
 
 
-def stock_function(name: str) -> Callable[..., Any] | None:
-    """``parallel_state``'s own function, also where a framework has put a wrapper in its place.
-
-    None if it was replaced by something that does not hold on to it.
-    """
-    namespace = vars(module("parallel_state"))
+def stock_function(owner: types.ModuleType, name: str) -> Callable[..., Any]:
+    """The module's own function, also where a framework has put a wrapper in its place."""
+    namespace = vars(owner)
     # Breadth first through all that the wrapper refers to: its closure, its globals, and so on.
     seen: set[int] = set()
     nearest = [namespace[name]]
@@ -87,7 +84,7 @@ def stock_function(name: str) -> Callable[..., Any] | None:
         seen.update(map(id, nearest))
         further = {id(referent): referent for referent in gc.get_referents(*nearest)}
         nearest = [referent for key, referent in further.items() if key not in seen]
-    return None
+    raise MissingName(f"{owner.__name__}.{name} was replaced by other code.")
 
 
 def bind_arguments(args: tuple[object, ...], kwargs: Mapping[str, object]) -> dict[str, Any]:

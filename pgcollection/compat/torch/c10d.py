@@ -3,30 +3,58 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
+import functools
 import os
 import socket
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from pgcollection.compat.patches import Feature, MissingName
 from pgcollection.grid.options import Settings
 
 # A non-member's call takes no part in making a group on these. It does on MPI.
 _MEMBERS_ONLY_BACKENDS = {"nccl", "gloo", "ucc", "fake", "undefined"}
 
 
+_C10D = "torch.distributed.distributed_c10d"
+GROUPS = Feature("Building and checking groups")
+_DEFAULT_STORE = GROUPS.needs(f"{_C10D}:_get_default_store")
+_LIVE_GROUPS = GROUPS.needs(f"{_C10D}:_world.pg_map")
+_BACKEND = GROUPS.needs(f"{_C10D}:ProcessGroup._get_backend")
+_USES_TORCHCOMMS = GROUPS.needs(f"{_C10D}:_use_torchcomms_enabled", releases=">=2.13")
+
+# Without these, every rank makes every call, as stock Megatron does.
+_SKIPPING = Feature("Skipping the new_group calls of other ranks")
+_GROUP_COUNT = _SKIPPING.needs(f"{_C10D}:_world.group_count")
+_GROUP_NAME = _SKIPPING.needs(f"{_C10D}:_process_group_name")
+_NEW_GROUP = _SKIPPING.needs(f"{_C10D}:_new_group_with_tag")
+_NEW_BACKENDS = _SKIPPING.needs(f"{_C10D}:_new_process_group_helper")
+
+_TIMEOUTS = Feature("Reading and setting the timeout of a group")
+_DEVICE_TYPES = _TIMEOUTS.needs(f"{_C10D}:ProcessGroup._device_types")
+_TIMEOUT = _TIMEOUTS.needs(f"{_C10D}:ProcessGroupGloo._Options._timeout")
+_SET_TIMEOUT = _TIMEOUTS.needs(f"{_C10D}:set_timeout", f"{_C10D}:_set_pg_timeout")
+
+_MESHES = Feature("DTensors on a grid that is built again")
+_SHARDING_CACHE = _MESHES.needs(
+    "torch.distributed.tensor:DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding"
+)
+_CLEAR_NATIVE_CACHE = _MESHES.needs(
+    "torch._C:_clear_DTensor_sharding_propagator_cache", releases=">=2.10"
+)
+
+
 def _default_group() -> Any:
-    return distributed_c10d._get_default_group()
+    return dist.group.WORLD
 
 
 def default_store() -> dist.Store:
-    return distributed_c10d._get_default_store()
+    store: dist.Store = _DEFAULT_STORE.get()()
+    return store
 
 
 def serve_store(listener: socket.socket) -> dist.TCPStore:
@@ -42,10 +70,15 @@ def serve_store(listener: socket.socket) -> dist.TCPStore:
 def job_timeout() -> timedelta:
     """The ``timeout`` of ``init_process_group``, which a store that was passed in does not have."""
     world = _default_group()
-    with contextlib.suppress(AttributeError, IndexError, RuntimeError):  # MPI and fake have none.
-        timeout: timedelta = world._get_backend(world._device_types[0]).options._timeout
+    with contextlib.suppress(MissingName, AttributeError, IndexError, RuntimeError):  # MPI, fake.
+        backend = _BACKEND.of(world)(_DEVICE_TYPES.of(world)[0])
+        timeout: timedelta = _TIMEOUT.of(backend.options)
         return timeout
     return dist.default_pg_timeout
+
+
+def set_timeout(group: dist.ProcessGroup | None, timeout: timedelta) -> None:
+    _SET_TIMEOUT.get()(timeout, group)
 
 
 def _default_backends() -> set[str]:
@@ -63,7 +96,7 @@ def registered(group: object) -> dist.ProcessGroup | None:
     """
     if not isinstance(group, dist.ProcessGroup):
         return None
-    known = distributed_c10d._world.pg_map
+    known = _LIVE_GROUPS.get()
     for candidate in (group, *getattr(group, "__dict__", {}).values()):
         if isinstance(candidate, dist.ProcessGroup) and candidate in known:
             return candidate
@@ -91,7 +124,7 @@ def new_group_is_wrapped() -> bool:
 
 
 def uses_torchcomms() -> bool:
-    return bool(getattr(distributed_c10d, "_use_torchcomms_enabled", bool)())
+    return _USES_TORCHCOMMS.exists() and bool(_USES_TORCHCOMMS.get()())
 
 
 def barrier_after_each_group() -> bool:
@@ -105,38 +138,61 @@ def can_skip_calls() -> bool:
         and not new_group_is_wrapped()
         and not uses_torchcomms()
         and _default_backends() <= _MEMBERS_ONLY_BACKENDS
-        and not hasattr(_default_group(), "new_group")  # torch would hand it every call.
         and names_follow_counter()
     )
 
 
 def names_follow_counter() -> bool:
-    """Try the assumption: ``new_group`` names a group by a counter that can be set."""
+    """Whether ``new_group`` names a group by a counter that can be set."""
+    if uses_torchcomms() or hasattr(_default_group(), "new_group"):  # Those get every call.
+        return False
+    try:
+        return _probe_names(_NEW_GROUP.get(), _GROUP_NAME.get())
+    except MissingName:
+        return False
+
+
+class _Named(Exception):
+    """Carries the arguments with which torch was about to make a group."""
+
+
+@functools.cache
+def _probe_names(new_group: Callable[..., object], name_group: object) -> bool:
+    """Set the counter, and stop ``new_group`` just before it makes anything."""
+
+    def stop(*args: object, **kwargs: object) -> None:
+        raise _Named(*args, *kwargs.values())
+
     count = dist.get_pg_count()
     try:
-        used = inspect.unwrap(distributed_c10d._new_group_with_tag).__code__.co_names
         set_group_count(count + 7)
-        name = distributed_c10d._process_group_name([0], use_hashed_name=False)
-        followed = name == str(count + 7) and dist.get_pg_count() == count + 8
+        with _NEW_BACKENDS.replace(stop):
+            new_group([dist.get_rank()])
+    except _Named as named:
+        return str(count + 7) in named.args and dist.get_pg_count() == count + 8
     except (AttributeError, TypeError):
-        return False
+        pass
     finally:
-        with contextlib.suppress(AttributeError):
-            set_group_count(count)
-    return followed and "_process_group_name" in used
+        set_group_count(count)
+    return False
 
 
 def set_group_count(count: int) -> None:
-    distributed_c10d._world.group_count = count
+    # An in-process restart may have ended the job. The next one must count from 0 on every rank.
+    if dist.is_initialized():
+        _GROUP_COUNT.set(count)
 
 
 def can_split(backend: str | None) -> bool:
     """Whether groups of this backend can be split off the job's own NCCL communicator."""
     world = _default_group()
+    # Before groups had a method for it, torch could split only a world that is NCCL alone.
+    is_splittable = _default_backends() == {"nccl"} or hasattr(world, "split_group")
     return (
         world.bound_device_id is not None
         and backend in (None, str(dist.get_backend()))
         and is_nccl(world)
+        and is_splittable
         and not uses_torchcomms()
     )
 
@@ -145,24 +201,18 @@ def tell_world_its_ranks() -> None:
     """torch leaves them out of an NCCL world that is not the process's first. A split crashes."""
     world = _default_group()
     if is_nccl(world):
-        options = world._get_backend(torch.device("cuda")).options
+        options = _BACKEND.of(world)(torch.device("cuda")).options
         options.global_ranks_in_group = list(range(world.size()))
 
 
-@contextlib.contextmanager
-def counted_split_name() -> Iterator[None]:
+def counted_split_name() -> contextlib.AbstractContextManager[object]:
     """Have ``split_group`` name its group by the counter, as ``new_group`` does.
 
     Up to torch 2.13 it hashes the number of groups that the process holds, so members that hold
     different numbers disagree on the name, and a rebuilt grid meets its predecessor's store keys.
     """
-    c10d: Any = distributed_c10d
-    original = c10d._process_group_name
-    c10d._process_group_name = lambda ranks, use_hashed_name: original(ranks, False)
-    try:
-        yield
-    finally:
-        c10d._process_group_name = original
+    original = _GROUP_NAME.get()
+    return _GROUP_NAME.replace(lambda ranks, use_hashed_name: original(ranks, False))
 
 
 @contextlib.contextmanager
@@ -193,15 +243,16 @@ def bind_like_world(group: dist.ProcessGroup) -> None:
 def set_gloo_timeout(group: Any, timeout: timedelta) -> None:
     """Split off a job on "cpu:gloo,cuda:nccl", a group's Gloo half gets torch's default timeout."""
     if "cpu:gloo" in dist.get_backend_config(group):
-        group._get_backend(torch.device("cpu"))._set_default_timeout(timeout)
+        set_timeout(group, timeout)
 
 
 def forget_meshes() -> None:
     """DTensor caches by mesh, and would give a rebuilt mesh's tensors the old one's groups."""
-    if tensor := sys.modules.get("torch.distributed.tensor"):
-        cache = tensor.DTensor._op_dispatcher.sharding_propagator.propagate_op_sharding
+    if _SHARDING_CACHE.is_imported():
+        cache = _SHARDING_CACHE.get()
         (cache if hasattr(cache, "cache_clear") else cache.cache).cache_clear()
-        getattr(torch._C, "_clear_DTensor_sharding_propagator_cache", bool)()  # From torch 2.10.
+        if _CLEAR_NATIVE_CACHE.exists():
+            _CLEAR_NATIVE_CACHE.get()()
 
 
 def nccl_options(settings: Settings) -> Any:

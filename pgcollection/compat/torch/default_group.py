@@ -3,26 +3,59 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _world
+
+from pgcollection.compat.patches import Feature
+
+_C10D = "torch.distributed.distributed_c10d"
+_FEATURE = Feature("as_whole_job")
+_DEFAULT_GROUP = _FEATURE.needs(f"{_C10D}:_world.default_pg")
+_GROUP_RANKS = _FEATURE.needs(f"{_C10D}:_world.pg_group_ranks")
+_DESTROY = _FEATURE.needs(f"{_C10D}:destroy_process_group")
 
 
 @contextlib.contextmanager
-def as_default_group(group: dist.ProcessGroup) -> Iterator[None]:
-    """Show this process a job that consists of ``group``, whose ranks count from 0.
+def as_default_group(part: dist.ProcessGroup) -> Iterator[None]:
+    """Show this process a job that consists of ``part``, whose ranks count from 0.
 
     The groups that lie within it are renumbered to match, so they go on working.
     """
-    new_ranks = dict(_world.pg_group_ranks[group])
-    whole_job, tables = _world.default_pg, dict(_world.pg_group_ranks)
-    for other, table in tables.items():
+    whole_job, live_tables = _DEFAULT_GROUP.get(), _GROUP_RANKS.get()
+    tables = dict(live_tables)
+    lock = threading.RLock()
+
+    def restore() -> None:
+        with lock:
+            if _DEFAULT_GROUP.get() is part:
+                live_tables.update({group: tables[group] for group in tables.keys() & live_tables})
+                _DEFAULT_GROUP.set(whole_job)
+
+    def destroy(proceed: Callable[..., None], group: dist.ProcessGroup | None = None) -> None:
+        """An in-process restart ends the job from another thread, and it must stay ended."""
+        with lock:
+            if group is None:
+                restore()
+            proceed(group)
+
+    with _DESTROY.intercept(destroy):
+        try:
+            with lock:
+                if _DEFAULT_GROUP.get() is whole_job:
+                    _DEFAULT_GROUP.set(part)
+                    live_tables.update(_renumbered(tables, tables[part]))
+            yield
+        finally:
+            restore()
+
+
+def _renumbered(
+    tables: dict[object, dict[int, int]], new_ranks: dict[int, int]
+) -> dict[object, dict[int, int]]:
+    renumbered = {}
+    for group, table in tables.items():
         if table.keys() <= new_ranks.keys():
-            _world.pg_group_ranks[other] = {new_ranks[rank]: table[rank] for rank in table}
-    _world.default_pg = group
-    try:
-        yield
-    finally:
-        _world.default_pg = whole_job
-        _world.pg_group_ranks.update(tables)
+            renumbered[group] = {new_ranks[rank]: table[rank] for rank in table}
+    return renumbered

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import importlib
-import sys
 
 import torch.distributed as dist
+
+from pgcollection.compat.patches import Feature
+
+_FEATURE = Feature("Compiled code on several grids")
+_OPAQUE_TYPE = _FEATURE.needs("torch._library.opaque_object:get_opaque_obj_info", releases=">=2.13")
+_RESET = _FEATURE.needs("torch._dynamo:reset_code_caches")
 
 
 def guard_on_groups() -> None:
@@ -14,17 +19,15 @@ def guard_on_groups() -> None:
     Recent torch folds ``group.size()`` and ``group.rank()`` into the graph, yet checks only the
     group's type before it runs that graph again. Earlier releases check its identity.
     """
-    try:
-        registry = importlib.import_module("torch._library.opaque_object")
-        importlib.import_module("torch.distributed.tensor")  # It registers ProcessGroup there.
-        registered = registry.get_opaque_obj_info(dist.ProcessGroup)
-        if registered.guard_fn is not None:
-            return
-    except (ImportError, AttributeError):  # This torch does not treat groups in that way.
+    if not _OPAQUE_TYPE.exists():
+        return
+    importlib.import_module("torch.distributed.tensor")  # It registers ProcessGroup as such a type.
+    registered = _OPAQUE_TYPE.get()(dist.ProcessGroup)
+    if getattr(registered, "guard_fn", True) is not None:
         return
     registered.guard_fn = _guarded_values
-    if dynamo := sys.modules.get("torch._dynamo"):
-        dynamo.reset_code_caches()  # What is compiled already has no such check.
+    if _RESET.is_imported():
+        _RESET.get()()  # What is compiled already has no such check.
 
 
 def _guarded_values(group: dist.ProcessGroup) -> list[object]:

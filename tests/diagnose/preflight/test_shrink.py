@@ -108,7 +108,15 @@ def recipe(folder, edit=lambda source: source):
 
 @needs_training
 def test_a_large_recipe_runs_as_it_is_written(tmp_path):
-    flags = "--context-parallel-size 2 --num-layers 1 --num-experts 2 --moe-grouped-gemm".split()
+    flags = [
+        "--context-parallel-size",
+        "2",
+        "--num-layers",
+        "1",
+        "--num-experts",
+        "2",
+        "--moe-grouped-gemm",
+    ]
     report = preflight("--shrink", *recipe(tmp_path), *flags, world_size=512)
     assert (report["status"], report["crashes"], report["ranks_analysed"]) == (0, [], 4)
     assert "2 of 256 data-parallel replicas" in report["notes"][-2]

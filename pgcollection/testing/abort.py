@@ -8,8 +8,12 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from pgcollection.compat.patches import Feature
+
+_FEATURE = Feature("Ending the collectives of a failed test")
+_LIVE_GROUPS = _FEATURE.needs("torch.distributed.distributed_c10d:_world.pg_map")
+_ABORT = _FEATURE.needs("torch.distributed.distributed_c10d:_abort_process_group")
 _UNUSED_TAG = 2**31 - 7
 
 
@@ -17,14 +21,14 @@ def abort_all_groups() -> None:
     """Afterwards ``torch.distributed`` is not initialised. Collectives that waited raise or end."""
     if not dist.is_initialized():
         return
-    groups = list(distributed_c10d._world.pg_map)
+    groups = list(_LIVE_GROUPS.get())
     for group in groups:
         if "gloo" in dist.get_backend_config(group) and group.size() > 1:
             _close_gloo_connections(group)
     if "nccl" in dist.get_backend_config():
         with ThreadPoolExecutor(len(groups)) as pool:  # Each communicator takes about a second.
             pool.map(lambda group: group.abort(), groups)
-        distributed_c10d._abort_process_group()
+        _ABORT.get()()
     else:
         dist.destroy_process_group()
 

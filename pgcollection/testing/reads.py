@@ -1,7 +1,6 @@
 """See every read of Megatron's global grid, under whatever name the reader imported it."""
 
 import inspect
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -13,9 +12,13 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from pgcollection import accessors
-from pgcollection.compat.intercept import Handler, caller, intercept
+from pgcollection.compat import stack
 from pgcollection.compat.megatron.globals import read_fields
+from pgcollection.compat.patches import Feature, Handler, intercept_function
 
+_TP_IF_NONE = Feature("The guard's advice").needs(
+    "megatron.core.utils:get_tensor_model_parallel_group_if_none"
+)
 SHIM = "use_mpu_process_groups"
 FALLBACK = "resolve_process_groups"
 
@@ -37,7 +40,6 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_OUR_FILES = os.path.dirname(accessors.__file__) + os.sep
 
 
 def _megatrons_readers() -> dict[str, FunctionType]:
@@ -60,10 +62,10 @@ _readers: dict[str, Any] = {FALLBACK: read_fields, **_megatrons_readers()}
 def observe_reads(observer: Observer) -> Iterator[None]:
     """Call ``observer`` before each read, in any thread, until the block ends."""
     _readers.update(_megatrons_readers())
-    with ExitStack() as stack:
+    with ExitStack() as hooks:
         for name, function in _readers.items():
-            stack.enter_context(intercept(function, _handler(name, function, observer)))
-        stack.enter_context(_observe_private_globals(observer))
+            hooks.enter_context(intercept_function(function, _handler(name, function, observer)))
+        hooks.enter_context(_observe_private_globals(observer))
         yield
 
 
@@ -74,7 +76,7 @@ def _handler(name: str, function: Any, observer: Observer) -> Handler:
         __tracebackhide__ = True
         if _thread.is_reading:
             return proceed(*args, **kwargs)
-        if reader := _reader(caller()[0]):
+        if reader := _reader(stack.caller_of_intercepted()[0]):
             observer(name, dict(zip(parameters, args, strict=False)) | kwargs, reader)
         _thread.is_reading = True
         try:
@@ -107,17 +109,10 @@ def _observe_private_globals(observer: Observer) -> Iterator[None]:
 
 def _reader(frame: FrameType) -> FrameType | None:
     """The frame to blame, or None where ``parallel_state`` reads its own grid to set it up."""
-    if _is_in(frame, parallel_state.__name__):
+    if stack.is_in(frame, parallel_state.__name__):
         return None
-    if frame.f_code.co_name == "get_tensor_model_parallel_group_if_none":
+    if _TP_IF_NONE.runs_in(frame):
         return frame.f_back  # It reads for whoever passed it None.
     # Our own code, such as a fallback or a patch, reads for its caller.
-    while frame.f_back and (
-        frame.f_code.co_filename.startswith(_OUR_FILES) or _is_in(frame, "torch._dynamo")
-    ):
-        frame = frame.f_back
-    return frame
-
-
-def _is_in(frame: FrameType, package: str) -> bool:
-    return f"{frame.f_globals.get('__name__')}.".startswith(f"{package}.")
+    reader, _ = stack.first_caller(lambda f: stack.is_in(f, "pgcollection", "torch._dynamo"), frame)
+    return reader

@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from megatron.core.process_groups_config import ProcessGroupCollection
 
-from group_checks import assert_grid_wired, assert_plain_new_group_works, assert_wired
 from pgcollection import (
     build_process_group_collection,
     connect_process_groups,
@@ -20,6 +19,7 @@ from pgcollection import (
     validate_process_groups,
 )
 from pgcollection.testing import new_group_with_same_ranks
+from tests.groups.wiring import assert_grid_wired, assert_plain_new_group_works, assert_wired
 
 MODE = sys.argv[1]
 CUDA = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

@@ -1,0 +1,259 @@
+"""Models are checked when they are built, and run on their own grid. Stock is the oracle."""
+
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
+
+from pgcollection import (
+    GridError,
+    build_process_group_collection,
+    check_replicas,
+    destroy_process_group_collection,
+    initialize_model_parallel,
+    patch_megatron,
+    use_process_groups,
+    validate_process_groups,
+)
+from pgcollection.testing import forbid_global_process_groups, megatron_on_cpu, run_on_ranks
+from tests.fake_backend import fake_world
+from tests.groups.oracle import recorded_calls, reset_globals
+from tiny_gpt import Trainer
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    with megatron_on_cpu():
+        yield
+
+
+def steps(*groups, **settings):
+    trainer = Trainer(*groups, **settings)
+    return [trainer.step() for _ in range(2)]
+
+
+def on_stock(grid, run):
+    parallel_state.initialize_model_parallel(**grid)
+    result = run()
+    reset_globals()
+    parallel_state.destroy_global_memory_buffer()
+    return result
+
+
+TP2_PP2 = {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2}
+EXPERT_BIAS = {
+    "num_moe_experts": 4,
+    "moe_router_score_function": "sigmoid",
+    "moe_router_enable_expert_bias": True,
+}
+
+
+def test_a_model_on_its_own_collection_needs_no_global_grid_and_ignores_another():
+    def rank():
+        cases = [(TP2_PP2, {"mtp_num_layers": 1}), ({"expert_model_parallel_size": 2}, EXPERT_BIAS)]
+        expected = [on_stock(grid, lambda s=settings: steps(**s)) for grid, settings in cases]
+        with patch_megatron():
+            built = [build_process_group_collection(**grid)[0] for grid, _ in cases]
+            for _ in ("no global grid", "another"):
+                for groups, (_, settings), stock in zip(built, cases, expected, strict=True):
+                    assert steps(groups, **settings) == stock
+                if not parallel_state.is_initialized():
+                    parallel_state.initialize_model_parallel(4)
+            assert parallel_state.get_tensor_model_parallel_world_size() == 4
+
+    run_on_ranks(rank, 4, timeout=400)
+
+
+def loss_of(model):
+    tokens = torch.arange(16)[None]
+    future = torch.ones(1, 1, 16, 16).triu(1).bool()
+    return model(tokens, tokens, future, labels=tokens + 1).mean()
+
+
+def test_the_grid_follows_a_model_into_a_backward_pass_of_the_users_own():
+    def sizes_seen(model, fails=False):
+        """By the model's last backward node, and meanwhile by a thread of the user's."""
+        seen = []
+
+        def look(*_):
+            seen.append(parallel_state.get_tensor_model_parallel_world_size())
+
+        def hook(gradient):
+            look()
+            thread = threading.Thread(target=look)
+            thread.start()
+            thread.join()
+            if fails:
+                raise KeyError
+
+        weight = model.decoder.layers[0].mlp.linear_fc1.weight
+        return seen, weight.register_hook(hook)
+
+    def rank():
+        initialize_model_parallel()
+        own = Trainer(build_process_group_collection(2)[0]).model[0].module
+        on_globals = Trainer().model[0].module
+        (own_sizes, handle), (global_sizes, _) = sizes_seen(own), sizes_seen(on_globals)
+        (loss_of(on_globals) + loss_of(own)).backward()
+        assert (own_sizes, global_sizes) == ([2, 1], [1, 1])
+        handle.remove()
+        sizes_seen(own, fails=True)
+        with pytest.raises(KeyError):
+            loss_of(own).backward()
+        assert parallel_state.get_tensor_model_parallel_world_size() == 1
+
+        def reads_the_globals(*_):
+            parallel_state.get_tensor_model_parallel_group()
+
+        own.register_forward_hook(reads_the_globals)
+        with (
+            pytest.raises(AssertionError, match="reads the global"),
+            forbid_global_process_groups(),
+        ):
+            loss_of(own)
+
+    run_on_ranks(rank, 2, timeout=300)
+
+
+def test_a_model_in_the_block_of_another_grid_raises_and_names_both():
+    def rank():
+        tensor, data, twin = (build_process_group_collection(tp) for tp in (2, 1, 2))
+        with use_process_groups(*tensor):
+            trainer = Trainer()
+            expected = loss_of(trainer.model[0])
+        both = r"grid with tp 2 \(ranks 0-1\) and dp 1 .* whose grid has tp 1 .* and dp 2"
+        for run in (trainer.step, lambda: loss_of(trainer.model[0])):
+            with pytest.raises(GridError, match=both), use_process_groups(*data):
+                run()
+        with use_process_groups(*twin):  # The same ranks give the same numbers.
+            assert loss_of(trainer.model[0]) == expected
+
+    run_on_ranks(rank, 2, timeout=300)
+
+
+def test_two_interleaved_stages_are_right_with_the_default_sends():
+    def rank():
+        grid = {"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}
+        right = on_stock(grid, steps)
+        with patch_megatron():
+            parallel_state.initialize_model_parallel(**grid)
+            defaults = {"batch_p2p_comm": True, "overlap_p2p_comm": False}
+            assert steps(**defaults) == right
+            variable = {"variable_seq_lengths": True, "moe_token_dispatcher_type": "alltoall"}
+            assert steps(**defaults, **variable) == right
+
+    run_on_ranks(rank, 2, timeout=300)
+
+
+def test_experts_with_a_tensor_parallelism_of_their_own_do_not_drift():
+    def rank():
+        grid = build_process_group_collection(2, expert_tensor_parallel_size=1)
+        with use_process_groups(*grid):
+            trainer = Trainer(num_moe_experts=4)
+            validate_process_groups(grid[0], trainer.config)
+            history = [trainer.step() for _ in range(2)]
+            check_replicas(trainer.model, grid[0])
+        print(history)
+
+    run_on_ranks(rank, 2, timeout=300)
+
+
+@pytest.mark.parametrize("rank", range(4))
+def test_an_mtp_stage_outside_embd_is_refused_on_every_rank(rank):
+    settings = {"pipeline_model_parallel_layout": "Et|t|m|L", "mtp_num_layers": 1, "num_layers": 2}
+    with fake_world(rank, 4), recorded_calls():
+        grid = build_process_group_collection(1, 4)
+        with pytest.raises(GridError, match="stage 2, which is outside"), use_process_groups(*grid):
+            Trainer(**settings)
+        groups, _ = build_process_group_collection(1, 4, get_embedding_ranks=lambda r: [0, 2, 3])
+        validate_process_groups(groups, config(groups, **settings))
+
+
+def config(groups, **settings):
+    sizes = {"num_layers": 2, "hidden_size": 8, "num_attention_heads": 4}
+    made = TransformerConfig(
+        **sizes | {name: settings.pop(name) for name in list(settings) if "moe_" not in name},
+        tensor_model_parallel_size=groups.tp.size(),
+        pipeline_model_parallel_size=groups.pp.size(),
+        pipeline_dtype=torch.float32,
+    )
+    vars(made).update(settings)  # Its constructor would ask for the dispatcher's library.
+    return made
+
+
+@pytest.fixture
+def world():
+    with fake_world(2, 4), recorded_calls():
+        yield
+    reset_globals()
+
+
+def test_validation_names_the_amax_group_unless_the_model_will_get_its_own(world):
+    grid = groups, _ = build_process_group_collection(1, 2)
+    delayed = config(groups, fp8="hybrid")
+    with pytest.raises(GridError, match=r"amax over ranks 0-3, .* Call patch_megatron"):
+        validate_process_groups(groups, delayed)
+    validate_process_groups(groups, config(groups, fp8="hybrid", fp8_recipe="blockwise"))
+    with patch_megatron():
+        validate_process_groups(groups, delayed)
+    with use_process_groups(*grid):
+        validate_process_groups(groups, delayed)
+    parallel_state.initialize_model_parallel(1, 2)
+    validate_process_groups(groups, delayed)
+
+
+@pytest.mark.parametrize(
+    ("layout", "cause"),
+    [
+        ({"order": "dp-tp-cp-ep-pp"}, "tp is ranks 0, 2"),
+        ({"rank_offset": 1, "local_world_size": 2}, "tp is ranks 1-2, and it covers a part"),
+    ],
+)
+def test_userbuffers_are_refused_where_they_would_meet_the_wrong_peers(world, layout, cause):
+    with pytest.raises(GridError, match=cause):
+        with use_process_groups(*build_process_group_collection(2, **layout)):
+            Trainer(tp_comm_overlap=True, sequence_parallel=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "resource"),
+    [
+        ({"tp_comm_overlap": True}, "userbuffers"),
+        ({"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "ncclep"}, "ncclep"),
+    ],
+)
+def test_what_a_process_has_once_serves_one_grid_at_a_time(world, settings, resource):
+    first, second = build_process_group_collection(2), build_process_group_collection(4)
+    claimant = config(first[0], **settings)
+    validate_process_groups(first[0], claimant)
+    validate_process_groups(first[0], config(first[0], **settings))
+    with pytest.raises(GridError, match=resource):
+        validate_process_groups(second[0], config(second[0], **settings))
+    destroy_process_group_collection(*first)
+    validate_process_groups(second[0], config(second[0], **settings))
+
+
+def test_a_timeout_update_reaches_every_grid_also_from_a_partial_one():
+    def seconds(group):
+        return group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+    def rank():
+        with patch_megatron():
+            parallel_state.initialize_model_parallel(3)
+            second, extras = build_process_group_collection()
+            parallel_state.update_pg_timeout(timedelta(seconds=501))
+            groups = [dist.group.WORLD, parallel_state.get_tensor_model_parallel_group()]
+            groups += [second.dp, extras.dp_gloo]
+            assert set(map(seconds, groups)) == {501}
+            partial = build_process_group_collection(2, rank_offset=1, local_world_size=2)
+            if dist.get_rank() > 0:
+                with use_process_groups(*partial):
+                    parallel_state.update_pg_timeout(timedelta(seconds=502))
+                assert set(map(seconds, [*groups, partial[0].tp])) == {502}
+            dist.barrier()
+
+    run_on_ranks(rank, 3, timeout=200)
