@@ -50,7 +50,8 @@ def check_model(fields: Mapping[str, Any], config: object) -> None:
         _claim("userbuffers", config, fields["tp"])
     if _uses_nccl_ep(fields, config):
         _claim("ncclep", config, fields["tp_ep"])
-        state_of(fields).releases["ncclep"] = lambda state: _END_NCCL_EP.get()()
+        if _END_NCCL_EP.exists():
+            state_of(fields).releases["ncclep"] = lambda state: _END_NCCL_EP.get()()
 
 
 def grid_size(fields: Mapping[str, Any]) -> int | None:

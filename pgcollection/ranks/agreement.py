@@ -17,7 +17,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import hashlib
-import itertools
 import json
 import sys
 import time
@@ -75,6 +74,7 @@ class Peers:
         self._prefix = f"pgcollection/{'all' if everyone else digest(str(self.ranks))}"
         #: None until the ranks have found each other. Then they count their own rounds.
         self._rounds: int | None = None
+        self._verdict_keys: list[str] = []  #: Those that this rank has read last.
         self._slice = max(_LEAST_SLICE, _SLICE_PER_RANK * len(self.ranks))
         self._quick, self._agreed_quickly = quick_rounds, False
         #: How much of the timeout a quick round has used up.
@@ -265,7 +265,7 @@ class Peers:
     def _judge_once(self, prefix: str, verdict: Callable[[], _Verdict]) -> None:
         if self._store.add(f"{prefix}/judges", 1) == 1:
             reached = verdict()
-            if "result" in reached and self._rounds:
+            if "result" in reached and self._rounds and self._rounds > 1:
                 self._delete_round(f"{self._prefix}/{self._rounds - 1}")
             self._post(prefix, reached)
             if self._rounds is None:
@@ -274,11 +274,9 @@ class Peers:
     def _delete_round(self, prefix: str) -> None:
         """Every rank has voted in the next, and so has read this one's verdict."""
         with contextlib.suppress(RuntimeError):  # Not every store can.
-            for name in ("arrived", "judges", "verdict"):
-                self._store.delete_key(f"{prefix}/{name}")
-            for number in itertools.count():
-                if not self._store.delete_key(f"{prefix}/verdict/{number}"):
-                    break
+            read = [key for key in self._verdict_keys if key.startswith(f"{prefix}/verdict")]
+            for key in (f"{prefix}/arrived", f"{prefix}/judges", *read):
+                self._store.delete_key(key)
 
     def _count(
         self, prefix: str, judge: Callable[[Votes], object], timed_out: bool = False
@@ -315,7 +313,9 @@ class Peers:
     def _read(self, prefix: str, timeout: timedelta) -> _Verdict:
         self._wait(f"{prefix}/verdict", timeout)
         count, _, first = self._store.get(f"{prefix}/verdict").partition(b" ")
-        rest = [self._store.get(f"{prefix}/verdict/{number}") for number in range(int(count))]
+        more = [f"{prefix}/verdict/{number}" for number in range(int(count))]
+        rest = [self._store.get(key) for key in more]
+        self._verdict_keys = [f"{prefix}/verdict", *more]
         verdict: _Verdict = _unpack(b"".join([first, *rest]))
         return verdict
 

@@ -21,7 +21,7 @@ from pgcollection import (
 )
 from pgcollection.testing import forbid_global_process_groups, megatron_on_cpu, run_on_ranks
 from tests.fake_backend import fake_world
-from tests.groups.oracle import recorded_calls, reset_globals
+from tests.groups.oracle import MINOR, recorded_calls, reset_globals
 from tiny_gpt import Trainer
 
 
@@ -54,7 +54,9 @@ EXPERT_BIAS = {
 
 def test_a_model_on_its_own_collection_needs_no_global_grid_and_ignores_another():
     def rank():
-        cases = [(TP2_PP2, {"mtp_num_layers": 1}), ({"expert_model_parallel_size": 2}, EXPERT_BIAS)]
+        # In 0.16, the function that gives MTP's spec reads the globals, and takes no collection.
+        mtp = {"mtp_num_layers": 1} if MINOR > 16 else {}
+        cases = [(TP2_PP2, mtp), ({"expert_model_parallel_size": 2}, EXPERT_BIAS)]
         expected = [on_stock(grid, lambda s=settings: steps(**s)) for grid, settings in cases]
         with patch_megatron():
             built = [build_process_group_collection(**grid)[0] for grid, _ in cases]
@@ -130,6 +132,7 @@ def test_a_model_in_the_block_of_another_grid_raises_and_names_both():
             with pytest.raises(GridError, match=both), use_process_groups(*data):
                 run()
         with use_process_groups(*twin):  # The same ranks give the same numbers.
+            Trainer()  # For its seeding.
             assert loss_of(trainer.model[0]) == expected
 
     run_on_ranks(rank, 2, timeout=300)
@@ -164,7 +167,7 @@ def test_experts_with_a_tensor_parallelism_of_their_own_do_not_drift():
 
 @pytest.mark.parametrize("rank", range(4))
 def test_an_mtp_stage_outside_embd_is_refused_on_every_rank(rank):
-    settings = {"pipeline_model_parallel_layout": "Et|t|m|L", "mtp_num_layers": 1, "num_layers": 2}
+    settings = {"pipeline_model_parallel_layout": "Et|t|tm|L", "mtp_num_layers": 1, "num_layers": 3}
     with fake_world(rank, 4), recorded_calls():
         grid = build_process_group_collection(1, 4)
         with pytest.raises(GridError, match="stage 2, which is outside"), use_process_groups(*grid):
@@ -202,6 +205,7 @@ def test_validation_names_the_amax_group_unless_the_model_will_get_its_own(world
         validate_process_groups(groups, delayed)
     with use_process_groups(*grid):
         validate_process_groups(groups, delayed)
+    parallel_state.destroy_global_memory_buffer()
     parallel_state.initialize_model_parallel(1, 2)
     validate_process_groups(groups, delayed)
 
@@ -214,9 +218,9 @@ def test_validation_names_the_amax_group_unless_the_model_will_get_its_own(world
     ],
 )
 def test_userbuffers_are_refused_where_they_would_meet_the_wrong_peers(world, layout, cause):
-    with pytest.raises(GridError, match=cause):
-        with use_process_groups(*build_process_group_collection(2, **layout)):
-            Trainer(tp_comm_overlap=True, sequence_parallel=True)
+    grid = build_process_group_collection(2, **layout)
+    with pytest.raises(GridError, match=cause), use_process_groups(*grid):
+        Trainer(tp_comm_overlap=True, sequence_parallel=True)
 
 
 @pytest.mark.parametrize(

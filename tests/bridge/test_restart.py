@@ -1,4 +1,4 @@
-"""In-process restarts by nvidia-resiliency-ext's own wrapper, with a fault at each kind of place."""
+"""In-process restarts by nvidia-resiliency-ext's own wrapper, wherever the fault is."""
 
 import os
 import socket
