@@ -107,11 +107,12 @@ $(VENV)/.base: pyproject.toml
 	$(INSTALL) torch==$(TORCH) megatron-core==$(MEGATRON) --editable .
 	touch $@
 
-# NVIDIA's M2N binding, whose signatures one test reads, comes without its CUDA libraries.
+# NVIDIA's M2N binding, and its restarter come without the CUDA libraries that they ask for.
 $(VENV)/.test: $(VENV)/.base
 	$(INSTALL_EXTRA) '.[test]'
 ifeq ($(shell uname -s),Linux)
-	$(INSTALL) --no-deps nccl-extensions==0.1.0 nccl4py==0.7.0 cuda-core cuda-bindings cuda-pathfinder
+	$(INSTALL) --no-deps nccl-extensions==0.1.0 nccl4py==0.4.1 cuda-core cuda-bindings cuda-pathfinder
+	$(INSTALL) --no-deps nvidia-resiliency-ext==0.4.1 defusedxml nvidia-ml-py
 endif
 	touch $@
 

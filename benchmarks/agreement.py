@@ -26,6 +26,7 @@ from pgcollection.grid.arguments import complete
 from pgcollection.grid.options import Options
 from pgcollection.groups.build import _statement
 from pgcollection.ranks.agreement import Peers
+from pgcollection.ranks.quick import QuickRounds
 
 TIMEOUT = timedelta(minutes=5)
 
@@ -45,8 +46,9 @@ def measure(world):
     stores = [dist.TCPStore("127.0.0.1", port, timeout=TIMEOUT) for _ in range(world)]
     statement = _statement(plan_grid(world), complete({}), Options())
 
-    def check(rank):
-        peers = Peers(stores[rank], rank, world, TIMEOUT)
+    def check(rank, may_restart=False):
+        rounds = QuickRounds(stores[rank], rank, world, is_on=not may_restart)
+        peers = Peers(stores[rank], rank, world, TIMEOUT, quick_rounds=rounds)
         peers.agree(statement)
         with peers.all_or_none("Nothing"):
             pass
@@ -68,9 +70,10 @@ def measure(world):
         return pipe.recv() - cpu, time.perf_counter() - wall, (loopback_bytes() - sent) / world
 
     ours, peer = cost(check), cost(barrier)
+    restartable = cost(lambda rank: check(rank, may_restart=True))
     pipe.send(False)
     server.join()
-    return [world, *ours, peer[0], ours[0] / peer[0]]
+    return [world, *ours, peer[0], ours[0] / peer[0], restartable[0] / peer[0]]
 
 
 def loopback_bytes():
@@ -83,4 +86,5 @@ if __name__ == "__main__":
     threading.stack_size(512 * 1024)
     rows = [measure(int(world)) for world in sys.argv[1:] or (256, 1024, 4096)]
     headers = ["ranks", "store CPU s", "wall s", "bytes a rank", "barrier's CPU s", "barriers"]
+    headers.append("barriers, if torchrun may restart the job")
     print(tabulate(rows, headers, floatfmt=".4g"))

@@ -1,40 +1,23 @@
 """`check_replicas`, the examples and the plugin on real NCCL ranks. They need one GPU."""
 
-import os
-import shutil
-import subprocess
-from pathlib import Path
-
-import pytest
-
+from tests.gpu import ROOT, needs_gpu, on_one_gpu
 from tests.testing import lockstep_cases
 
-ROOT = Path(__file__).parents[2]
-
-pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
-
-
-def on_one_gpu(ranks, port, *arguments):
-    command = [ROOT / "benchmarks/one_gpu.sh", str(ranks), *arguments]
-    environment = os.environ | {"PORT": str(port), "CUDA_VISIBLE_DEVICES": "0"}
-    environment["PYTHONPATH"] = os.pathsep.join(
-        [str(ROOT), str(ROOT / "examples"), os.environ.get("PYTHONPATH", "")]
-    )
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+pytestmark = needs_gpu
 
 
 def test_check_replicas():
-    run = on_one_gpu(4, 29620, ROOT / "tests/bridge/nccl_replicas_job.py")
+    run = on_one_gpu(4, ROOT / "tests/bridge/nccl_replicas_job.py")
     assert run.stdout.count("passed") == 4, run.stdout + run.stderr
 
 
 def test_the_multimodal_example():
-    run = on_one_gpu(4, 29621, ROOT / "examples/multimodal.py")
+    run = on_one_gpu(4, ROOT / "examples/multimodal.py")
     assert run.returncode == 0, run.stdout + run.stderr
 
 
 def test_the_checkpoint_example(tmp_path):
-    run = on_one_gpu(4, 29622, ROOT / "examples/checkpoints.py", tmp_path)
+    run = on_one_gpu(4, ROOT / "examples/checkpoints.py", tmp_path)
     assert run.returncode == 0, run.stdout + run.stderr
 
 
@@ -46,6 +29,6 @@ def test_the_plugin(tmp_path):
         "sys.exit(pytest.main(sys.argv[1:]))"
     )
     options = ["-q", "-rA", "--noconftest", "-o", "rank_stall_seconds=2"]  # Ours hides the GPU.
-    on_one_gpu(2, 29623, "-c", script, *options, lockstep_cases.__file__)
+    on_one_gpu(2, "-c", script, *options, lockstep_cases.__file__)
     for rank in range(2):
         lockstep_cases.check_report((tmp_path / str(rank)).read_text(), rank)
