@@ -7,29 +7,20 @@ theme:
 
 nav:
   - Start: index.md
-  - Grids:
-      - Running a script: run.md
-      - Seeing and checking a grid: command.md
-      - Planning: planning.md
-      - Building: building.md
-      - Several grids in one job: bridge.md
-      - Checks: checks.md
-  - Your own code:
-      - Writing a library: libraries.md
-      - Testing without a cluster: testing.md
-      - The guard and the pytest plugin: guard.md
-      - Migrating: migrating.md
+  - Grids: grids.md
+  - Checks: checks.md
+  - Testing: testing.md
+  - Migrating: migrating.md
   - Hangs:
-      - From a log: hangs.md
-      - Recording: recording.md
+      - Diagnosing: hangs.md
       - Before launch: preflight.md
   - Weights:
       - Syncing: weights.md
-      - Export and import: export.md
+      - Checkpoints: export.md
       - Model families: families.md
   - Reference:
       - API: api.md
-      - Performance: performance.md
+      - Figures: performance.md
       - What has run where: compatibility.md
       - Architecture: architecture.md
 

@@ -160,7 +160,17 @@ def test_experts_with_a_tensor_parallelism_of_their_own_do_not_drift():
             validate_process_groups(grid[0], trainer.config)
             history = [trainer.step() for _ in range(2)]
             check_replicas(trainer.model, grid[0])
-        print(history)
+            (model,) = trainer.model
+            elements = 0
+            for parameter in model.parameters():
+                parameter.main_grad.fill_(1)
+                is_split = (
+                    getattr(parameter, "tensor_model_parallel", False) and parameter.allreduce
+                )
+                elements += parameter.numel() * (2 if is_split else 1)
+            trainer.optimizer.prepare_grads()
+            assert float(trainer.optimizer.get_grad_norm()) == pytest.approx(elements**0.5)
+        assert history[1] < history[0]
 
     run_on_ranks(rank, 2, timeout=300)
 

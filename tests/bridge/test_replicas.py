@@ -270,7 +270,19 @@ def test_the_number_of_collectives_does_not_grow_with_the_model():
         with use_process_groups(*grid(tp=2, etp=1)) as groups:
             return calls(groups, 2), calls(groups, 6)
 
-    assert on_every_rank(rank) == (4, 4)
+    # Four, and before each the one in which megatron_on_cpu compares the ranks' sizes.
+    assert on_every_rank(rank) == (8, 8)
+
+
+def test_the_running_statistics_of_a_batch_norm_may_differ_but_not_its_weight():
+    def rank():
+        groups, norm = grid()[0], torch.nn.BatchNorm1d(2)
+        norm(torch.rand(4, 2) + dist.get_rank())
+        check_replicas(norm, groups)
+        norm.weight.data += dist.get_rank()
+        return fault(norm, groups)
+
+    assert on_every_rank(rank, 2).endswith("rank 1 differs in weight")
 
 
 def architectures():

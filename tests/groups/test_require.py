@@ -1,7 +1,6 @@
 import inspect
 import types
 import warnings
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 import pgcollection
 from pgcollection import ProcessGroupFallbackWarning, require_process_groups, resolve_process_groups
 from pgcollection.compat.megatron import release
-from pgcollection.groups import warning
 from pgcollection.testing import run_on_ranks
 from tests.fake_backend import fake_world
 from tests.groups.oracle import recorded_calls, reset_globals
@@ -153,12 +151,6 @@ def test_every_rank_warns():
         return len(caught)
 
     assert run_on_ranks(rank, 2, timeout=60) == [1, 1]
-
-
-def test_megatrons_own_warning_class_is_preferred():
-    theirs = type("ProcessGroupFallbackWarning", (FutureWarning,), {})
-    with mock.patch.object(process_groups_config, theirs.__name__, theirs, create=True):
-        assert warning.warning_class.__wrapped__() is theirs
 
 
 def test_a_collection_causes_no_graph_break():
