@@ -111,6 +111,7 @@ def _current() -> Scope | None:
 
 
 def _copy_for(fields: Mapping[str, Any], state: GridState) -> dict[str, Any]:
+    copy: dict[str, Any]
     made_for, copy = state.saved.get(__name__, (None, {}))
     if made_for != fields:
         copy = release.private_copy("parallel_state")

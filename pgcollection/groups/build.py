@@ -237,8 +237,7 @@ def _note_grid(plan: GridPlan, fields: Mapping[str, Any]) -> None:
     grids_built += 1
     state = state_of(fields)
     state.is_partial |= plan.local_world_size < dist.get_world_size()
-    if fields["pp"] is not None:
-        pipeline = plan.ranks("pp", dist.get_rank())
+    if pipeline := plan.ranks("pp", dist.get_rank()):
         inside = [stage for stage, rank in enumerate(pipeline) if plan.ranks("embd", rank)]
         state.embedding_stages = frozenset(inside)
 

@@ -162,10 +162,10 @@ def test_experts_with_a_tensor_parallelism_of_their_own_do_not_drift():
             check_replicas(trainer.model, grid[0])
             (model,) = trainer.model
             elements = 0
-            for parameter in model.parameters():
+            for name, parameter in model.named_parameters():
                 parameter.main_grad.fill_(1)
                 is_split = (
-                    getattr(parameter, "tensor_model_parallel", False) and parameter.allreduce
+                    getattr(parameter, "tensor_model_parallel", False) and "experts" not in name
                 )
                 elements += parameter.numel() * (2 if is_split else 1)
             trainer.optimizer.prepare_grads()

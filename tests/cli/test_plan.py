@@ -162,6 +162,7 @@ def test_no_flag_of_the_installed_megatron_is_taken_for_a_typo():
     ("line", "message"),
     [
         ("--tensor-model-paralel-size 2", "Did you mean --tensor-model-parallel-size?"),
+        ("--encoder-tp 2 --llm-tp=2 --llm-offset 4", "--encoder-tp, --llm-tp, --llm-offset give"),
         ("--tensor_parallel_size=2", "Did you mean --tensor-model-parallel-size?"),
         ("--pipeline-model-parallel 2", "Did you mean --pipeline-model-parallel-size?"),
         ("--context-parallel 2", "Did you mean --context-parallel-size?"),

@@ -94,6 +94,18 @@ def test_it_says_when_nothing_was_patched(tmp_path):
     )
 
 
+def test_it_says_when_the_script_made_its_groups_itself(tmp_path):
+    (tmp_path / "job.py").write_text("""
+import torch.distributed as dist
+from megatron.core.hyper_comm_grid import HyperCommGrid
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+HyperCommGrid([1], ["tp"]).create_pg("tp")
+""")
+    command = [sys.executable, "-m", "pgcollection", "run", tmp_path / "job.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert "built no group in this process, and shared no communicator" in done.stderr
+
+
 def pretrain(flags, ranks, through=("run", "--megatron-on-cpu")):
     """The exact loss of each step. With nothing to go `through`, stock Megatron runs it."""
     importlib.import_module("megatron.training.datasets.providers")
