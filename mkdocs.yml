@@ -36,6 +36,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [tools/public_names.py]
             filters: ["!^_"]
             members_order: alphabetical
             separate_signature: true

@@ -9,77 +9,38 @@ from pgcollection.lazy import on_first_use
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "GridError",
-    "GridPlan",
-    "ProcessGroupFallbackWarning",
-    "StandardGridExtras",
-    "build_process_group_collection",
-    "check_replicas",
-    "connect_process_groups",
-    "destroy_global_memory_buffer",
-    "destroy_process_group_collection",
-    "ensure_expt_dp",
-    "from_device_mesh",
-    "get_global_memory_buffer",
-    "initialize_model_parallel",
-    "patch_megatron",
-    "plan_grid",
-    "reduce_moe_losses",
-    "require_process_groups",
-    "resolve_process_groups",
-    "to_device_mesh",
-    "to_hyper_comm_grid",
-    "use_process_groups",
-    "validate_process_groups",
-]
-
 if TYPE_CHECKING:
-    from pgcollection.bridge.initialize import initialize_model_parallel
-    from pgcollection.bridge.moe_losses import reduce_moe_losses
-    from pgcollection.bridge.patch import patch_megatron
-    from pgcollection.bridge.replicas.check import check_replicas
-    from pgcollection.bridge.use import use_process_groups
-    from pgcollection.grid.errors import GridError
-    from pgcollection.grid.plan import GridPlan, plan_grid
-    from pgcollection.groups.buffer import destroy_global_memory_buffer, get_global_memory_buffer
+    from pgcollection.bridge.initialize import (
+        initialize_model_parallel as initialize_model_parallel,
+    )
+    from pgcollection.bridge.moe_losses import reduce_moe_losses as reduce_moe_losses
+    from pgcollection.bridge.patch import patch_megatron as patch_megatron
+    from pgcollection.bridge.replicas.check import check_replicas as check_replicas
+    from pgcollection.bridge.use import use_process_groups as use_process_groups
+    from pgcollection.grid.errors import GridError as GridError
+    from pgcollection.grid.plan import GridPlan as GridPlan
+    from pgcollection.grid.plan import plan_grid as plan_grid
+    from pgcollection.groups.buffer import (
+        destroy_global_memory_buffer as destroy_global_memory_buffer,
+    )
+    from pgcollection.groups.buffer import get_global_memory_buffer as get_global_memory_buffer
     from pgcollection.groups.build import (
-        build_process_group_collection,
-        destroy_process_group_collection,
+        build_process_group_collection as build_process_group_collection,
     )
-    from pgcollection.groups.connect import connect_process_groups
-    from pgcollection.groups.expert_dp import ensure_expt_dp
-    from pgcollection.groups.extras import StandardGridExtras
-    from pgcollection.groups.hyper_comm_grid import to_hyper_comm_grid
-    from pgcollection.groups.mesh import from_device_mesh, to_device_mesh
-    from pgcollection.groups.require import require_process_groups, resolve_process_groups
-    from pgcollection.groups.validate import validate_process_groups
-    from pgcollection.groups.warning import ProcessGroupFallbackWarning
+    from pgcollection.groups.build import (
+        destroy_process_group_collection as destroy_process_group_collection,
+    )
+    from pgcollection.groups.connect import connect_process_groups as connect_process_groups
+    from pgcollection.groups.expert_dp import ensure_expt_dp as ensure_expt_dp
+    from pgcollection.groups.extras import StandardGridExtras as StandardGridExtras
+    from pgcollection.groups.hyper_comm_grid import to_hyper_comm_grid as to_hyper_comm_grid
+    from pgcollection.groups.mesh import from_device_mesh as from_device_mesh
+    from pgcollection.groups.mesh import to_device_mesh as to_device_mesh
+    from pgcollection.groups.require import require_process_groups as require_process_groups
+    from pgcollection.groups.require import resolve_process_groups as resolve_process_groups
+    from pgcollection.groups.validate import validate_process_groups as validate_process_groups
+    from pgcollection.groups.warning import (
+        ProcessGroupFallbackWarning as ProcessGroupFallbackWarning,
+    )
 else:
-    __getattr__, __dir__ = on_first_use(
-        __name__,
-        {
-            "initialize_model_parallel": "bridge.initialize",
-            "reduce_moe_losses": "bridge.moe_losses",
-            "patch_megatron": "bridge.patch",
-            "check_replicas": "bridge.replicas.check",
-            "use_process_groups": "bridge.use",
-            "GridError": "grid.errors",
-            "GridPlan": "grid.plan",
-            "plan_grid": "grid.plan",
-            "destroy_global_memory_buffer": "groups.buffer",
-            "get_global_memory_buffer": "groups.buffer",
-            "build_process_group_collection": "groups.build",
-            "destroy_process_group_collection": "groups.build",
-            "connect_process_groups": "groups.connect",
-            "ensure_expt_dp": "groups.expert_dp",
-            "StandardGridExtras": "groups.extras",
-            "to_hyper_comm_grid": "groups.hyper_comm_grid",
-            "from_device_mesh": "groups.mesh",
-            "to_device_mesh": "groups.mesh",
-            "require_process_groups": "groups.require",
-            "resolve_process_groups": "groups.require",
-            "validate_process_groups": "groups.validate",
-            "ProcessGroupFallbackWarning": "groups.warning",
-        },
-    )
+    __getattr__, __dir__, __all__ = on_first_use(__name__)

@@ -11,6 +11,19 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Those jobs start `python3`, which must be this one although its environment is not activated.
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 
+if "COVERAGE_RUN" in os.environ:
+    import coverage
+
+    from pgcollection.ranks import fork
+
+    def _saving_coverage(rank_exit, pickled=fork._pickled):
+        """A forked rank is killed once it has reported, and so never saves by itself."""
+        measurement = coverage.Coverage.current()
+        measurement.save()
+        return pickled(rank_exit)
+
+    fork._pickled = _saving_coverage
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING
 
 from pgcollection.lazy import on_first_use
 
-__all__ = ["record"]
-
 if TYPE_CHECKING:
-    from pgcollection.diagnose.recording.recorder import record
+    from pgcollection.diagnose.recording.recorder import record as record
 else:
-    __getattr__, __dir__ = on_first_use(__name__, {"record": "diagnose.recording.recorder"})
+    __getattr__, __dir__, __all__ = on_first_use(__name__)

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from pgcollection.bridge.replicas import checksum
 from pgcollection.bridge.replicas.checksum import checksums
 
+pytestmark = pytest.mark.any_release
+
 DTYPES = [torch.float8_e4m3fn, torch.bfloat16, torch.float32, torch.int64, torch.complex64]
 
 

@@ -17,6 +17,8 @@ from pgcollection import plan_grid
 from pgcollection.cli import main
 from pgcollection.testing import run_on_ranks
 
+pytestmark = pytest.mark.any_release
+
 TP2_PP2 = "--tp 2 --pp 2"
 
 

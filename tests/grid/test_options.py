@@ -5,6 +5,8 @@ from pgcollection.grid.arguments import complete
 from pgcollection.grid.options import options_of, timeout_of
 from pgcollection.grid.shape import shape_of
 
+pytestmark = pytest.mark.any_release
+
 CLEAN = "# Réglages\ntp:\n  max_ctas: 8\n  net_name: IB\n"
 
 

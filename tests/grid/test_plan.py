@@ -17,6 +17,8 @@ from pgcollection.grid.ranges import format_ranks
 from pgcollection.grid.table import field_of_description
 from tests.grid.strategies import any_grids, grids
 
+pytestmark = pytest.mark.any_release
+
 TP, PP = "tensor_model_parallel_size", "pipeline_model_parallel_size"
 CP, EP = "context_parallel_size", "expert_model_parallel_size"
 INSTANCES = "num_distributed_optimizer_instances"

@@ -1,4 +1,4 @@
-"""Stock Megatron is the oracle. Each difference that is let through here is in docs/compatibility.md."""
+"""Stock Megatron is the oracle. Each difference let through here is in docs/compatibility.md."""
 
 import datetime
 import os

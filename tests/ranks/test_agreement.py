@@ -13,6 +13,8 @@ import torch.distributed as dist
 from pgcollection import GridError
 from pgcollection.ranks.agreement import Peers
 
+pytestmark = pytest.mark.any_release
+
 PATIENT = timedelta(seconds=60)
 
 

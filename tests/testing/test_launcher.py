@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from pgcollection.testing import run_on_ranks
 
+pytestmark = pytest.mark.any_release
+
 
 def eventually(condition, seconds=30):
     deadline = time.monotonic() + seconds
