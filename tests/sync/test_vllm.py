@@ -1,14 +1,22 @@
-"""MegatronWeightSource against vLLM's own classes. `make test-vllm` installs and runs them."""
+"""vLLM's own classes and worker, in this process's forks. `make test-vllm` installs and runs them."""
 
+import multiprocessing
+import os
+from functools import partialmethod
 from importlib import import_module
 
 import pytest
+import torch
 import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
 from pgcollection.sync import export_weights
-from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, checkpoint_of, on_ranks
+from pgcollection.testing import megatron_on_cpu, run_on_ranks
+from tests.sync.families import tiny_config
+from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, checkpoint_of, on_ranks, tokens
 
-base = pytest.importorskip("vllm.distributed.weight_transfer.base")
+vllm = pytest.importorskip("vllm")
+base = import_module("vllm.distributed.weight_transfer.base")
 ours = import_module("pgcollection.sync.vllm")
 nccl = import_module("vllm.distributed.weight_transfer.nccl_engine")
 m2n = import_module("vllm.distributed.weight_transfer.m2n_common")
@@ -32,3 +40,80 @@ def test_an_export_is_a_weight_source():
         assert weights.owned_names(dist.get_rank()) == names  # as the IPC engine requires
         shapes = [m2n.expected_local_shape(m2n.m2n_param_meta(meta, 4)) for meta in metadata]
         assert [tensor.shape for _, tensor in weights.iter_local()] == list(map(tuple, shapes))
+
+
+class Remote:
+    """A client of an ``LLM`` in another process."""
+
+    def __init__(self, pipe):
+        self._pipe = pipe
+
+    def call(self, method, *args, **kwargs):
+        self._pipe.send((method, args, kwargs))
+        return self._pipe.recv()
+
+    def init_weight_transfer_engine(self, init_info):
+        self.call("init_weight_transfer_engine", {"init_info": init_info})
+
+    def update_weights(self, update_info):
+        self.call("update_weights", {"update_info": update_info})
+
+    start_weight_update = partialmethod(call, "start_weight_update")
+    finish_weight_update = partialmethod(call, "finish_weight_update")
+    reset_prefix_cache = partialmethod(call, "reset_prefix_cache")
+
+    def gap(self, source):
+        prompt, options = tokens()[0].tolist(), {"max_tokens": 1, "prompt_logprobs": 0}
+        expected = source.logits()[0, :-1].log_softmax(-1)[range(len(prompt) - 1), prompt[1:]]
+        (reply,) = self.call("generate", [prompt], vllm.SamplingParams(**options), use_tqdm=False)
+        entries = zip(reply.prompt_logprobs[1:], prompt[1:], strict=True)
+        found = torch.tensor([entry[token].logprob for entry, token in entries])
+        return (found - expected).abs().max()
+
+
+def serve(pipe, folder, options):
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1")
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1")
+    options = {"dtype": "float32", "max_model_len": 64, "enforce_eager": True} | options
+    backend = {"backend": "pgcollection"}
+    engine = vllm.LLM(folder, skip_tokenizer_init=True, weight_transfer_config=backend, **options)
+    while True:
+        method, args, kwargs = pipe.recv()
+        pipe.send(getattr(engine, method)(*args, **kwargs))
+
+
+def with_an_engine(train, folder, **options):
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=serve, args=(theirs, str(folder), options))
+    process.start()
+    theirs.close()
+    try:
+        with megatron_on_cpu():
+            run_on_ranks(train, 1, args=[Remote(ours)], timeout=900)
+    finally:
+        process.kill()
+        process.join()
+
+
+def connect(source, engine, **options):
+    return ours.VllmSync(source.model, source.groups, engines=[engine], host="127.0.0.1", **options)
+
+
+def test_whole_and_partial_updates_follow_each_other(tmp_path):
+    """From vLLM 0.35, the whole ones reload directly, which would refuse the partial one."""
+
+    def train(engine):
+        source = Grid(range(1)).with_gpt(hidden_size=128, kv_channels=32)
+        for skip in ((), "*.mlp.*", ()):
+            for name, parameter in source.model[0].named_parameters():
+                parameter.data *= 1 if skip and ".mlp." in name else 0.8
+            assert engine.gap(source) > 0.1
+            sync = connect(source, engine, skip=skip)
+            assert not sync.run().whole_reasons
+            sync.close()
+            assert engine.gap(source) < 1e-3
+
+    config = tiny_config("llama", hidden_size=128, head_dim=32, architectures=["LlamaForCausalLM"])
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with_an_engine(train, tmp_path)
