@@ -1,7 +1,7 @@
 """One round through a ``TCPStore`` that only asks whether all ranks say the same.
 
 A rank sends its digest, which needs no answer, and waits for one key. Rank 0 counts. So a round
-costs the store less than half of torch's own barrier. The price is that a "no" has no details, and
+costs the store about half of torch's own barrier. The price is that a "no" has no details, and
 reaches a rank only when one slice of its wait has run out.
 """
 
@@ -54,7 +54,7 @@ class QuickRounds:
         self._store.set(_OFF, "")
 
     def _count(self, key: str, digest: bytes, deadline: float) -> bool:
-        pause = 0.002
+        began = time.monotonic()
         while time.monotonic() < deadline and not self._store.check([_OFF]):
             votes = self._store.get(f"{key}/votes")
             arrived = len(votes) // len(digest)
@@ -62,8 +62,8 @@ class QuickRounds:
                 return False
             if arrived >= self._size:
                 return arrived == self._size
-            time.sleep(pause)
-            pause = min(2 * pause, 0.05)
+            # Each look costs the store all the votes so far, so a long wait has few.
+            time.sleep(min(0.01 + (time.monotonic() - began) / 4, 1))
         return False
 
     def _settle(self, key: str, agreed: bool) -> bool:
