@@ -13,13 +13,13 @@ from megatron.core.transformer.moe.moe_utils import save_to_aux_losses_tracker
 from pgcollection import patch_megatron, reduce_moe_losses
 from pgcollection.compat.megatron.moe_losses import (
     TrackedLoss,
-    has_length_fault,
     safe_loss_reduction,
     track,
     tracked_losses,
 )
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.diagnose.hang_tools import DEADLINE, needs_gloo_average
+from tests.groups.oracle import MINOR
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -96,16 +96,13 @@ def test_a_stage_with_an_empty_tracker_gets_the_keys_and_values_of_the_other():
 
 
 def test_it_is_installed_only_where_the_fault_is_and_taken_out_again():
-    from megatron.core import __version__
-
-    assert has_length_fault() is __version__.startswith("0.16.")
     code, calls, groups = stock_reduction.__code__, [], ProcessGroupCollection(pp=1, dp=1)
     with safe_loss_reduction(lambda *arguments: calls.append(arguments)):
-        if has_length_fault():
+        if MINOR < 18:
             stock_reduction(["loss"], pg_collection=groups)
             assert calls == [(groups, ["loss"])]
     with patch_megatron():
-        assert (stock_reduction.__code__ is not code) is has_length_fault()
+        assert (stock_reduction.__code__ is not code) is (MINOR < 18)
     assert stock_reduction.__code__ is code
 
 

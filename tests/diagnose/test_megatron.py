@@ -9,7 +9,6 @@ from megatron.core import parallel_state
 
 import moe_hang
 import pgcollection
-from pgcollection.compat.megatron.moe_losses import has_length_fault
 from pgcollection.diagnose import record
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.diagnose.hang_tools import (
@@ -21,6 +20,7 @@ from tests.diagnose.hang_tools import (
     sides,
     verdicts,
 )
+from tests.groups.oracle import MINOR
 from tiny_gpt import Trainer
 
 
@@ -90,7 +90,7 @@ def test_recording_changes_no_loss_or_gradient_norm(tmp_path):
         assert plain == recorded
 
 
-needs_the_fault = pytest.mark.skipif(not has_length_fault(), reason="only 0.16 has this fault")
+needs_the_fault = pytest.mark.skipif(MINOR > 16, reason="only 0.16 has this fault")
 
 
 def check_14_against_15(report):
