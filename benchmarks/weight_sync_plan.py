@@ -6,10 +6,12 @@ spread over the same 8). Needs no torch:  python benchmarks/weight_sync_plan.py
 
 import time
 from functools import cache
+from itertools import product
 from multiprocessing import Process
 
 from pgcollection.sync.layout.boxes import Shape, all_of, length, share
 from pgcollection.sync.layout.inventory import Architecture, DType, GroupRank, Inventory, TensorInfo
+from pgcollection.sync.planning.collector import without_collector
 from pgcollection.sync.planning.plan import plan_transfer
 from pgcollection.sync.planning.routes import route_weights
 
@@ -68,19 +70,21 @@ def engine(rank: int) -> Inventory:
     return Inventory("hugging_face", tensors, tp=GroupRank(rank, 8), ep=GroupRank(rank, 8))
 
 
-def measure(backend: str) -> None:
+def measure(backend: str, rank: int) -> None:
     sources = {rank: trainer(rank // 64, rank % 16) for rank in range(512)}
     targets = {rank: engine(rank % 8) for rank in range(512, 768)}
     started = time.process_time()
-    routing = route_weights(sources, targets)
-    plan = plan_transfer(routing, backend, 256 * 2**20).for_rank(0)
+    with without_collector():  # as a sync does
+        routing = route_weights(sources, targets)
+        plan = plan_transfer(routing, backend, 256 * 2**20, rank=rank).for_rank(rank)
     seconds = time.process_time() - started
-    print(f"{backend}: {len(routing.routes):,} weights in {seconds:.1f} s;", end=" ")
+    print(f"{backend}, rank {rank}: {len(routing.routes):,} weights in {seconds:.1f} s;", end=" ")
     print(f"a run moves {plan.bytes_moved / 1e12:.1f} TB")
 
 
 if __name__ == "__main__":
-    for backend in ("direct", "broadcast"):  # each in a process of its own, with empty caches
-        process = Process(target=measure, args=(backend,))
+    # A trainer and an engine, each in a process of its own, whose caches are empty.
+    for case in product(("direct", "broadcast"), (0, 512)):
+        process = Process(target=measure, args=case)
         process.start()
         process.join()

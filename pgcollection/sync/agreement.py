@@ -97,7 +97,7 @@ def _one_config(peers: Peers, config: HuggingFaceConfig | None) -> HuggingFaceCo
 
 def _inventories(peers: Peers, model: LocalModel | None) -> dict[int, Inventory]:
     inventories: dict[int, Inventory] = {}
-    for fields, ranks in _votes(peers, model and model.inventory):
+    for fields, ranks in _votes(peers, model and model.inventory.to_json()):
         if fields:
             inventories |= dict.fromkeys(ranks, Inventory.from_json(fields))
     return inventories

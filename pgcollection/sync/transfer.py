@@ -23,6 +23,7 @@ from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.layout.regions import Geometry, Memory
 from pgcollection.sync.planning import narrowing
+from pgcollection.sync.planning.collector import without_collector
 from pgcollection.sync.planning.narrowing import Need
 from pgcollection.sync.planning.placement import Location, place
 from pgcollection.sync.planning.plan import CUDA_IPC, TransferPlan, plan_transfer
@@ -161,6 +162,7 @@ class Transfer:
             self._checked_reads = reads
         return source, target
 
+    @without_collector()
     def _make_plan(self) -> None:
         """Every rank works the plan out from the same facts, so all of them refuse or none does."""
         peers, settings = self._peers, self._settings
@@ -187,6 +189,7 @@ class Transfer:
             self._obstacles.get("nccl-m2n"),
             placement.readers,
             on_gpus=all(location.uses_nccl for location in locations.values()),
+            rank=peers.rank,
         )
         if plan.fallback_reasons and not settings.fallback:
             verdict = "cannot go by nccl-m2n, and fallback=False"

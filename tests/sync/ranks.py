@@ -170,7 +170,7 @@ class Grid:
         stack = specs.hybrid_stack_spec
         if "M" in pattern:
             with_mamba = dataclasses.replace(stack.submodules, mamba_layer=layers.mamba_layer())
-            stack = dataclasses.replace(stack, submodules=with_mamba)
+            stack = stack if self.te else dataclasses.replace(stack, submodules=with_mamba)
         model = hybrid.HybridModel(
             self.config,
             stack,
@@ -187,6 +187,7 @@ class Grid:
     def _stages(self):
         return (self.config.virtual_pipeline_model_parallel_size or 1) * self.groups.pp.size()
 
+    @torch.no_grad()
     def randomise(self, seed, tied):
         """Norms and biases too, which start out all alike. Replicas get the same values."""
         groups = self.groups

@@ -59,9 +59,11 @@ def test_a_family(name):
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "depth": 1}
 VISION |= {"num_attention_heads": 1, "num_heads": 1, "image_size": 8, "patch_size": 4}
 MROPE = {"rope_parameters": ROPE | {"mrope_section": [1, 1, 0]}, "head_dim": 4}
+GLM4V = {"rope_parameters": MROPE["rope_parameters"] | {"partial_rotary_factor": 1.0}}
 NARROW_EXPERTS = QWEN_EXPERTS | {"moe_intermediate_size": 8}
 MULTIMODAL = [
     ("gemma3", "gemma3_text", GEMMA3, MEGATRON_GEMMA | {"qk_layernorm": True}),
+    ("glm4v", "glm4v_text", GLM4V, CASES["glm4"][2]),
     ("llava", "llama", {}, {}),
     ("qwen2_5_vl", "qwen2_5_vl_text", MROPE, {"add_qkv_bias": True}),
     ("qwen3_vl", "qwen3_vl_text", MROPE, {"qk_layernorm": True}),

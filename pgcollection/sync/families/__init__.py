@@ -36,10 +36,12 @@ def choose_table(
     model_type: str | None, text_model_type: str | None, family: Family | str | None, prefix: str
 ) -> Table:
     """The user's rows, then the built-in ones. ``prefix`` is the language model's in Megatron."""
+    if model_type not in built_in() and f"{model_type}_text" in built_in():
+        text_model_type = f"{model_type}_text"  # some configs have no text_config
     is_multimodal = text_model_type not in (None, model_type)
-    name = family if isinstance(family, str) else model_type
-    if is_multimodal and not isinstance(family, str) and text_model_type in built_in():
-        name = text_model_type
+    name = text_model_type if text_model_type in built_in() else model_type
+    if isinstance(family, str):
+        name = family
     if name and name not in built_in() and family is None:
         raise LayoutError(
             f"The model type {name!r} is none of {', '.join(sorted(built_in()))}. Pass "

@@ -5,7 +5,6 @@ and so does this table.
 """
 
 from pgcollection.sync.families.llama import LLAMA
-from pgcollection.sync.families.multimodal import as_language_model
 from pgcollection.sync.families.qwen import QK_NORMS
 from pgcollection.sync.family import in_layers, zero_centered
 
@@ -22,4 +21,3 @@ FAMILIES = {
     "gemma2": zero_centered(LLAMA | _FOUR_NORMS),
     "gemma3_text": zero_centered(LLAMA | QK_NORMS | _FOUR_NORMS),
 }
-FAMILIES["gemma3"] = as_language_model(FAMILIES["gemma3_text"], "gemma3")

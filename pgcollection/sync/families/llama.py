@@ -27,4 +27,4 @@ ATTENTION = linears(
 LAYER = NORMS | ATTENTION | gated_mlp("mlp", "mlp")
 LLAMA = OUTSIDE_LAYERS | in_layers(LAYER)
 
-FAMILIES = {"llama": LLAMA, "mistral": LLAMA, "ministral3": LLAMA}
+FAMILIES = {"llama": LLAMA, "mistral": LLAMA}

@@ -1,5 +1,7 @@
 """The language model of a multimodal one has its own family's names, under a prefix."""
 
+import re
+
 from pgcollection.sync.families.qwen import QWEN2, QWEN3, QWEN3_MOE, STACKED_EXPERTS
 from pgcollection.sync.family import Form, Row, Table, table
 
@@ -22,8 +24,7 @@ def as_language_model(rows: Table, model_type: str) -> Table:
         rows = stacks | rows | stacks
     live = {}
     for name, row in rows.items():
-        is_inside = name.startswith("model.") and not name.startswith("model.language_model.")
-        live[name.replace("model.", "model.language_model.", 1) if is_inside else name] = row
+        live[re.sub(r"^model\.", "model.language_model.", name)] = row
     outside = table(rows, hugging_face="language_model.")
     if model_type in _WITHOUT_PREFIX:
         return rows | live | outside
@@ -37,6 +38,4 @@ FAMILIES = {
     "qwen2_5_vl_text": QWEN2,
     "qwen3_vl_text": QWEN3,
     "qwen3_vl_moe_text": QWEN3_MOE,
-    # Their published configs have no text_config.
-    **{name: as_language_model(QWEN2, name) for name in _WITHOUT_PREFIX},
 }

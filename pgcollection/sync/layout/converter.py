@@ -75,7 +75,7 @@ class Converter:
         results = []
         for matrix, outputs in self._computed:
             whole = _place_in_whole(matrix, values.read(tensors[matrix.view.tensor]))
-            if matrix.held != all_of(matrix.shape) and self._place(matrix).size > 1:
+            if matrix.cut.held != all_of(matrix.cut.shape) and self._place(matrix).size > 1:
                 group = groups.expt_tp if self._is_expert(matrix) else groups.tp
                 if "nccl" in dist.get_backend(group):
                     whole = whole.cuda()
@@ -92,19 +92,19 @@ class Converter:
 
     def _trace(self, matrix: Matrix, info: TensorInfo) -> list[Converted]:
         dtype = getattr(torch, info.dtype.name)
-        probe = torch.empty(matrix.shape, dtype=dtype, device="meta")
+        probe = torch.empty(matrix.cut.shape, dtype=dtype, device="meta")
         try:
             with _Operations() as log:
                 outputs = self._call(matrix, probe)
             only_moves = log.only_moves and all(tensor.is_meta for _, tensor in outputs)
         except PlacementError:  # it may need values, as a quantiser does
             device = "cuda" if torch.cuda.is_initialized() else "cpu"
-            outputs = self._call(matrix, torch.ones(matrix.shape, dtype=dtype, device=device))
+            outputs = self._call(matrix, torch.ones(matrix.cut.shape, dtype=dtype, device=device))
             only_moves = False
         arrangements = None
         if only_moves:
             shapes = [tensor.shape for _, tensor in outputs]
-            key = repr((matrix.shape, log.calls, [log.number(t) for _, t in outputs], shapes))
+            key = repr((matrix.cut.shape, log.calls, [log.number(t) for _, t in outputs], shapes))
             if key not in self._traces:
                 self._traces[key] = self._arrangements(matrix)
             arrangements = self._traces[key]
@@ -120,7 +120,7 @@ class Converter:
                 "convert does more than rearrange its rows and columns, which an import cannot undo"
             )
         assert self._inventory.architecture is not None
-        if self._inventory.architecture.tied and any(w.padded for w in matrix.weights.values()):
+        if self._inventory.architecture.tied and matrix.cut.padded:
             raise PlacementError("convert changes its values, but it is a tied embedding")
         converted = []
         for name, shape, dtype in _described(outputs):
@@ -131,15 +131,16 @@ class Converter:
 
     def _arrangements(self, matrix: Matrix) -> list[_Arrangement] | None:
         """None unless each output is some rows and some columns of the input."""
-        rows, *rest = matrix.shape
+        rows, *rest = matrix.cut.shape
         row_numbers = torch.arange(rows, dtype=torch.int32, device="cpu").view(-1, *[1] * len(rest))
         column_numbers = torch.arange(torch.Size(rest).numel(), dtype=torch.int32, device="cpu")
         from_rows, from_columns = (
-            self._call_on_numbers(matrix, numbers.expand(matrix.shape))
+            self._call_on_numbers(matrix, numbers.expand(matrix.cut.shape))
             for numbers in (row_numbers, column_numbers.view(rest))
         )
         found = [
-            _arrangement(*pair, matrix.shape) for pair in zip(from_rows, from_columns, strict=True)
+            _arrangement(*pair, matrix.cut.shape)
+            for pair in zip(from_rows, from_columns, strict=True)
         ]
         return [how for how in found if how] if all(found) else None
 
@@ -260,7 +261,7 @@ def _runs(numbers: torch.Tensor) -> tuple[Span, ...]:
 
 def _reorders_vocabulary(matrix: Matrix, arrangements: Sequence[_Arrangement]) -> bool:
     """Rows of a vocabulary are matched from the top, for each side has its own padding."""
-    if not any(weight.padded for weight in matrix.weights.values()):
+    if not matrix.cut.padded:
         return False
     return any(
         len(how["rows"]) > 1 or how["rows"][0][0] or how["unsqueezed"] for how in arrangements
@@ -269,17 +270,17 @@ def _reorders_vocabulary(matrix: Matrix, arrangements: Sequence[_Arrangement]) -
 
 def _place_in_whole(matrix: Matrix, tensor: torch.Tensor) -> torch.Tensor:
     """The unsharded tensor, with this rank's part in it and zeros elsewhere."""
-    local_box = tuple((0, length(spans)) for spans in matrix.held)
+    local_box = tuple((0, length(spans)) for spans in matrix.cut.held)
     piece = Piece("", local_box, matrix.view, (0,) * len(local_box))
     _, offset, shape, strides = region_of(
         piece, Geometry(tensor.shape, tensor.stride() or (1,), None)
     )
     local = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
-    whole = tensor.new_zeros(matrix.shape)
+    whole = tensor.new_zeros(matrix.cut.shape)
     parts = [local]
-    for dim, spans in enumerate(matrix.held):
+    for dim, spans in enumerate(matrix.cut.held):
         sizes = [stop - start for start, stop in spans]
         parts = [block for part in parts for block in part.split(sizes, dim)]
-    for box, part in zip(product(*matrix.held), parts, strict=True):
+    for box, part in zip(product(*matrix.cut.held), parts, strict=True):
         whole[tuple(slice(*span) for span in box)] = part
     return whole

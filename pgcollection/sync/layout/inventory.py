@@ -36,7 +36,6 @@ class TensorInfo(NamedTuple):
     global_shape: Shape | None = None
     held: Held = ()
     sections: Sections = ()
-    experts: tuple[int, ...] = ()  # their global numbers
     transposed: bool = False  # its memory is [expert, input, output], whatever its shape
     host_sections: Sections = ()  # those of the linear that it was added to, as LoRA's B is
     marked_dim: int | None = None  # if Megatron's attributes say that it is sharded
@@ -46,6 +45,7 @@ class TensorInfo(NamedTuple):
     obstacle: str | None = None  # why it cannot be copied
     scale_shape: Shape | None = None  # of its block scales, if it is quantised
     plus_one: bool = False  # it stores the scale of a norm that Megatron stores minus one
+    experts: tuple[int, ...] = ()  # their global numbers. This field is the last
 
     @property
     def nbytes(self) -> int:
@@ -97,20 +97,29 @@ class Inventory(NamedTuple):
     settings: str = ""  # JSON for `comparison`: a Megatron model's, or those of a target's config
     converted: tuple[Converted, ...] | None = None  # if the family has a converter
 
+    def to_json(self) -> list[Any]:
+        """Most tensors differ from many others only in their names and experts."""
+        kinds: dict[TensorInfo, int] = {}
+        tensors = []
+        for info in self.tensors:
+            kind = kinds.setdefault(info._replace(name="", experts=()), len(kinds))
+            tensors.append((info.name, info.experts, kind))
+        return [self._replace(tensors=()), list(kinds), tensors]
+
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Inventory":
-        plain = cls._make(_as_tuples(fields))
-        converted = plain.converted and tuple(_typed(Converted, row) for row in plain.converted)
+        plain = cls._make(_as_tuples(fields[0]))
+        kinds = [_typed(TensorInfo, row) for row in _as_tuples(fields[1])]
         return plain._replace(
-            tensors=tuple(_typed(TensorInfo, row) for row in plain.tensors),
+            tensors=tuple(kinds[k]._replace(name=n, experts=tuple(e)) for n, e, k in fields[2]),
             architecture=plain.architecture and Architecture(*plain.architecture),
-            converted=converted,
+            converted=plain.converted and tuple(_typed(Converted, row) for row in plain.converted),
             **{axis: GroupRank(*getattr(plain, axis)) for axis in ("tp", "pp", "ep", "expt_tp")},
         )
 
 
 def _as_tuples(values: list[Any]) -> tuple[Any, ...]:
-    return tuple([_as_tuples(value) if type(value) is list else value for value in values])
+    return tuple(_as_tuples(value) if isinstance(value, list) else value for value in values)
 
 
 def _typed(record: Any, fields: tuple[Any, ...]) -> Any:

@@ -7,12 +7,12 @@ the layers store it.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from pgcollection.sync.family import LAYOUT_DIMS, plain_name, split_numbers
-from pgcollection.sync.layout.boxes import Held, Shape, all_of, length, share
+from pgcollection.sync.layout.boxes import Box, Held, Shape, all_of, length, share
 from pgcollection.sync.layout.inventory import (
     Architecture,
     Converted,
@@ -26,10 +26,12 @@ from pgcollection.sync.layout.pieces import (
     OUTPUT,
     Contents,
     Layout,
+    Piece,
     PlacementError,
     RowRange,
     TensorView,
     Weight,
+    held_boxes,
     rows_in,
 )
 
@@ -49,16 +51,28 @@ _SEQUENTIAL_EXPERT = re.compile(r"(.*\.experts)\.local_experts\.\d+\.(.*)")
 _GROUPED_EXPERTS = re.compile(r"(.*\.experts)\.(?:weight([12])|(.*?)\d*)")
 
 
+class Cut(NamedTuple):
+    """How a tensor is sharded and what parts it has. Those of like layers and experts share one."""
+
+    shape: Shape  # unsharded
+    held: Held
+    #: These three call each weight by its suffix alone.
+    weights: Mapping[str, Weight]
+    stack: Sequence[RowRange]
+    boxes: Sequence[tuple[str, Box, Shape]]  # each that is held, with its origin
+
+    @property
+    def padded(self) -> bool:
+        return any(weight.padded for weight in self.weights.values())
+
+
 class Matrix(NamedTuple):
     """A local tensor, or one expert in it."""
 
     name: str  # the same for every way to store it
     stored_name: str  # the parameter's, with global numbers
     view: TensorView
-    held: Held
-    weights: Mapping[str, Weight]
-    stack: Sequence[RowRange]
-    shape: Shape  # unsharded
+    cut: Cut
 
 
 class _Sharding(NamedTuple):
@@ -87,13 +101,8 @@ def megatron_layout(
             own = outputs.get(matrix.name, ())
             if own and own[0][1].computed:
                 _add_computed(layout, matrix, own)
-                continue
-            layout.weights.update(matrix.weights)
-            layout.add(matrix.view, matrix.stack, matrix.held)
-            for _, output in own:
-                stacks = [rows_in(matrix.stack, output.rows)]
-                contents = Contents(stacks, output.unsqueezed, output.transposed)
-                layout.converted.append((output.name, contents._replace(columns=output.columns)))
+            else:
+                _add_stored(layout, matrix, own)
         if info.opaque:
             layout.buffered[index] = info
 
@@ -106,33 +115,40 @@ class MegatronReader:
         assert inventory.architecture is not None
         self.inventory, self.model = inventory, inventory.architecture
         self._layouts = {plain_name(name, inventory.prefix): how for name, how in layouts.items()}
+        self._cuts: dict[object, Cut] = {}
         self._stored_names = {info.name for info in inventory.tensors}
 
-    def matrices(self, index: int, info: TensorInfo) -> Iterator[Matrix]:
+    def matrices(self, index: int, info: TensorInfo) -> list[Matrix]:
         """Raises PlacementError if it is not known how the tensor is sharded."""
-        for name, stored_name, view in self._names(index, info):
-            declared = self._layouts.get(split_numbers(name)[0]) if self._layouts else None
-            shape, held, sections = self._sharding(info, declared)
-            padded = name in (EMBEDDING, OUTPUT) and self._is_vocabulary(name, shape, declared)
-            if padded and info.opaque:
-                raise PlacementError("a quantised embedding or output layer is not supported")
-            weights, stack = {}, []
-            for part, start, stop, heads in self._parts(name, shape[0], sections):
-                # A weight's last range ends at its last row.
-                weights[name + part] = Weight((stop, *shape[1:]), info.dtype, heads, padded)
-                stack.append(RowRange(name + part, start, stop))
-            yield Matrix(name, stored_name, view, held, weights, stack, shape)
-
-    def _names(self, index: int, info: TensorInfo) -> Iterator[tuple[str, str, TensorView]]:
-        name = _paired(info.name) if self.model.hybrid == "paired" else info.name
+        stored = _paired(info.name) if self.model.hybrid == "paired" else info.name
         if not info.experts:
             is_taken = _usual_name(info.name) in self._stored_names  # a norm before a fused one
-            yield name if is_taken else _usual_name(name), name, TensorView(index)
-            return
-        owner, rest, is_sequential = _expert_parts(name)
+            name = stored if is_taken else _usual_name(stored)
+            return [Matrix(name, stored, TensorView(index), self._cut(_pattern(name), info))]
+        owner, rest, is_sequential = _expert_parts(stored)
+        cut, matrices = self._cut(_pattern(f"{owner}.0.{rest}"), info), []
         for position, expert in enumerate(info.experts):
             stored = f"local_experts.{expert}.{rest}" if is_sequential else f"{rest}{expert}"
-            yield f"{owner}.{expert}.{rest}", f"{owner}.{stored}", _view(index, info, position)
+            view = _view(index, info, position)
+            matrices.append(Matrix(f"{owner}.{expert}.{rest}", f"{owner}.{stored}", view, cut))
+        return matrices
+
+    def _cut(self, pattern: str, info: TensorInfo) -> Cut:
+        key = pattern, info[1:-1]  # all but its name and its experts
+        if key in self._cuts:
+            return self._cuts[key]
+        declared = self._layouts.get(pattern)
+        shape, held, sections = self._sharding(info, declared)
+        padded = pattern in (EMBEDDING, OUTPUT) and self._is_vocabulary(pattern, shape, declared)
+        if padded and info.opaque:
+            raise PlacementError("a quantised embedding or output layer is not supported")
+        weights, stack = {}, []
+        for part, start, stop, heads in self._parts(pattern, shape[0], sections):
+            weights[part] = Weight((stop, *shape[1:]), info.dtype, heads, padded)  # the last counts
+            stack.append(RowRange(part, start, stop))
+        boxes = held_boxes(tuple(rows[1:] for rows in stack), held)
+        named = [(stack[position].weight, box, origin) for position, box, origin in boxes]
+        return self._cuts.setdefault(key, Cut(shape, held, weights, stack, named))
 
     def _sharding(self, info: TensorInfo, declared: str | None) -> _Sharding:
         """Megatron's account, unless the family has one and Megatron's names no sections."""
@@ -182,6 +198,11 @@ class MegatronReader:
             # It holds the scale minus one, so it must not match a norm that holds the scale.
             return [(":zero_centered", 0, rows, None)]
         return [("", 0, rows, None)]
+
+
+@lru_cache(maxsize=4096)
+def _pattern(name: str) -> str:
+    return split_numbers(name)[0]
 
 
 def _paired(name: str) -> str:
@@ -265,9 +286,23 @@ def _qkv_parts(model: Architecture) -> list[tuple[str, int, int, int | None]]:
     return parts
 
 
+def _add_stored(layout: Layout, matrix: Matrix, outputs: Sequence[tuple[int, Converted]]) -> None:
+    name, _, view, cut = matrix
+    for part, weight in cut.weights.items():
+        layout.weights[name + part] = weight
+    for part, box, origin in cut.boxes:
+        layout.pieces.setdefault(name + part, []).append(Piece(name + part, box, view, origin))
+    for _, output in outputs:
+        stack = [
+            rows._replace(weight=name + rows.weight) for rows in rows_in(cut.stack, output.rows)
+        ]
+        contents = Contents([stack], output.unsqueezed, output.transposed, columns=output.columns)
+        layout.converted.append((output.name, contents))
+
+
 def _add_computed(layout: Layout, matrix: Matrix, outputs: Sequence[tuple[int, Converted]]) -> None:
     """Each is a weight of its own. An embedding stays one, so that its padding is left out."""
-    padded = any(weight.padded for weight in matrix.weights.values()) and len(outputs) == 1
+    padded = matrix.cut.padded and len(outputs) == 1
     for number, output in outputs:
         name = matrix.name if padded else f"{matrix.name}:{output.name}"
         stack = [RowRange(name, 0, output.shape[0])]

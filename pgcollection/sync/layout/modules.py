@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from pgcollection.compat.patches import Feature
 from pgcollection.sync.layout.boxes import Held, all_of, length, share
 
 if TYPE_CHECKING:
     from megatron.core.transformer.module import MegatronModule
 
+_WIDEN_BIAS = Feature("Syncing a router's expert bias").needs(
+    "megatron.core.transformer.moe.router:TopKRouter._maintain_float32_expert_bias"
+)
 _Registry = Mapping[str, torch.Tensor | nn.Module | None]
 
 
@@ -106,5 +110,5 @@ def widen_router_biases(core: MegatronModule) -> None:
     """Float16Module narrows them, and a router widens its own only in its first forward pass."""
     if getattr(core.config, "moe_router_enable_expert_bias", False):
         for module in core.modules():
-            if hasattr(type(module), "_maintain_float32_expert_bias"):
-                module._maintain_float32_expert_bias()
+            if is_a(module, "TopKRouter"):
+                _WIDEN_BIAS.of(module)()

@@ -43,8 +43,9 @@ class Naming:
         for name in weights:
             for alias in self._aliases(name):
                 self._parts[alias].append(name)
-                if part_of(alias) not in ("", "zero_centered"):
-                    self._parts[tensor_of(alias)].append(name)
+                tensor, _, part = alias.partition(":")
+                if part and part != "zero_centered":
+                    self._parts[tensor].append(name)
         self._stacks: dict[str, Contents] = {}  # each rank's target asks for the same ones
         self._converted = converted
         # Where the converter agrees with the table, the table's other spellings hold too.

@@ -120,7 +120,7 @@ class Layout:
 
     def add(self, view: TensorView, stack: Sequence[RowRange], held: Held) -> None:
         """Add a view that holds, in each dim, the spans ``held`` of a stack of rows."""
-        for position, box, origin in _boxes(tuple([rows[1:] for rows in stack]), held):
+        for position, box, origin in held_boxes(tuple([rows[1:] for rows in stack]), held):
             weight = stack[position].weight
             self.pieces.setdefault(weight, []).append(Piece(weight, box, view, origin))
 
@@ -168,7 +168,7 @@ def rows_in(stack: Sequence[RowRange], spans: Sequence[Span]) -> list[RowRange]:
 
 
 @lru_cache(maxsize=1024)  # every layer and every expert asks the same few questions
-def _boxes(stack: tuple[Span, ...], held: Held) -> list[tuple[int, Box, Shape]]:
+def held_boxes(stack: tuple[Span, ...], held: Held) -> list[tuple[int, Box, Shape]]:
     """Each box that is held: the position of its range in the stack, the box, and its origin."""
     others = [list(_with_positions(spans)) for spans in held[1:]]
     boxes = []

@@ -58,8 +58,8 @@ class Traffic(NamedTuple):
         for messages in self.rounds:
             own = []
             for message in messages:
-                if hops := tuple(hop for hop in message.hops if rank in hop):
-                    own.append(message._replace(hops=hops))
+                if hops := [hop for hop in message.hops if rank in hop]:
+                    own.append(message._replace(hops=tuple(hops)))
             if own:
                 rounds.append(own)
         return Traffic([local for local in self.local if rank in local.ranks], rounds)
@@ -153,10 +153,13 @@ def _contents(tensors: Iterable[list[_Part]], most: int, alone: int) -> Iterator
     """The slices of each message. Tensors of fewer than ``alone`` elements share one."""
     small: list[_Part] = []
     for parts in tensors:
-        if sum([elements for _, _, elements in parts]) >= alone:
-            yield from _fill(parts, most)
-        else:
+        _, slices, sizes = zip(*parts, strict=True)
+        if (size := sum(sizes)) < alone:
             small += parts
+        elif size <= most:
+            yield slices, size
+        else:
+            yield from _fill(parts, most)
     if small:
         yield from _fill(small, most)
 

@@ -3,14 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from math import prod
 from typing import NamedTuple, TypeVar
 
-from pgcollection.sync.layout.boxes import whole
+from pgcollection.sync.layout.boxes import volume, whole
 from pgcollection.sync.layout.inventory import Inventory, Ranks, TensorInfo
 from pgcollection.sync.layout.pieces import Layout, Piece, TensorView, tensor_of
-from pgcollection.sync.planning.collector import without_collector
 from pgcollection.sync.planning.meshes import BeyondM2N, Reshard, reshards
 from pgcollection.sync.planning.messages import Traffic, aligned, schedule
 from pgcollection.sync.planning.routes import Route, Routing, Shard
@@ -48,7 +47,6 @@ class TransferPlan:
         return replace(self, stages=stages)
 
 
-@without_collector()
 def plan_transfer(
     routing: Routing,
     backend: str,
@@ -56,36 +54,43 @@ def plan_transfer(
     m2n_obstacle: str | None = None,
     ipc_readers: Mapping[int, Ranks] | None = None,
     on_gpus: bool = False,
+    rank: int | None = None,
 ) -> TransferPlan:
-    """Plan a whole job's sync.
+    """Plan a whole job's sync. With ``rank``, traffic that is only other ranks' may be left out.
 
     ``m2n_obstacle`` is why M2N cannot be used at all, if so. ``ipc_readers`` has, for each source
     rank that shares its GPU with target ranks, those ranks. They read its tensors and act for it.
     """
-    planner = _TransferPlanner(routing, bucket_bytes, ipc_readers or {}, on_gpus)
+    planner = _TransferPlanner(routing, bucket_bytes, ipc_readers or {}, on_gpus, rank)
     stages, reasons = _stages(planner, routing, backend, m2n_obstacle, by_ipc=bool(ipc_readers))
     if ipc_readers:
         backends = _ipc_backends(routing, stages, ipc_readers)
     else:
-        tensors = map(tensor_of, routing.routes)
-        backends = {tensor: "broadcast" if tensor in reasons else backend for tensor in tensors}
+        backends = dict.fromkeys(map(tensor_of, routing.routes), backend)
+        backends |= dict.fromkeys(reasons, "broadcast")
     broadcasts = any(stage.backend == "broadcast" for stage in stages)
     broadcast_ranks = planner.target_ranks if broadcasts else ()
+    is_broadcast_to = broadcasts and (rank is None or rank in broadcast_ranks)
     return TransferPlan(
         stages,
-        _network_ranks(stages, broadcast_ranks),
+        _network_ranks(stages, (*broadcast_ranks, *planner.gathered)),
         broadcast_ranks,
-        _bucket_layout(routing if broadcasts else replace(routing, routes={})),
+        _bucket_layout(routing if is_broadcast_to else replace(routing, routes={})),
         planner.share,
         backends,
         reasons,
-        sum(map(planner.bytes_moved, stages)),
+        sum(map(planner.bytes_moved, stages)) + planner.gathered.total(),
     )
 
 
 class _TransferPlanner:
     def __init__(
-        self, routing: Routing, bucket_bytes: int, ipc_readers: Mapping[int, Ranks], on_gpus: bool
+        self,
+        routing: Routing,
+        bucket_bytes: int,
+        ipc_readers: Mapping[int, Ranks],
+        on_gpus: bool,
+        rank: int | None,
     ) -> None:
         self.routes = _through_readers(routing.routes, ipc_readers)
         # A third each: the bucket that is in use, the one being filled, and its messages.
@@ -93,13 +98,16 @@ class _TransferPlanner:
         self.has_buckets = any(layout.buffered for layout in routing.targets.values())
         self.budget = self.share if self.has_buckets else bucket_bytes
         self.target_ranks = tuple(sorted(routing.targets))
-        self.schedule = partial(schedule, sent=Counter[int](), on_gpus=on_gpus)
+        self.rank = rank
+        self.schedule = partial(schedule, on_gpus=on_gpus)
+        self.sent = Counter[int]()  # the bytes that each rank has been given to send
+        self.gathered = Counter[int]()  # the same, to the roots of broadcasts
 
     def direct(self, units: Sequence[_Unit]) -> list[Stage]:
         stages = []
         for weights in self._stage_contents(units, self.has_buckets):
             routes = [self.routes[name] for name in weights]
-            stages.append(Stage("direct", weights, self.schedule(routes, self.budget)))
+            stages.append(Stage("direct", weights, self.schedule(routes, self.budget, self.sent)))
         return stages
 
     def broadcast(self, units: Sequence[_Unit]) -> list[Stage]:
@@ -110,8 +118,11 @@ class _TransferPlanner:
         stages = []
         for turn, weights in enumerate(self._stage_contents(units, in_buckets=True)):
             root = self.target_ranks[turn % len(self.target_ranks)]
-            routes = [_to_root(self.routes[name], root) for name in weights]
-            traffic = self.schedule(routes, self.share)
+            senders = [self._choose_senders(self.routes[name], root) for name in weights]
+            traffic = Traffic()
+            if self.rank in (None, root) or any(self.rank in ranks for ranks in senders):
+                routes = map(partial(self._to_root, root), weights, senders)
+                traffic = self.schedule(routes, self.share, Counter())
             stages.append(Stage("broadcast", weights, traffic, root=root))
         return stages
 
@@ -142,20 +153,42 @@ class _TransferPlanner:
         return calls, reasons
 
     def bytes_moved(self, stage: Stage) -> int:
-        moved = sum(message.nbytes * len(message.hops) for message in stage.traffic.messages)
-        moved += sum(call.bytes_moved for calls in stage.reshards for call in calls)
+        """Apart from those that the root of a broadcast gathers."""
         if stage.backend == "broadcast":
-            moved += self._whole_bytes(stage.weights) * (len(self.target_ranks) - 1)
-        return moved
+            return self._whole_bytes(stage.weights) * (len(self.target_ranks) - 1)
+        moved = sum(message.nbytes * len(message.hops) for message in stage.traffic.messages)
+        return moved + sum(call.bytes_moved for calls in stage.reshards for call in calls)
 
     def _stage_contents(self, units: Sequence[_Unit], in_buckets: bool) -> Iterator[list[str]]:
         """One stage for everything, unless the weights must pass through buckets."""
-        for batch in _batches(units, self._whole_bytes, self.share if in_buckets else float("inf")):
-            yield [name for unit in batch for name in unit]
+        for batch in _batches(units, self._whole_bytes, self.share) if in_buckets else [units]:
+            if batch:
+                yield [name for unit in batch for name in unit]
 
     def _whole_bytes(self, weights: Iterable[str]) -> int:
-        routes = (self.routes[name] for name in weights)
-        return sum(aligned(prod(r.shape) * r.wire_dtype(r.targets).itemsize) for r in routes)
+        return sum(map(self._sizes.__getitem__, weights))
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        routes = self.routes.items()
+        return {n: aligned(prod(r.shape) * r.wire_dtype(r.targets).itemsize) for n, r in routes}
+
+    def _choose_senders(self, route: Route, root: int) -> list[int]:
+        """For each shard, the root if it has it, or else the replica that has sent least."""
+        senders, itemsize = [], route.wire_dtype(route.targets).itemsize
+        for box, _, ranks, _ in route.sources:
+            sender = root if root in ranks else min(ranks, key=self.gathered.__getitem__)
+            if sender != root:
+                self.gathered[sender] += volume(box) * itemsize
+            senders.append(sender)
+        return senders
+
+    def _to_root(self, root: int, weight: str, senders: Sequence[int]) -> Route:
+        route = self.routes[weight]
+        pairs = zip(route.sources, senders, strict=True)
+        sources = [shard._replace(ranks=(sender,)) for shard, sender in pairs]
+        everything = Shard(whole(route.shape), route.wire_dtype(route.targets), (root,))
+        return route._replace(sources=sources, targets=[everything])
 
 
 def _units(routing: Routing) -> list[_Unit]:
@@ -166,8 +199,11 @@ def _units(routing: Routing) -> list[_Unit]:
         if routing.checkpoint:
             layer, attention, _ = name.partition(".self_attention.")
             together["module", layer if attention else name.rpartition(".")[0]].append(name)
-    for layout in {id(layout): layout for layout in routing.targets.values()}.values():
-        for name in layout.pieces if layout.buffered else ():
+    buffered = {id(layout): layout for layout in routing.targets.values() if layout.buffered}
+    if not (buffered or routing.checkpoint):
+        return list(together.values())
+    for layout in buffered.values():
+        for name in layout.pieces:
             for index in layout.bucket([name]):
                 together[id(layout), index].append(name)
 
@@ -200,11 +236,6 @@ def _through_readers(routes: dict[str, Route], readers: Mapping[int, Ranks]) -> 
         name: route._replace(sources=[s._replace(ranks=acting(s.ranks)) for s in route.sources])
         for name, route in routes.items()
     }
-
-
-def _to_root(route: Route, root: int) -> Route:
-    everything = Shard(whole(route.shape), route.wire_dtype(route.targets), (root,))
-    return route._replace(targets=[everything])
 
 
 def _bucket_layout(routing: Routing) -> Layout:
@@ -260,15 +291,15 @@ def _ipc_backends(
     return backends | dict.fromkeys(lent & sent, f"{CUDA_IPC}+direct")
 
 
-def _network_ranks(stages: Sequence[Stage], broadcast_ranks: Ranks) -> Ranks:
-    ranks = set(broadcast_ranks)
+def _network_ranks(stages: Sequence[Stage], of_broadcasts: Ranks) -> Ranks:
+    ranks = set(of_broadcasts)
     for stage in stages:
         for message in stage.traffic.messages:
             ranks.update(*message.hops)
     return tuple(sorted(ranks))
 
 
-def _batches(items: Iterable[_T], size: Callable[[_T], int], most: float) -> Iterator[list[_T]]:
+def _batches(items: Iterable[_T], size: Callable[[_T], int], most: int) -> Iterator[list[_T]]:
     """The items in order, in batches of at most ``most`` bytes; a larger item goes alone."""
     batch: list[_T] = []
     total = 0

@@ -20,11 +20,11 @@ from pgcollection.sync.layout.pieces import (
     OUTPUT,
     Layout,
     Roles,
+    Weight,
     is_vocabulary,
     tensor_of,
 )
 from pgcollection.sync.layout.vocabulary import real_rows, trim
-from pgcollection.sync.planning.collector import without_collector
 from pgcollection.sync.planning.source import Layouts, Source, distinct, problems_of, refuse
 
 
@@ -64,7 +64,6 @@ class Routing:
     checkpoint: Layout | None  # the whole tensors that callables are given, if there are any
 
 
-@without_collector()
 def route_weights(
     sources: Mapping[int, Inventory],
     targets: Mapping[int, Inventory],
@@ -121,9 +120,10 @@ class _Router:
 
         have, need = _shards(self.source.layouts), _shards(target)
         routes, gaps = {}, []
-        for name, (shape, dtype, *_) in self.weights.items():
-            route = routes[name] = Route(name, shape, dtype, have.get(name, ()), need.get(name, ()))
-            if gap := _gap(shape, route.sources, route.targets, self.roles):
+        for name, weight in self.weights.items():
+            shards = have.get(name, ()), need.get(name, ())
+            routes[name] = Route(name, weight.shape, weight.dtype, *shards)
+            if gap := _gap(weight.shape, *shards, self.roles):
                 gaps.append(f"{name}: {gap}")
         refuse(gaps)
         return Routing(routes, _by_rank(self.source.layouts), _by_rank(target), checkpoint)
@@ -184,11 +184,11 @@ class _Router:
     def _disagreements(self, target: Layouts) -> Iterator[str]:
         source_role, target_role = self.roles
         for layout, _ in self.source.layouts:
-            for name, weight in layout.weights.items():
-                if weight != self.weights.get(name, weight):
+            for name, _ in self._unlike_the_source(layout):
+                if name in self.weights:
                     yield f"{name}: the {source_role}'s ranks disagree on its shape or dtype"
         for layout, ranks in target:
-            for name, weight in layout.weights.items():
+            for name, weight in self._unlike_the_source(layout):
                 ours = self.weights.get(name)
                 if ours is None:
                     yield (
@@ -206,6 +206,9 @@ class _Router:
                         f"{name_ranks(ranks)}, and a cast does not quantise. "
                         "Give an fp8 tensor block scales, or use a callable that quantises"
                     )
+
+    def _unlike_the_source(self, layout: Layout) -> list[tuple[str, Weight]]:
+        return [item for item in layout.weights.items() if item not in self.weights.items()]
 
     def _left_out(self, target: Layouts, expected: Sequence[str]) -> Iterator[str]:
         """Weights that a target lacks. One complete replica must not hide another that is not."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.sync.config import HuggingFaceConfig
@@ -115,13 +115,19 @@ def problems_of(role: str, layouts: Layouts) -> Iterator[str]:
         yield f"{problem} ({role}, {name_ranks(where)})"
 
 
-def _depth(weight: str) -> tuple[int, list[int]]:
+def _depth(weight: str) -> tuple[int, list[int], bool]:
     """Sorts the embedding first, then the layers in order, then whatever follows them."""
-    parts = weight.split(".")
+    module, experts, _ = weight.partition(".experts.")
+    return *_depth_of_module(module), bool(experts)
+
+
+@lru_cache(maxsize=1024)
+def _depth_of_module(module: str) -> tuple[int, list[int]]:
+    stack, *parts = module.split(".")
     numbers = [int(part) for part in parts if part.isdigit()]
-    if parts[0] == "embedding":
+    if stack == "embedding":
         return 0, numbers
-    return _STACKS.get(parts[0], 3) if numbers else 3, numbers
+    return _STACKS.get(stack, 3) if numbers else 3, numbers
 
 
 def _next_rank(place: GroupRank) -> GroupRank:

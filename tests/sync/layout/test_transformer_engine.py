@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from pgcollection import destroy_process_group_collection
 from pgcollection.sync import LayoutError, export_weights, import_weights
 from tests.sync.cases import CASES, DEEPSEEK, MEGATRON_DEEPSEEK
 from tests.sync.families import check_family, tiny_config
@@ -65,28 +66,26 @@ def test_grouped_experts(stacked):
     assert_same_bits(checkpoint_of(whole), expected)
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise", "delayed"])
+@pytest.mark.parametrize(("recipe", "tp"), [("tensorwise", 2), ("blockwise", 1), ("delayed", 2)])
 @on_ranks
-def test_fp8_parameters(recipe):
+def test_fp8_parameters(recipe, tp):
     options = BF16 | WIDE_EXPERTS | GROUPED | {"qk_layernorm": True}
     fp8 = options | {"fp8": "e4m3", "fp8_recipe": recipe, "fp8_param": True}
-    exact = Grid(tp=2, ep=4).with_gpt(**options)
-    expected = checkpoint_of(exact)
-    synced, imported = Grid(tp=2, ep=2).with_gpt(1, **fp8), Grid(ep=2).with_gpt(2, **fp8)
-    sync_once(exact, synced, bucket_bytes=2**20)
-    through_a_checkpoint(exact, imported)
-    for grid, backend in ((synced, "broadcast"), (imported, "direct")):
+    exact, grid = Grid(pp=2, ep=2).with_gpt(**options), Grid(tp=tp, ep=4)
+    expected, name = checkpoint_of(exact), "model.layers.0.mlp.down_proj.weight"
+    for write, backend in ((sync_once, "broadcast"), (through_a_checkpoint, "direct")):
+        write(exact, grid.with_gpt(1, **fp8))
         got = checkpoint_of(grid, backend=backend)
         torch.testing.assert_close(got, expected, rtol=0.07, atol=2e-3)
-    name = "model.layers.0.mlp.down_proj.weight"
-    weight = imported.model[0].decoder.layers[0].mlp.linear_fc2.weight
-    assert torch.equal(got[name], weight.dequantize())
-    assert not torch.equal(got[name], expected[name])
-    # An optimizer that is made now takes its main parameters from these.
-    assert torch.equal(weight.get_high_precision_init_val().cuda(), expected[name])
-
-    sync_once(imported, exact)
+        assert not torch.equal(got[name], expected[name])
+        weight, rank = grid.model[0].decoder.layers[0].mlp.linear_fc2.weight, grid.groups.tp.rank()
+        assert torch.equal(weight.dequantize(), got[name].chunk(tp, 1)[rank])
+        # An optimizer that is made now takes its main parameters from these.
+        initial = weight.get_high_precision_init_val().cuda()
+        assert torch.equal(initial, expected[name].chunk(tp, 1)[rank])
+    sync_once(grid, exact)
     assert_same_bits(checkpoint_of(exact), got)
+    destroy_process_group_collection(grid.groups, grid.extras)  # delayed FP8 must be alone
 
 
 def without_query_norm(model):

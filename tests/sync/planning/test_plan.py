@@ -123,6 +123,17 @@ def test_on_gpus_tensors_of_a_middling_size_share_a_message():
     assert len(apart) > 10 and sorted(packed) == sorted(item for each in apart for item in each)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_planning_for_one_rank_gives_its_share_of_the_whole_plan(backend):
+    full = checkpoint(MOE)
+    routing = match(megatron(full, MOE, tp=2, pp=2, dp=2, ep=2), hugging_face(full, MOE, dp=3))
+    whole = plan_transfer(routing, backend, 1024)
+    for rank in range(11):
+        own = plan_transfer(routing, backend, 1024, rank=rank)
+        assert own.for_rank(rank).stages == whole.for_rank(rank).stages
+        assert (own.network_ranks, own.bytes_moved) == (whole.network_ranks, whole.bytes_moved)
+
+
 def test_a_ranks_own_plan_has_its_hops_in_the_jobs_order():
     full = checkpoint(MOE)
     source, target = megatron(full, MOE, tp=2, dp=2, ep=4), hugging_face(full, MOE, dp=3)
