@@ -71,7 +71,7 @@ def _stepped_tensors(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tenso
         for stepped in optimizer.get_parameters():
             yield model_of.get(stepped, stepped), stepped, slice(None)
         return
-    spans = {}
+    spans: dict[torch.Tensor, Any] = {}
     for buffer in optimizer.gbuf_ranges:
         for bucket in _flat(buffer.values()):
             spans |= {parameter: own["param"] for parameter, own in bucket["param_map"].items()}

@@ -13,8 +13,8 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from megatron.core.fp8_utils import get_fp8_context
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer.enums import AttnBackend
 
 import tiny_gpt
 from pgcollection import build_process_group_collection, use_process_groups
@@ -23,9 +23,10 @@ from tests.sync.ranks import shared_folder
 
 LLAMA = {"normalization": "RMSNorm", "gated_linear_unit": True, "add_bias_linear": False}
 LLAMA |= {"activation_func": torch.nn.functional.silu, "hidden_size": 256, "bf16": True}
-LLAMA |= {"ffn_hidden_size": 512, "init_method_std": 0.1}
+LLAMA |= {"ffn_hidden_size": 512, "init_method_std": 0.1, "attention_backend": AttnBackend.unfused}
 EXPERTS = {"num_moe_experts": 2, "moe_grouped_gemm": True}
 PRECISION_AWARE = {"use_precision_aware_optimizer": True}
+FP16_MAINS = {"main_params_dtype": torch.float16, "store_param_remainders": False}
 OFFLOADED = {"optimizer_cpu_offload": True, "optimizer_offload_fraction": 0.5}
 
 
@@ -39,25 +40,18 @@ def trainer(groups, seed, optimizer=(), distributed=True, **options):
     def layers(config, **place):
         return get_gpt_decoder_block_spec(config, **place | {"use_transformer_engine": True})
 
-    def chunk(self, stage, build=tiny_gpt.Trainer._chunk):
-        with get_fp8_context(self.config, is_init=True):
-            return build(self, stage)
-
     def with_options(build, **own):
         return lambda **given: build(**given | own)
 
     own = {"lr": 1e-5, "fp8_recipe": options.get("fp8_recipe"), **dict(optimizer)}
     gather = {"fp8_param_gather": options.get("fp8_param", False)}
-    with (
-        patch.multiple(
-            tiny_gpt,
-            get_gpt_decoder_block_spec=layers,
-            OptimizerConfig=with_options(tiny_gpt.OptimizerConfig, **own),
-            DistributedDataParallelConfig=with_options(
-                tiny_gpt.DistributedDataParallelConfig, **gather
-            ),
+    with patch.multiple(
+        tiny_gpt,
+        get_gpt_decoder_block_spec=layers,
+        OptimizerConfig=with_options(tiny_gpt.OptimizerConfig, **own),
+        DistributedDataParallelConfig=with_options(
+            tiny_gpt.DistributedDataParallelConfig, **gather
         ),
-        patch.object(tiny_gpt.Trainer, "_chunk", chunk),
     ):
         return tiny_gpt.Trainer(
             groups, seed=seed, distributed_optimizer=distributed, **LLAMA | options
@@ -121,9 +115,7 @@ CASES = {
     "plain": partial(between_steps, distributed=False),
     "distributed": partial(between_steps, **EXPERTS),
     "remainders": partial(between_steps, optimizer=PRECISION_AWARE),
-    "fp16-mains": partial(
-        between_steps, optimizer=PRECISION_AWARE | {"main_params_dtype": torch.float16}
-    ),
+    "fp16-mains": partial(between_steps, optimizer=PRECISION_AWARE | FP16_MAINS),
     "offloaded": partial(between_steps, optimizer=OFFLOADED),
     "offloaded-aware": partial(between_steps, optimizer=PRECISION_AWARE | OFFLOADED),
     "fp8-param": partial(between_steps, **fp8("blockwise"), fp8_param=True),

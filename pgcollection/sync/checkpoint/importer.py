@@ -114,8 +114,9 @@ def import_weights(
         tensors, reader = prepared
         traced = Converter(model.model, family, invertible=True).model
         job = agreement.exchange_models(peers, traced, None, reader.raw_config)
-        routing, problem = agreement.attempt(lambda: reader.match(job.sources, settings))
-        agreement.refuse_together(peers, problem)
+        with same_model(*job, family, allow_different):
+            routing, problem = agreement.attempt(lambda: reader.match(job.sources, settings))
+            agreement.refuse_together(peers, problem)
         assert routing is not None
         share = peers.ranks.index(peers.rank), len(peers.ranks)
         _, problem = agreement.attempt(lambda: reader.check_tied(routing, *share))
@@ -142,10 +143,9 @@ class _CheckpointReader:
         """As if the model were exported to the checkpoint. The copies then run the other way."""
         inventory = Inventory("hugging_face", tuple(map(self._describe, self._stored_names)))
         roles = Roles("model", "checkpoint")
-        with same_model(models, {}, self._config, settings.family, settings.allow_different):
-            return route_weights(
-                models, {0: inventory}, self._config, settings.family, settings.vocab_size, roles
-            )
+        return route_weights(
+            models, {0: inventory}, self._config, settings.family, settings.vocab_size, roles
+        )
 
     def check_tied(self, routing: Routing, rank: int, ranks: int) -> None:
         """Some tied checkpoints store both matrices. Each rank compares its share of the rows."""
@@ -178,10 +178,13 @@ class _CheckpointReader:
                         values = values.double() - 1 if plus_one else values
                         RegionViews([region], memory).of(to)[0].copy_(values)
 
-        weights_in = defaultdict(list)
+        plain, weights_in = [], defaultdict(list)
         for weight in own.weights:
-            weights_in[next(iter(own.bucket([weight])), None)].append(weight)
-        read_into(tensors, weights_in.pop(None, ()))
+            if holders := own.bucket([weight]):
+                weights_in[next(iter(holders))].append(weight)
+            else:
+                plain.append(weight)
+        read_into(tensors, plain)
         for index, weights in weights_in.items():  # these are quantised as a whole
             tensor = tensors[index]
             whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)

@@ -19,6 +19,8 @@ from pgcollection.sync.config import HuggingFaceConfig, fields_of, is_whole, sta
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.layout.inventory import Inventory
 
+_NO_OPTION = "Megatron has no option for it, so the model's own code must supply it"
+
 
 class Difference(NamedTuple):
     name: str
@@ -34,7 +36,7 @@ def same_model(
     allow_different: str | Sequence[str],
 ) -> Iterator[None]:
     """Around the matching of tensors, so that one error tells all that has to change."""
-    found = []
+    found: list[Difference] = []
     for model in models_of(sources.values()):
         for other in models_of(targets.values()):
             found += _compare(other, model, ("the target has", "the source has"), shapes=False)
@@ -99,6 +101,8 @@ def against_config(
     """``stated`` is that of a `HuggingFaceConfig`. ``shapes`` adds what the tensors would show."""
     fields = json.loads(stated)
     kind = model_type_of(fields, family)
+    if model.get("sliding_window") and "rope_theta" in model:
+        model = model | {"rope_local_base_freq": model["rope_theta"]}  # Megatron has one base
     try:
         if not fields["is_whole"]:
             fields = hugging_face.completed(fields, kind, model)
@@ -133,33 +137,16 @@ def describing(fields: Settings, model: Settings, family: object) -> Settings:
 def _compare(
     theirs: Settings, ours: Settings, sides: tuple[str, str], shapes: bool
 ) -> Iterator[Difference]:
-    theirs, ours = _comparable(theirs), _comparable(ours)
     for name, setting in SETTINGS.items():
         if name not in theirs or name not in ours or (name in SHAPES and not shapes):
             continue
-        if name == "rope_local_base_freq" and _has_one_base(theirs) and _has_one_base(ours):
-            continue
-        if not _equal(theirs[name], ours[name]):
-            first, second = _shown(theirs[name], ours[name]), _shown(ours[name], theirs[name])
-            values = f"{sides[0]} {first}, but {sides[1]} {second}"
+        first, second = theirs[name], ours[name]
+        if name == "rope_scaling":
+            first, second = rope.plain_scaling(first), rope.plain_scaling(second)
+        if not _equal(first, second):
+            values = f"{sides[0]} {_shown(first, second)}, but {sides[1]} {_shown(second, first)}"
             remedy = f"In Megatron, set {setting.option}" if setting.option else _NO_OPTION
             yield Difference(name, f"{name}: {values}. {remedy}")
-
-
-_NO_OPTION = "Megatron has no option for it, so the model's own code must supply it"
-
-
-def _comparable(settings: Settings) -> Settings:
-    settings = dict(settings)
-    if "rope_scaling" in settings:
-        settings["rope_scaling"] = rope.plain_scaling(settings["rope_scaling"])
-    if not settings.get("sliding_window"):
-        settings.pop("rope_local_base_freq", None)  # that of the layers with a window
-    return settings
-
-
-def _has_one_base(settings: Settings) -> bool:
-    return bool(settings["rope_local_base_freq"] == settings.get("rope_theta"))
 
 
 def _equal(theirs: object, ours: object) -> bool:

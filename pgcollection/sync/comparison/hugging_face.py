@@ -38,7 +38,7 @@ def settings_of(fields: Settings, kind: ModelType | None) -> Settings:
 
 def completed(fields: Settings, kind: ModelType | None, model: Settings) -> Settings:
     """The fields, with the model's value of each setting that they leave open."""
-    open_settings = [name for name in model if name in SETTINGS and _is_open(fields, name)]
+    open_settings = [name for name in SETTINGS if fields.keys().isdisjoint(keys_of(name))]
     return described(fields, kind, model, open_settings)
 
 
@@ -48,16 +48,10 @@ def described(
     """The fields with the model's value of these settings, as far as the kind has keys for them."""
     spelled = _spelled(model, kind or COMMON, fields)
     keys = [key for name in names for key in keys_of(name)]
-    # A model without a dense MLP, or with latent attention, has no such setting. Its config does.
-    keys += [key for key in ("intermediate_size", "num_key_value_heads") if key not in fields]
     writable = [
         key for key in keys if key in spelled and (key in fields or (kind or COMMON).reads(key))
     ]
     return fields | {key: spelled[key] for key in writable}
-
-
-def _is_open(fields: Settings, name: str) -> bool:
-    return not any(key in fields for key in keys_of(name))
 
 
 def _resolve_activation(values: Settings) -> None:
@@ -75,7 +69,7 @@ def _resolve_attention(values: Settings, kind: ModelType | None) -> None:
         values["embedding_multiplier"] = hidden**0.5
     values.setdefault("num_key_value_heads", heads)
     size = values.setdefault("head_dim", hidden // heads)
-    scale = values.get("query_pre_attn_scalar", size) ** -0.5
+    scale = (values.get("query_pre_attn_scalar") or size) ** -0.5
     if values.get("kv_lora_rank"):
         values["use_qk_norm"] = bool(values.get("q_lora_rank"))  # that of the compressed query
         scale = (values["qk_nope_head_dim"] + values["qk_rope_head_dim"]) ** -0.5
@@ -150,8 +144,8 @@ def _layer_type(values: Settings, kind: ModelType, layer: int) -> str:
 
 
 def _mlp_type(values: Settings, layer: int) -> str:
-    first = values.get("first_k_dense_replace", values.get("moe_layer_start_index", 0))
-    step = values.get("decoder_sparse_step", values.get("moe_layer_interval", 1))
+    first = values.get("first_k_dense_replace") or values.get("moe_layer_start_index", 0)
+    step = values.get("decoder_sparse_step") or values.get("moe_layer_interval", 1)
     last = values.get("moe_layer_end_index", -1) % values["num_hidden_layers"]
     in_turn = first <= layer <= last and (layer + 1) % step == 0
     is_sparse = values.get("num_experts") and layer not in values.get("mlp_only_layers", ())
@@ -166,6 +160,8 @@ def _spelled(model: Settings, kind: ModelType, fields: Settings) -> Settings:
             spelled.setdefault(key, model[name])
     if "softmax_scale" in model:
         spelled["query_pre_attn_scalar"] = round(model["softmax_scale"] ** -2)
+    if "rope_theta" in model:
+        spelled["rope_local_base_freq"] = model["rope_theta"]
     if "rope_scaling" in model:
         scaling = model["rope_scaling"] if rope.plain_scaling(model["rope_scaling"]) else {}
         others = {key: fields[key] for key in rope.WITH_SCALING if key in fields}

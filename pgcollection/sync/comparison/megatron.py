@@ -17,7 +17,7 @@ from pgcollection.sync.comparison.rope import yarn_mscale
 from pgcollection.sync.comparison.table import EXTRAS, OPTIONAL_TENSORS, PLAIN, SETTINGS, Settings
 
 _HOOKS = Feature("The comparison of settings").needs("torch.nn:Module._forward_hooks")
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_pytorch_tanh": lambda x: F.gelu(x, approximate="tanh"),
@@ -96,8 +96,7 @@ def _attention(config: Any) -> Settings:
             settings["attention_latent_norm_epsilon"] = epsilon
     else:
         settings = _fields(config, "num_key_value_heads head_dim")
-        size = getattr(config, "query_pre_attn_scalar", config.kv_channels)
-        settings["softmax_scale"] = config.softmax_scale or size**-0.5
+        settings["softmax_scale"] = config.softmax_scale or config.kv_channels**-0.5
     if config.experimental_attention_variant == "dsa":
         settings |= _fields(config, "index_topk")
     return settings
@@ -202,10 +201,6 @@ def _positions(model: Any, rotary: Any) -> Settings:
         settings["partial_rotary_factor"] = 2 * len(frequencies) / size
         is_llama3 = getattr(model, "rotary_scaling", False) and not config.multi_latent_attention
         settings |= _llama3(frequencies, model.rotary_base) if is_llama3 else _linear(frequencies)
-    if local := _read_frequencies(getattr(rotary, "rope_local", rotary)):  # Megatron-Bridge's Gemma
-        base = _linear(local) if local != frequencies else settings
-        if "rope_theta" in base:
-            settings["rope_local_base_freq"] = base["rope_theta"]
     return settings
 
 

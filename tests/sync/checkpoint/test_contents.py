@@ -20,6 +20,7 @@ from tests.sync.families import (
 )
 from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, on_ranks, shared_folder
 
+pytestmark = pytest.mark.any_release
 LLAMA = {"model_type": "llama", "vocab_size": 90}
 FP8 = {"quant_method": "fp8", "weight_block_size": [8, 16]}
 GLM = {"model_type": "glm4_moe", "vocab_size": 90, "num_nextn_predict_layers": 1}

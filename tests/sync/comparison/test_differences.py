@@ -201,7 +201,7 @@ ONE_SIDED = [
     ("llama", "no_rope_layers", {}, {"no_rope_freq": 2}),
     ("llama", "softmax_scale", {}, {"softmax_scale": 1.0}),
     ("llama", "softmax_type", {}, {"softmax_type": "off-by-one"}),
-    ("llama", "swiglu_limit", {}, {"activation_func_clamp_value": 0.1}),
+    ("qwen3_moe", "swiglu_limit", {}, {"activation_func_clamp_value": 0.1}),
     ("llama", "sliding_window", {}, {"window_size": (2, 0)}),
     ("llama", "qkv_bias", {"attention_bias": True}, {}),
     (
