@@ -146,6 +146,8 @@ class Transfer:
                 warnings.warn(text, RuntimeWarning, stacklevel=3)
 
     def close(self, *, abort: bool = False) -> None:
+        if not (self._ended or abort):
+            self.watchdog.linger()
         self._ended = self._ended or "is closed"
         self._connections.close(abort=abort)
 

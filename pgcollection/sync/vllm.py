@@ -6,6 +6,7 @@ Install vLLM with ``pip install 'pgcollection[vllm]'``.
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -137,35 +138,26 @@ class VllmSync:
         settings = SyncSettings(backend, True, bucket_bytes, None, family, timeout, allow_different)
         agree_on_settings(self._job, settings)
         trainers, rank = len(self._job.ranks), self._job.ranks.index(self._job.rank)
-        self._engines: list[Engine] = []
+        self._engines: list[Engine] = []  # on the first rank alone
         self._transfer: Transfer | None = None
-        invitation, join = None, Engine.prepare
         try:
+            invitation = None
             with self._job.all_or_none("Reaching vLLM"):
                 if rank == 0:
                     store = _serve_store(host, timeout)
                     self._greet(engines, host, store, timeout)
-                    greetings, ranks = number_workers(store, self._engines, trainers)
+                    ranks = number_workers(store, self._engines, trainers)
                     _check_sizes(self._engines, workers, host)
-                    invitation = host, store.port, trainers + len(ranks)
-            host, port, world_size = self._job.gather(invitation)[0]
-            if rank == 0:
-                arguments = {
-                    "ranks": ranks,
-                    "world_size": world_size,
-                    "settings": settings.as_json(),
-                }
-                join = partial(Engine.join, greetings=greetings, **arguments)
-            else:
+                    invitation = host, store.port, ranks
+            host, port, ranks = self._job.gather(invitation)[0]
+            if rank != 0:
                 store = dist.TCPStore(host, port, timeout=timeout)
-            self._watchdog = Watchdog(store, rank, range(world_size), timeout)
+            self._watchdog = Watchdog(store, rank, range(trainers + len(ranks)), timeout)
             self._trainers = self._watchdog.peers(range(trainers))
-            watched = WatchedModel("source", source, source_groups, skip)
-            no_target = WatchedModel("target", None, None, ())
+            models = WatchedModel("source", source, source_groups, skip), WatchedModel("target")
+            join = partial(Engine.join, ranks=ranks, settings=settings.as_json())
             with self._recovering(), self._while_engines(join):
-                self._transfer = Transfer(
-                    self._watchdog, watched, no_target, settings, config, None
-                )
+                self._transfer = Transfer(self._watchdog, *models, settings, config, nccl=None)
                 self._transfer.connect()
         except BaseException:
             self.close()
@@ -232,10 +224,10 @@ class VllmSync:
                 )
             )
 
-    def _start(self, call: Callable[[Engine], None]) -> list[Any]:
+    def _start(self, call: Callable[[Engine], None]) -> list[Future[None]]:
         return [engine.start(call) for engine in self._engines]
 
-    def _await(self, calls: list[Any]) -> None:
+    def _await(self, calls: list[Future[None]]) -> None:
         self._watchdog.poll(lambda: all(call.done() for call in calls), pause=0.001)
         if fault := next((engine.fault for engine in self._engines if engine.fault), None):
             raise SyncError(fault)
@@ -253,6 +245,7 @@ class VllmSync:
         try:
             yield
         except LayoutError:
+            self._exchange_faults([])
             raise
         except BaseException as error:
             cause = sound_alarm(self._watchdog.store, str(error) or repr(error))
@@ -260,9 +253,7 @@ class VllmSync:
                 self._transfer.close(abort=True)
             faults = faults_after(self._engines, Engine.abandon, _GRACE_SECONDS)
             if isinstance(error, Exception):
-                self._job.timeout = timedelta(seconds=2 * _GRACE_SECONDS)
-                with suppress(SyncError):  # a rank of the trainer may be what is lost
-                    faults = self._job.gather(faults)[0]
+                faults = self._exchange_faults(faults)
             self.close()
             if not isinstance(error, Exception):
                 raise
@@ -271,6 +262,14 @@ class VllmSync:
                 "that may be partly written stays paused until that has updated it."
             )
             raise SyncError(listing(headline, [*faults, cause])) from error
+        self._exchange_faults([])
+
+    def _exchange_faults(self, faults: list[str]) -> list[str]:
+        """The first rank's. This uses the job's store, so that after it the sync's own may go."""
+        self._job.timeout = timedelta(seconds=2 * _GRACE_SECONDS)
+        with suppress(SyncError):  # a rank of the trainer may be what is lost
+            faults = self._job.gather(faults)[0]
+        return faults
 
 
 def register() -> None:

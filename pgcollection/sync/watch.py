@@ -32,7 +32,9 @@ Weights = Mapping[str, torch.Tensor] | Sequence[Mapping[str, torch.Tensor]]
 class WatchedModel:
     """This rank's source or target, as the user gave it. It may be None."""
 
-    def __init__(self, role: str, model: object, groups: object, skip: str | Sequence[str]) -> None:
+    def __init__(
+        self, role: str, model: object = None, groups: object = None, skip: str | Sequence[str] = ()
+    ) -> None:
         self.role = role
         self._given, self.groups = model, groups
         self._skip = [skip] if isinstance(skip, str) else skip

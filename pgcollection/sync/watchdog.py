@@ -20,7 +20,7 @@ import torch.distributed as dist
 from pgcollection.ranks.agreement import Peers
 from pgcollection.sync.errors import SyncError
 
-_ALARM = "alarm"
+_ALARM, _LEFT = "alarm", "ranks that have left a run"
 _BEAT_SECONDS = 0.5
 # A healthy process can be silent for a while, as in a long garbage collection.
 _MISSED_BEATS = 20
@@ -49,6 +49,7 @@ class Watchdog:
         self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta
     ) -> None:
         self.store, self.rank, self.ranks, self.timeout = store, rank, ranks, timeout
+        self._runs = 0
         self.restart()
 
     @classmethod
@@ -101,6 +102,15 @@ class Watchdog:
             yield
         finally:
             stop.set()
+        self._runs += 1
+        with suppress(RuntimeError):
+            self.store.add(_LEFT, 1)
+
+    def linger(self) -> None:
+        """This process may host the store, and end: let the others read the last agreement."""
+        everyone = self._runs * len(self.ranks)
+        with suppress(Alarm, TimeoutError, RuntimeError):
+            self.poll(lambda: self.store.add(_LEFT, 0) >= everyone, _LONGEST_SLEEP / 10, most=1)
 
     def _beat(self, stop: threading.Event) -> None:
         watched = self.ranks[(self.ranks.index(self.rank) + 1) % len(self.ranks)]

@@ -226,3 +226,16 @@ def test_a_lost_rank_makes_the_others_raise_within_the_timeout(backend, victim, 
             process.kill()
             process.join()
     assert all(isinstance(took, float) and took < 30 for took in outcomes), outcomes
+
+
+@on_ranks
+def test_runs_do_not_fill_the_store():
+    source, store = Grid(tp=2).with_gpt(), dist.distributed_c10d._get_default_store()
+    sync, counts = make_sync(source, zeros_like(checkpoint_of(source))), []
+    for _ in range(2):
+        for _ in range(20):
+            sync.run()
+        dist.barrier()
+        counts.append(store.num_keys())
+        dist.barrier()
+    assert counts[1] <= counts[0] + 4  # a slow run adds each rank's heartbeat, once

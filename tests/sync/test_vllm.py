@@ -1,16 +1,19 @@
-"""vLLM's own classes and worker, in this process's forks. `make test-vllm` installs and runs them."""
+"""vLLM's own classes, and its ``LLM`` in a fork. `make test-vllm` installs and runs them."""
 
 import multiprocessing
 import os
+import warnings
+from contextlib import contextmanager
 from functools import partialmethod
 from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from pgcollection.sync import export_weights
+from pgcollection.sync import LayoutError, export_weights
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.sync.families import tiny_config
 from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, checkpoint_of, on_ranks, tokens
@@ -117,3 +120,70 @@ def test_whole_and_partial_updates_follow_each_other(tmp_path):
     config = tiny_config("llama", hidden_size=128, head_dim=32, architectures=["LlamaForCausalLM"])
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with_an_engine(train, tmp_path)
+
+
+@contextmanager
+def fp8_without_amx():
+    """vLLM's only fp8 kernel for a CPU needs AMX. Its loaders and parameters stay as they are."""
+
+    def multiply(kernel, layer, inputs, bias=None, **options):
+        scales = getattr(layer, "weight_scale_inv", None)
+        scales = layer.weight_scale if scales is None else scales
+        scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        return (inputs.float() @ (layer.weight.float() * scales).T).to(inputs.dtype)
+
+    with patch.multiple(
+        "vllm.model_executor.kernels.linear.scaled_mm.cpu.CPUFp8BlockScaledMMKernel",
+        is_supported=lambda *arguments: (True, None),
+        process_weights_after_loading=lambda *arguments: None,
+        apply_weights=multiply,
+    ):
+        yield
+
+
+def wide_llama(folder, **quantisation):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    tiny_config(
+        "llama", architectures=["LlamaForCausalLM"], **sizes, **quantisation
+    ).save_pretrained(folder)
+
+
+def wide_trainer():
+    source = Grid(range(1)).with_gpt(hidden_size=256, ffn_hidden_size=256, kv_channels=64)
+    for tensor in source.model[0].parameters():
+        tensor.data /= 4 if tensor.ndim > 1 else 1  # or attention would magnify fp8's error
+    return source
+
+
+@pytest.mark.parametrize("by_itself", [False, True])
+def test_an_engine_gets_fp8_where_it_keeps_fp8_or_else_quantises_by_itself(by_itself, tmp_path):
+    def train(engine):
+        source = wide_trainer()
+        assert engine.gap(source) > 0.6
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            report = connect(source, engine).run()
+        assert engine.gap(source) < 0.3
+        reasons = {"the engine quantises it by itself"} if by_itself else set()
+        assert set(report.whole_reasons.values()) == reasons
+        assert sum("go whole" in str(warning.message) for warning in caught) == by_itself
+
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    # The first matches no module for vLLM, though it does for transformers.
+    fp8["ignored_layers"] = ["o_proj", "model.layers.0.mlp.down_proj"]
+    wide_llama(tmp_path, **{} if by_itself else {"quantization_config": fp8})
+    options = {"quantization": "fp8_per_block"} if by_itself else {}
+    with fp8_without_amx():
+        with_an_engine(train, tmp_path, load_format="dummy", dtype="bfloat16", **options)
+
+
+def test_an_engine_that_would_cast_floats_to_its_integers_is_refused(tmp_path):
+    def train(engine):
+        with pytest.raises(LayoutError, match=r"already quantised, as torch\.int8.*--quantization"):
+            connect(wide_trainer(), engine)
+
+    weights = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
+    inputs = weights | {"strategy": "token", "dynamic": True}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    int8 = {"quant_method": "compressed-tensors", "format": "int-quantized", "ignore": ["lm_head"]}
+    wide_llama(tmp_path, quantization_config=int8 | {"config_groups": {"all": group}})
+    with_an_engine(train, tmp_path, load_format="dummy", dtype="bfloat16")

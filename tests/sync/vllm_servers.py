@@ -14,7 +14,7 @@ import torch.distributed as dist
 from vllm.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
 
 import vllm_sync as example
-from pgcollection.sync import LayoutError, SyncError
+from pgcollection.sync import LayoutError, SyncError, import_weights
 from pgcollection.sync.transfer import Transfer
 from pgcollection.sync.vllm import VllmSync
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
@@ -187,6 +187,28 @@ def check_parts_of_layers(source, urls):
             connect(source, urls, skip=skipped)
 
 
+def check_expert_parallelism(source, urls):
+    """vLLM cannot generate under EP on a CPU, so its weights are compared with its own loading."""
+
+    def checksums():
+        reply = requests.post(f"{urls[1]}/weight_checker", json={"action": "checksum"}, timeout=60)
+        dist.barrier()
+        return reply.json()["checksums"]
+
+    loaded, sync = checksums(), connect(source, urls)
+    assert gap(urls[0], source) > 0.5
+    report = sync.run()
+    shares = [nbytes / report.model_bytes for nbytes in report.bytes_received.values()]
+    example.say(f"{report}; each worker's share: {shares}")
+    assert len(shares) == 4 and max(shares) <= 0.55
+    assert gap(urls[0], source) < 1e-3 and checksums() != loaded
+    folder = requests.get(f"{urls[1]}/v1/models", timeout=60).json()["data"][0]["root"]
+    import_weights(source.model, source.groups, folder)
+    sync.run()
+    assert checksums() == loaded
+    sync.close()
+
+
 def dense():
     source = Grid(range(2), tp=2).with_gpt(hidden_size=128, kv_channels=32, tied=True)
     return source, (check_an_update, check_pausing, check_refusals, check_skip, check_a_death)
@@ -195,22 +217,23 @@ def dense():
 def experts():
     options = EXPERTS | {"hidden_size": 128, "kv_channels": 32, "moe_ffn_hidden_size": 64}
     source = Grid(range(2), pp=2).with_gpt(**options, qk_layernorm=True)
-    return source, (check_an_update, check_parts_of_layers, check_a_death)
+    return source, (check_expert_parallelism, check_parts_of_layers, check_a_death)
 
 
+# The first engine has TP2, and the second these options.
 CASES = {
-    dense: ("llama", {"tie_word_embeddings": True}, ["-tp", "2"]),
+    dense: ("llama", {"tie_word_embeddings": True}, []),
     experts: ("qwen3_moe", QWEN_EXPERTS | {"moe_intermediate_size": 64}, ["-tp", "2", "-ep"]),
 }
 
 
 @pytest.mark.parametrize("trainer", CASES)
-def test_two_engines_of_different_sizes(trainer, tmp_path):
+def test_two_engines(trainer, tmp_path):
     def train():
         source, checks = trainer()
         for check in checks:
             check(source, urls)
 
-    model_type, sizes, parallelism = CASES[trainer]
-    with servers(tiny_config(model_type, **SIZES | sizes), tmp_path, parallelism, []) as urls:
+    model_type, sizes, second = CASES[trainer]
+    with servers(tiny_config(model_type, **SIZES | sizes), tmp_path, ["-tp", "2"], second) as urls:
         run_on_ranks(train, 2, timeout=900)

@@ -84,10 +84,17 @@ class Engine:
             )
         self._request("greet", host=host, port=port, engine=self._number, seconds=self._seconds)
 
-    def join(self, greetings: Sequence[Greeting], **arguments: object) -> None:
-        own = [greeting for greeting in greetings if greeting.engine == self._number]
-        self._is_updating = any(greeting.is_updating for greeting in own)
-        self._resume_is_owed = self._is_written = any(g.resume_is_owed for g in own)
+    def add_worker(self, greeting: Greeting) -> None:
+        if greeting.version != __version__:
+            raise RuntimeError(
+                f"{self.name} has pgcollection {greeting.version}, not {__version__}"
+            )
+        self.workers += 1
+        self._is_updating |= greeting.is_updating
+        self._resume_is_owed |= greeting.resume_is_owed
+        self._is_written |= greeting.resume_is_owed
+
+    def join(self, **arguments: object) -> None:
         self._end_update()
         self._request("join", **arguments)
         self._count_answers()
@@ -170,21 +177,16 @@ class Engine:
         return [call(**arguments) for call in calls]
 
 
-def number_workers(
-    store: dist.Store, engines: Sequence[Engine], first_rank: int
-) -> tuple[list[Greeting], list[int]]:
-    """Once every engine has been greeted: each worker's greeting and rank, by its ticket."""
+def number_workers(store: dist.Store, engines: Sequence[Engine], first_rank: int) -> list[int]:
+    """Once every engine has been greeted: each worker's rank, by its ticket."""
     tickets = range(store.add(greeting_key(), 0))
     greetings = [Greeting(*json.loads(store.get(greeting_key(ticket)))) for ticket in tickets]
     for greeting in greetings:
-        engines[greeting.engine].workers += 1
-        if greeting.version != __version__:
-            name = engines[greeting.engine].name
-            raise RuntimeError(f"{name} has pgcollection {greeting.version}, not {__version__}")
+        engines[greeting.engine].add_worker(greeting)
     ranks = [0] * len(greetings)
     for rank, ticket in enumerate(sorted(tickets, key=greetings.__getitem__), first_rank):
         ranks[ticket] = rank
-    return greetings, ranks
+    return ranks
 
 
 def faults_after(

@@ -111,12 +111,12 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
             self._store.add(answers_key(self._engine), 1)
         return sync == self._sync
 
-    def _join(self, ranks: list[int], world_size: int, settings: dict[str, Any]) -> None:
+    def _join(self, ranks: list[int], settings: dict[str, Any]) -> None:
         self._served = served = ServedModel(self)
         self._transfer = Transfer(
-            Watchdog(self._store, ranks[self._ticket], range(world_size), self._timeout),
-            WatchedModel("source", None, None, ()),
-            WatchedModel("target", served.load, None, ()),
+            Watchdog(self._store, ranks[self._ticket], range(max(ranks) + 1), self._timeout),
+            WatchedModel("source"),
+            WatchedModel("target", served.load),
             SyncSettings.from_json(settings, self._timeout),
             config=None,
             nccl=self.device.type == "cuda",
