@@ -24,7 +24,7 @@ _LAYER: Names = {
     "mixer.gate.weight": "mlp.router.weight",
     "mixer.gate.e_score_correction_bias": "mlp.router.expert_bias",
 }
-_BODY = {
+_BODY: Names = {
     "embeddings.weight": "embedding.word_embeddings.weight",
     "norm_f.weight": "decoder.final_layernorm.weight",
     **table(_LAYER, "layers.*.", "decoder.layers.*."),

@@ -8,7 +8,8 @@ where. Layers that get the same operations share that trace. Anything else is co
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from itertools import product
+from functools import partial, reduce
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pgcollection.sync.family import Family, as_family
 from pgcollection.sync.layout import values
-from pgcollection.sync.layout.boxes import Shape, Span, all_of, length, share
-from pgcollection.sync.layout.inventory import Converted, DType, TensorInfo
+from pgcollection.sync.layout.boxes import Shape, Span, all_of, share
+from pgcollection.sync.layout.inventory import Converted, DType, GroupRank, TensorInfo
 from pgcollection.sync.layout.megatron import Matrix, MegatronReader
-from pgcollection.sync.layout.pieces import Piece, PlacementError
+from pgcollection.sync.layout.pieces import Piece, PlacementError, held_boxes
 from pgcollection.sync.layout.regions import Geometry, region_of
 
 if TYPE_CHECKING:
@@ -103,14 +104,13 @@ class Converter:
             only_moves = False
         arrangements = None
         if only_moves:
-            shapes = [tensor.shape for _, tensor in outputs]
-            key = repr((matrix.cut.shape, log.calls, [log.number(t) for _, t in outputs], shapes))
+            key = repr((matrix.cut.shape, log.calls, log.spelled([t for _, t in outputs])))
             if key not in self._traces:
-                self._traces[key] = self._arrangements(matrix)
+                self._traces[key] = self._arrangements(matrix, dtype)
             arrangements = self._traces[key]
         if arrangements and not _reorders_vocabulary(matrix, arrangements):
             pairs = zip(_described(outputs), arrangements, strict=True)
-            return [Converted(name, matrix.name, *rest, **how) for (name, *rest), how in pairs]
+            return [Converted(out[0], matrix.name, *out[1:], **how) for out, how in pairs]
         return self._as_computed(matrix, outputs)
 
     def _as_computed(self, matrix: Matrix, outputs: _Outputs) -> list[Converted]:
@@ -129,28 +129,31 @@ class Converter:
         self._computed.append((matrix, converted))
         return converted
 
-    def _arrangements(self, matrix: Matrix) -> list[_Arrangement] | None:
+    def _arrangements(self, matrix: Matrix, dtype: torch.dtype) -> list[_Arrangement] | None:
         """None unless each output is some rows and some columns of the input."""
-        rows, *rest = matrix.cut.shape
-        row_numbers = torch.arange(rows, dtype=torch.int32, device="cpu").view(-1, *[1] * len(rest))
-        column_numbers = torch.arange(torch.Size(rest).numel(), dtype=torch.int32, device="cpu")
-        from_rows, from_columns = (
-            self._call_on_numbers(matrix, numbers.expand(matrix.cut.shape))
-            for numbers in (row_numbers, column_numbers.view(rest))
-        )
-        found = [
-            _arrangement(*pair, matrix.cut.shape)
-            for pair in zip(from_rows, from_columns, strict=True)
-        ]
+        rows, *rest = shape = matrix.cut.shape
+        row_numbers = torch.arange(rows, device="cpu").view(-1, *[1] * len(rest))
+        column_numbers = torch.arange(prod(rest), device="cpu").view(rest)
+        from_rows = self._call_on_numbers(matrix, row_numbers, dtype)
+        from_columns = self._call_on_numbers(matrix, column_numbers, dtype)
+        found = list(map(partial(_arrangement, shape), from_rows, from_columns))
         return [how for how in found if how] if all(found) else None
 
-    def _call_on_numbers(self, matrix: Matrix, numbers: torch.Tensor) -> list[torch.Tensor]:
-        with _Operations(keep_dtype=True):
-            try:  # The numbers repeat along a dim, and take no memory unless they must.
-                outputs = self._call(matrix, numbers)
+    def _call_on_numbers(
+        self, matrix: Matrix, numbers: torch.Tensor, dtype: torch.dtype
+    ) -> list[torch.Tensor]:
+        """They travel as the bits of the model's own dtype, in as many digits as that takes."""
+        integer, bits = getattr(torch, f"int{8 * dtype.itemsize}"), 8 * min(dtype.itemsize, 4) - 2
+        results = []
+        for shift in range(0, numbers.numel().bit_length(), bits):
+            digits = ((numbers >> shift) % 2**bits).to(integer).view(dtype).expand(matrix.cut.shape)
+            try:  # They repeat along a dim, and take no memory unless they must.
+                outputs = self._call(matrix, digits)
             except PlacementError:
-                outputs = self._call(matrix, numbers.contiguous())
-        return [tensor for _, tensor in outputs]
+                outputs = self._call(matrix, digits.contiguous())
+            results.append([_stored(t).cpu().view(integer).int() << shift for _, t in outputs])
+        totals = (reduce(torch.add, parts) for parts in zip(*results, strict=True))
+        return [total.expand(t.shape) for total, (_, t) in zip(totals, outputs, strict=True)]
 
     def _call(self, matrix: Matrix, whole: torch.Tensor) -> _Outputs:
         try:
@@ -166,50 +169,39 @@ class Converter:
     def _is_expert(self, matrix: Matrix) -> bool:
         return bool(self._inventory.tensors[matrix.view.tensor].experts)
 
-    def _place(self, matrix: Matrix) -> Any:
+    def _place(self, matrix: Matrix) -> GroupRank:
         return self._inventory.expt_tp if self._is_expert(matrix) else self._inventory.tp
 
 
 class _Operations(TorchDispatchMode):
-    """Notes the operations of a block, and keeps their results on the device of their inputs."""
+    """Notes the operations of a block on a meta tensor, and whether they only move elements."""
 
-    def __init__(self, keep_dtype: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[object] = []
         self.only_moves = True
-        self._keep_dtype = keep_dtype
         self._seen: dict[int, tuple[int, torch.Tensor]] = {}
-
-    def number(self, tensor: torch.Tensor) -> int:
-        return self._seen.setdefault(id(tensor), (len(self._seen), tensor))[0]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func.overloadpacket is _aten._to_copy and args[0].is_meta:
-            kwargs = {"dtype": kwargs.get("dtype")}
-        elif func.overloadpacket is _aten._to_copy and self._keep_dtype:
-            # The traced run showed that these casts change nothing, but they would round numbers.
-            is_to_float = kwargs.get("dtype", args[0].dtype).is_floating_point
-            kwargs = {} if is_to_float else {"dtype": kwargs.get("dtype")}
+            kwargs = {"dtype": kwargs.get("dtype")}  # it stays on its device
         result = func(*args, **kwargs)
-        if self._keep_dtype:
-            return result
-        inputs, outputs = (
-            list(_tensors_in((args, list(kwargs.values())))),
-            list(_tensors_in(result)),
-        )
-        self.calls.append((str(func), self._spelled((args, list(kwargs.items()), result))))
-        dtypes = {t.dtype for t in inputs + outputs if t.is_meta or t.is_floating_point()}
+        operands = args, list(kwargs.items()), result
+        self.calls.append((str(func), self.spelled(operands)))
+        dtypes = {t.dtype for t in _tensors_in(operands) if t.is_meta or t.is_floating_point()}
         is_move = func.is_view or func.overloadpacket in _MOVES
         if dtypes and not (is_move and len(dtypes) == 1):
             self.only_moves = False
         return result
 
-    def _spelled(self, value: Any) -> object:
+    def spelled(self, value: Any) -> object:
         """A tensor of the trace by its number, and any other, such as an index, by its values."""
-        if isinstance(value, torch.Tensor):
-            return self.number(value) if value.is_meta else value.tolist()
-        return list(map(self._spelled, value)) if isinstance(value, list | tuple) else value
+        if not isinstance(value, torch.Tensor):
+            return list(map(self.spelled, value)) if isinstance(value, list | tuple) else value
+        if value.is_meta:
+            return self._seen.setdefault(id(value), (len(self._seen), value))[0]
+        return value.tolist()
 
 
 def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -224,7 +216,7 @@ def _described(outputs: _Outputs) -> list[tuple[str, Shape, DType]]:
     return [(name, tuple(t.shape) or (1,), values.dtype_of(t.dtype)) for name, t in outputs]
 
 
-def _arrangement(rows: torch.Tensor, columns: torch.Tensor, shape: Shape) -> _Arrangement | None:
+def _arrangement(shape: Shape, rows: torch.Tensor, columns: torch.Tensor) -> _Arrangement | None:
     """From the row and the column of the input that each element of an output came from."""
     unsqueezed = rows.ndim == len(shape) + 1 and len(rows) == 1
     if unsqueezed:
@@ -245,9 +237,13 @@ def _arrangement(rows: torch.Tensor, columns: torch.Tensor, shape: Shape) -> _Ar
     return None
 
 
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    """With size one in the dims along which it only repeats."""
+    return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
+
+
 def _repeats(numbers: torch.Tensor, line: torch.Tensor) -> bool:
-    stored = numbers[tuple(slice(None) if step else slice(1) for step in numbers.stride())]
-    return torch.equal(*torch.broadcast_tensors(stored, line))
+    return torch.equal(*torch.broadcast_tensors(_stored(numbers), line))
 
 
 def _runs(numbers: torch.Tensor) -> tuple[Span, ...]:
@@ -270,17 +266,10 @@ def _reorders_vocabulary(matrix: Matrix, arrangements: Sequence[_Arrangement]) -
 
 def _place_in_whole(matrix: Matrix, tensor: torch.Tensor) -> torch.Tensor:
     """The unsharded tensor, with this rank's part in it and zeros elsewhere."""
-    local_box = tuple((0, length(spans)) for spans in matrix.cut.held)
-    piece = Piece("", local_box, matrix.view, (0,) * len(local_box))
-    _, offset, shape, strides = region_of(
-        piece, Geometry(tensor.shape, tensor.stride() or (1,), None)
-    )
-    local = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
     whole = tensor.new_zeros(matrix.cut.shape)
-    parts = [local]
-    for dim, spans in enumerate(matrix.cut.held):
-        sizes = [stop - start for start, stop in spans]
-        parts = [block for part in parts for block in part.split(sizes, dim)]
-    for box, part in zip(product(*matrix.cut.held), parts, strict=True):
+    geometry = Geometry(tensor.shape, tensor.stride() or (1,), None)
+    for _, box, origin in held_boxes(((0, len(whole)),), matrix.cut.held):
+        _, offset, shape, strides = region_of(Piece("", box, matrix.view, origin), geometry)
+        part = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
         whole[tuple(slice(*span) for span in box)] = part
     return whole

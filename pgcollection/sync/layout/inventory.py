@@ -114,7 +114,10 @@ class Inventory(NamedTuple):
             tensors=tuple(kinds[k]._replace(name=n, experts=tuple(e)) for n, e, k in fields[2]),
             architecture=plain.architecture and Architecture(*plain.architecture),
             converted=plain.converted and tuple(_typed(Converted, row) for row in plain.converted),
-            **{axis: GroupRank(*getattr(plain, axis)) for axis in ("tp", "pp", "ep", "expt_tp")},
+            tp=GroupRank(*plain.tp),
+            pp=GroupRank(*plain.pp),
+            ep=GroupRank(*plain.ep),
+            expt_tp=GroupRank(*plain.expt_tp),
         )
 
 

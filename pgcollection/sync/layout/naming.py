@@ -81,10 +81,8 @@ class Naming:
 
     def whole_shape(self, contents: Contents) -> Shape:
         stack = contents.matrices[0]
-        shape = (
-            sum([stop - start for _, start, stop in stack]),
-            *self._weights[stack[0].weight].shape[1:],
-        )
+        rows = sum(stop - start for _, start, stop in stack)
+        shape = rows, *self._weights[stack[0].weight].shape[1:]
         if contents.columns:
             shape = shape[0], length(contents.columns)
         if contents.transposed:

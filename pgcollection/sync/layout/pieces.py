@@ -146,11 +146,6 @@ def part_of(weight: str) -> str:
     return weight.partition(":")[2]
 
 
-def is_vocabulary(name: str, weight: Weight) -> bool:
-    """Whether its rows may be padded. A critic's value head has the output layer's name."""
-    return name in (EMBEDDING, OUTPUT) and weight.padded
-
-
 def could_be_padding(rows: int, other_rows: int, tp_size: int) -> bool:
     # A model keeps the padding of the grid that it was first trained on, often TP8.
     return abs(rows - other_rows) < _PADDING_PER_RANK * max(tp_size, 8)

@@ -30,7 +30,7 @@ def is_opaque(tensor: torch.Tensor) -> bool:
 
 def stored_parts(tensor: Any) -> list[torch.Tensor]:
     """The plain tensors in which an opaque one keeps its values, as far as it tells."""
-    parts = getattr(tensor, "get_data_tensors", tuple)()
+    parts: Any = getattr(tensor, "get_data_tensors", tuple)()
     return [part for part in (parts if isinstance(parts, tuple) else [parts]) if part is not None]
 
 

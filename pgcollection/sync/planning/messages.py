@@ -99,8 +99,8 @@ def schedule(routes: Iterable[Route], budget: int, sent: Counter[int], on_gpus: 
     alone_bytes = _ALONE_BYTES_ON_GPUS if on_gpus else _ALONE_BYTES
     for flow, tensors in _flows(routes).items():
         if flow.at_hand:
-            slices = [item for parts in tensors.values() for _, item, _ in parts]
-            local.append(LocalSlices(slices, flow.at_hand))
+            own = [item for parts in tensors.values() for _, item, _ in parts]
+            local.append(LocalSlices(own, flow.at_hand))
         if flow.receivers:
             most = budget // _FEWEST_MESSAGES // flow.dtype.itemsize
             contents = _contents(tensors.values(), most, alone_bytes // flow.dtype.itemsize)

@@ -16,14 +16,7 @@ from pgcollection.sync.layout.boxes import Box, Shape, overlap, volume
 from pgcollection.sync.layout.hugging_face import hugging_face_layout
 from pgcollection.sync.layout.inventory import DType, GroupRank, Inventory, Ranks, TensorInfo
 from pgcollection.sync.layout.megatron import megatron_layout
-from pgcollection.sync.layout.pieces import (
-    OUTPUT,
-    Layout,
-    Roles,
-    Weight,
-    is_vocabulary,
-    tensor_of,
-)
+from pgcollection.sync.layout.pieces import OUTPUT, Layout, Roles, Weight, tensor_of
 from pgcollection.sync.layout.vocabulary import real_rows, trim
 from pgcollection.sync.planning.source import Layouts, Source, distinct, problems_of, refuse
 
@@ -172,7 +165,7 @@ class _Router:
 
     def _trim_vocabulary(self, target: Layouts) -> None:
         for name, weight in self.weights.items():
-            if is_vocabulary(name, weight):
+            if weight.padded:
                 holders = [
                     layout for layout, _ in self.source.layouts + target if name in layout.weights
                 ]

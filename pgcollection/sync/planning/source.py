@@ -95,7 +95,7 @@ def distinct(inventories: Mapping[int, Inventory]) -> list[tuple[Inventory, Rank
     by_identity = defaultdict(list)
     for rank in sorted(inventories):
         by_identity[id(inventories[rank])].append(rank)
-    ranks = defaultdict(list)
+    ranks: dict[Inventory, list[int]] = defaultdict(list)
     for replicas in by_identity.values():
         ranks[inventories[replicas[0]]] += replicas
     return [(inventory, tuple(sorted(replicas))) for inventory, replicas in ranks.items()]

@@ -5,6 +5,10 @@ import torch
 import torch.distributed as dist
 
 from pgcollection.sync import Family, LayoutError, export_weights, import_weights
+from pgcollection.sync.layout.boxes import all_of
+from pgcollection.sync.layout.converter import Converter
+from pgcollection.sync.layout.inventory import Architecture, DType, Inventory, TensorInfo
+from pgcollection.sync.models import LocalModel
 from tests.sync.families import assert_close, logits_of, tiny_config, transformers_model
 from tests.sync.ranks import (
     EXPERTS,
@@ -158,3 +162,16 @@ def test_a_converter_that_cannot_be_right_is_refused():
         checkpoint_of(source.with_gpt(tied=True), family=Family(convert=with_arithmetic))
     with pytest.raises(ValueError, match="convert must be a function"):
         Family(convert="slime")
+
+
+@pytest.mark.parametrize("dtype", [DType("bfloat16", 2), DType("float64", 8)])
+def test_the_trace_is_exact_for_more_rows_than_the_dtype_can_count(dtype):
+    def convert(name, tensor):
+        assert str(tensor.dtype) == f"torch.{dtype.name}"
+        return [(name, tensor.view(-1).view(70_000, 3).roll(5, 0).T)]
+
+    shape, model = (70_000, 3), Architecture(1, 1, 1)
+    tensor = TensorInfo("table", shape, dtype, shape, all_of(shape))
+    source = LocalModel(Inventory("megatron", (tensor,), architecture=model))
+    (traced,) = Converter(source, Family(convert=convert)).model.inventory.converted
+    assert (traced.rows, traced.transposed) == (((69_995, 70_000), (0, 69_995)), True)

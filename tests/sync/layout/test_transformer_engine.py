@@ -1,6 +1,7 @@
 """Transformer Engine's layers, and each form in which they store weights. It needs a GPU:
 
-benchmarks/one_gpu.sh 4 -m pytest tests/sync/layout/test_transformer_engine.py
+NVIDIA_TF32_OVERRIDE=0 NVTE_ALLOW_NONDETERMINISTIC_ALGO=0 TORCHDYNAMO_DISABLE=1 \\
+    benchmarks/one_gpu.sh 4 -m pytest tests/sync/layout/test_transformer_engine.py
 """
 
 import os
