@@ -12,13 +12,14 @@ import functools
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from pgcollection.accessors import AXES
 from pgcollection.bridge import blocks, own_grid, variables
+from pgcollection.bridge.own_grid import Model
 from pgcollection.compat.imports import when_imported
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron import known_faults, release
@@ -40,6 +41,7 @@ _BUILD_EXPERTS = _CORRECTING.needs(f"{_CORE}.transformer.moe.moe_layer:MoELayer.
 
 _FEATURE = Feature("Checking a model, and running it on its own collection")
 _LANGUAGE_MODEL_CLASS, _BLOCK_CLASS = _FEATURE.needs(_LANGUAGE_MODULE), _FEATURE.needs(_BLOCK)
+_COMPILED_CLASS = _FEATURE.needs("torch._dynamo.eval_frame:OptimizedModule")
 _MODEL_CLASSES = {
     _BLOCK: "",
     f"{_CORE}.models.gpt.gpt_model:GPTModel": "",
@@ -53,8 +55,18 @@ _STEPS = [
     _FEATURE.needs(f"{_SCHEDULES}:forward_backward_no_pipelining"),
     _FEATURE.needs(f"{_SCHEDULES}:forward_backward_pipelining_with_interleaving"),
     _FEATURE.needs(f"{_SCHEDULES}:forward_backward_pipelining_without_interleaving"),
-    _FEATURE.needs(f"{_CORE}.full_cuda_graph:FullCudaGraphWrapper.__call__"),
 ]
+#: What captures CUDA graphs around a model, each with how to find that model from its ``self``.
+_CAPTURES: dict[Target, Callable[[Any], object]] = {
+    _FEATURE.needs(f"{_CORE}.full_cuda_graph:FullCudaGraphWrapper.__call__"): lambda self: None,
+    _FEATURE.needs(
+        f"{_CORE}.transformer.cuda_graphs:TECudaGraphHelper.create_cudagraphs"
+    ): lambda self: self.model,
+    _FEATURE.needs(
+        f"{_CORE}.optimizer.optimizer_cuda_graph:OptimizerCudaGraphWrapper.__call__",
+        releases=">=0.17",
+    ): lambda self: getattr(self.optimizer_step_func, "__self__", None),
+}
 _MAKE_OPTIMIZER = _FEATURE.needs(f"{_CORE}.optimizer:get_megatron_optimizer")
 _OTHER_USES = [
     *(
@@ -68,16 +80,8 @@ _OTHER_USES = [
 ]
 
 
-class _Model(NamedTuple):
-    """What a call's arguments tell of the model that it concerns."""
-
-    name: str
-    fields: Mapping[str, Any]
-    config: object
-
-
 _hooks = contextlib.ExitStack()
-_optimized: weakref.WeakKeyDictionary[object, _Model] = weakref.WeakKeyDictionary()
+_optimized: weakref.WeakKeyDictionary[object, Model] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -91,11 +95,12 @@ def watch_models() -> None:
         **dict.fromkeys(_BUILDS, _build),
         **dict.fromkeys(_STEPS, _step),
         **dict.fromkeys(_OTHER_USES, _use),
+        **{target: functools.partial(_capture, find) for target, find in _CAPTURES.items()},
     }
     for target, handler in handlers.items():
         start = functools.partial(target.intercept, functools.partial(_if_watched, handler))
         _when_imported(target, start)
-    for target in (_LANGUAGE_MODEL_CLASS, _BLOCK_CLASS):
+    for target in (_LANGUAGE_MODEL_CLASS, _BLOCK_CLASS, _COMPILED_CLASS):
         _when_imported(target, functools.partial(_watch_calls, target))
 
 
@@ -129,12 +134,17 @@ def _correct_experts(proceed: Handler, layer: Any, /, *args: Any, **kwargs: Any)
 
 
 def _build(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
-    model = _model_in(args, kwargs)
+    fields, config = _collection_and_config_in([*args, *kwargs.values()])
     if torch.distributed.is_initialized():
-        check_model(model.fields or megatron_globals.known_fields(), model.config)
-    if not is_on(model.fields, blocks.global_fields()) or blocks.newest():
-        variables.check_can_separate(model.config)
-    return _on_grid_of(model, proceed, args, kwargs)
+        check_model(fields or megatron_globals.known_fields(), config)
+    if not is_on(fields, blocks.global_fields()) or blocks.newest():
+        variables.check_can_separate(config)
+    return _on_grid_of(_described_model("model", fields, config), proceed, args, kwargs)
+
+
+def _capture(find: Callable[[Any], object], proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    model = _model_in([find(args[0]), *args], kwargs)
+    return _on_grid_of(model._replace(is_stateful=True), proceed, args, kwargs)
 
 
 def _step(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
@@ -154,8 +164,8 @@ def _make_optimizer(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
     return optimizer
 
 
-def _on_grid_of(model: _Model, proceed: Handler, args: Any, kwargs: Any) -> object:
-    scope = own_grid.scope_for(model.fields, model.config)
+def _on_grid_of(model: Model, proceed: Handler, args: Any, kwargs: Any) -> object:
+    scope = own_grid.scope_for(model)
     if scope is None:
         return proceed(*args, **kwargs)
     with own_grid.entered(scope):
@@ -188,14 +198,14 @@ def _scope_of_call(module: nn.Module) -> own_grid.Scope | None:
         return None
     model = _model_in([module], {})
     # A tower of another model may have groups of its own on purpose.
-    if not isinstance(module, _BLOCK_CLASS.get()):
+    if not isinstance(list(wrappers(module))[-1], _BLOCK_CLASS.get()):
         _check_block(model)
     if not own_grid.is_redirecting and is_on(model.fields, megatron_globals.axes()):
         return None
-    return own_grid.scope_for(model.fields, model.config)
+    return own_grid.scope_for(model)
 
 
-def _check_block(model: _Model) -> None:
+def _check_block(model: Model) -> None:
     block = blocks.newest()
     if block is None or is_on(model.fields, block.fields):
         return
@@ -214,29 +224,34 @@ def _described(fields: Mapping[str, Any], axes: Iterable[str]) -> str:
     return " and ".join(f"{axis} {len(its)} ({name_ranks(its)})" for axis, its in ranks.items())
 
 
-def _model_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> _Model:
-    """The model among the arguments. Before there is one, their collection and config."""
-    fields: Mapping[str, Any] = {}
-    config = None
-    for value in (*args, *kwargs.values()):
+def _model_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Model:
+    """The model among the arguments, or else what their collection and config tell."""
+    values = [*args, *kwargs.values()]
+    for value in values:
         if isinstance(value, list) and value:
             value = value[0]
+        if isinstance(value, nn.Module) and "_modules" in vars(value):  # Or it is being built.
+            *_, core = wrappers(value)
+            own = [vars(core).get("pg_collection"), vars(core).get("config")]
+            fields, config = _collection_and_config_in(own)
+            if fields:
+                return _described_model(type(core).__name__, fields, config)
+        elif isinstance(value, release.module("optimizer").MegatronOptimizer):
+            return _optimized.get(value) or Model("optimizer", {})
+    return _described_model("model", *_collection_and_config_in(values))
+
+
+def _collection_and_config_in(values: list[object]) -> tuple[Mapping[str, Any], object]:
+    fields: Mapping[str, Any] = {}
+    config = None
+    for value in values:
         if isinstance(value, release.collection_class()):
             fields = vars(value)
         elif isinstance(value, release.module("model_parallel_config").ModelParallelConfig):
             config = value
-        elif isinstance(value, nn.Module) and (model := _unwrapped(value)):
-            return model
-        elif isinstance(value, release.module("optimizer").MegatronOptimizer):
-            return _optimized.get(value) or _Model("optimizer", {}, None)
-    return _Model("model", fields, config)
+    return fields, config
 
 
-def _unwrapped(module: nn.Module) -> _Model | None:
-    if "_modules" not in vars(module):  # It is being built.
-        return None
-    *_, core = wrappers(module)
-    collection = vars(core).get("pg_collection")
-    if not isinstance(collection, release.collection_class()):
-        return None
-    return _Model(type(core).__name__, vars(collection), vars(core).get("config"))
+def _described_model(name: str, fields: Mapping[str, Any], config: object) -> Model:
+    virtual_size = getattr(config, "virtual_pipeline_model_parallel_size", None)
+    return Model(name, fields, virtual_size, variables.is_stateful(config))

@@ -12,17 +12,18 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from pgcollection.accessors import ACCESSORS, SPANS_GTP
+from pgcollection.accessors import ACCESSORS, AXES, SPANS_GTP
 from pgcollection.bridge import blocks, variables
 from pgcollection.bridge.blocks import Block
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron import release
 from pgcollection.compat.patches import intercept_function
-from pgcollection.compat.torch import autograd
+from pgcollection.compat.torch import autograd, c10d
+from pgcollection.grid.errors import GridError
 from pgcollection.groups.state import GridState, is_on
 
 _VIRTUAL_SIZE = "get_virtual_pipeline_model_parallel_world_size"
@@ -30,13 +31,24 @@ _VIRTUAL_SIZE = "get_virtual_pipeline_model_parallel_world_size"
 _HAS_GRID = "model_parallel_is_initialized"
 
 
+class Model(NamedTuple):
+    """What we need to know of a model. It does not hold the config, which holds the optimizer."""
+
+    name: str
+    fields: Mapping[str, Any]
+    virtual_size: int | None = None
+    #: Whether it keeps FP8 state or CUDA graphs.
+    is_stateful: bool = False
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scope:
+    model: Model
+    #: The model's groups, or the axes of the bound grid if it is on that.
     fields: Mapping[str, Any]
     state: GridState
     #: The copy of ``parallel_state``, or None where the real one holds this grid.
     copy: dict[str, Any] | None
-    virtual_size: int | None
     #: A block that is entered later takes precedence.
     block: Block | None
     #: Whether the program holds a context of Transformer Engine open around the model.
@@ -44,39 +56,57 @@ class Scope:
 
 
 #: The open scopes, each with its thread. The newest is last.
-_open: list[tuple[Scope, int]] = []
+_open: list[tuple[Scope, threading.Thread]] = []
 _redirections = contextlib.ExitStack()
 #: Until a model on another grid than the bound one appears, no accessor is touched.
 is_redirecting = False
 
 
-def scope_for(fields: Mapping[str, Any], config: object) -> Scope | None:
-    """None if this thread is on that grid already."""
-    current, is_bound = _current(), is_on(fields, megatron_globals.axes())
+def scope_for(model: Model) -> Scope | None:
+    """None if this thread is on that grid already, or the grid has been destroyed."""
+    fields, current = model.fields, _current()
     if current is not None and is_on(fields, current.fields):
         return None
-    state = blocks.state_for(fields)
-    if is_bound:
-        fields, copy = megatron_globals.axes(), None
-    else:
-        fields = blocks.without_unknown_groups(fields)
+    if is_on(fields, megatron_globals.axes()):
+        state, fields, copy = blocks.state_for(fields), megatron_globals.axes(), None
+    elif all(c10d.is_alive(fields[axis]) for axis in AXES if fields.get(axis)):
+        state, fields = blocks.state_for(fields), blocks.without_unknown_groups(fields)
         copy = _copy_for(fields, state)
         _redirect_accessors()
-    virtual_size = getattr(config, "virtual_pipeline_model_parallel_size", None)
-    return Scope(fields, state, copy, virtual_size, blocks.newest(), variables.is_quantizing())
+    else:
+        return None
+    return Scope(model, fields, state, copy, blocks.newest(), variables.is_quantizing())
 
 
 @contextlib.contextmanager
 def entered(scope: Scope) -> Iterator[None]:
-    entry = scope, threading.get_ident()
+    entry = scope, threading.current_thread()
     with contextlib.ExitStack() as stack:
-        if not scope.keeps_fp8:
-            stack.enter_context(variables.fp8.of(scope.state))
-        if _current() is None:  # A schedule captures the graphs of all the models that it runs.
-            stack.enter_context(variables.graphs.of(scope.state))
+        if scope.model.is_stateful:
+            _check_no_other_thread(scope)
+            if not scope.keeps_fp8:
+                stack.enter_context(variables.fp8.of(scope.state))
+            if _current() is None:  # A schedule captures the graphs of all the models that it runs.
+                stack.enter_context(variables.graphs.of(scope.state))
         _open.append(entry)
         stack.callback(_open.remove, entry)
         yield
+
+
+def _check_no_other_thread(scope: Scope) -> None:
+    for other, thread in list(_open):
+        if other.model.is_stateful and other.state is not scope.state and not _works_for(thread):
+            raise GridError(
+                f"This {scope.model.name} cannot run while the thread {thread.name} runs a model "
+                "of another grid: both use FP8 or CUDA graphs, whose state a process has once. Let "
+                "the threads take turns under a lock."
+            )
+
+
+def _works_for(thread: threading.Thread) -> bool:
+    if thread is threading.current_thread():
+        return True
+    return autograd.is_autograds_thread() and autograd.waits_for_this_backward(thread)
 
 
 def follow_into_backward(scope: Scope, output: object) -> None:
@@ -104,8 +134,7 @@ def stop_redirecting() -> None:
 
 def _current() -> Scope | None:
     for scope, thread in reversed(_open):
-        # On a GPU, autograd has threads of its own.
-        if thread == threading.get_ident() or autograd.is_in_backward():
+        if _works_for(thread):
             return scope if scope.block is blocks.newest() else None
     return None
 
@@ -140,7 +169,7 @@ def _answer(
     if scope is None or scope.copy is None:
         return proceed(*args, **kwargs)
     if name == _VIRTUAL_SIZE:
-        return scope.virtual_size
+        return scope.model.virtual_size
     if name == _HAS_GRID:
         return bool(scope.fields.get("tp_dp_cp")) or proceed()
     field = ACCESSORS[name].field_for(dict(zip(parameters, args, strict=False)) | kwargs) or ""
@@ -148,5 +177,5 @@ def _answer(
         field, _ = SPANS_GTP[field]
     if field not in scope.fields:  # A hand-made collection may leave some to the global grid.
         return proceed(*args, **kwargs)
-    scope.copy[megatron_globals.VIRTUAL_SIZE] = scope.virtual_size
+    scope.copy[megatron_globals.VIRTUAL_SIZE] = scope.model.virtual_size
     return scope.copy[name](*args, **kwargs)

@@ -12,7 +12,7 @@ from pgcollection.bridge import blocks, partial_grid
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.torch import c10d
 from pgcollection.groups.extras import each_group
-from pgcollection.groups.state import has_partial_grid, made_groups
+from pgcollection.groups.state import jobs_with_partial_grids, made_groups
 
 
 def update_timeouts(
@@ -41,5 +41,5 @@ def _wait_for_peers() -> None:
         for name in ("mp", "dp_cp"):
             if fields.get(name):
                 dist.barrier(fields[name])
-    elif not has_partial_grid():
+    elif dist.group.WORLD not in jobs_with_partial_grids:
         dist.barrier()

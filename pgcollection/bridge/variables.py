@@ -203,12 +203,24 @@ def check_outside_delayed_autocast(state: GridState) -> None:
             )
 
 
+def is_stateful(config: object) -> bool:
+    """Whether such a model keeps FP8 state or CUDA graphs in the process's variables."""
+    return _uses_graphs(config) or _is_quantized(config)
+
+
+def _uses_graphs(config: object) -> bool:
+    return getattr(config, "cuda_graph_impl", "none") != "none"
+
+
+def _is_quantized(config: object) -> bool:
+    return any(getattr(config, name, None) for name in ("fp8", "fp4", "quant_recipe"))
+
+
 def check_can_separate(config: object) -> None:
     """Refuse a model whose state we could not keep apart from that of other grids."""
-    if getattr(config, "cuda_graph_impl", "none") != "none":
+    if _uses_graphs(config):
         GRAPHS.check()
-    is_quantized = any(getattr(config, name, None) for name in ("fp8", "fp4", "quant_recipe"))
-    if is_quantized and "transformer_engine.pytorch" in sys.modules:
+    if _is_quantized(config) and "transformer_engine.pytorch" in sys.modules:
         _FP8.check()
 
 

@@ -25,7 +25,7 @@ from pgcollection.grid.table import FIELDS
 from pgcollection.groups.create import create, destroy, require_distributed
 from pgcollection.groups.extras import StandardGridExtras, check_same_grid, created_in, each_group
 from pgcollection.groups.require import check_is_collection
-from pgcollection.groups.state import forget_grids_of, state_of
+from pgcollection.groups.state import forget_grids_of, jobs_with_partial_grids, state_of
 from pgcollection.ranks.agreement import Peers, digest
 
 if TYPE_CHECKING:
@@ -235,11 +235,11 @@ def _by_field(made: Mapping[str, dist.ProcessGroup], steps: Schedule) -> dict[st
 def _note_grid(plan: GridPlan, fields: Mapping[str, Any]) -> None:
     global grids_built
     grids_built += 1
-    state = state_of(fields)
-    state.is_partial |= plan.local_world_size < dist.get_world_size()
+    if plan.local_world_size < dist.get_world_size() and dist.group.WORLD:
+        jobs_with_partial_grids.add(dist.group.WORLD)
     if pipeline := plan.ranks("pp", dist.get_rank()):
         inside = [stage for stage, rank in enumerate(pipeline) if plan.ranks("embd", rank)]
-        state.embedding_stages = frozenset(inside)
+        state_of(fields).embedding_stages = frozenset(inside)
 
 
 def _collection(fields: Mapping[str, object]) -> ProcessGroupCollection:

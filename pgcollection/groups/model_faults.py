@@ -15,7 +15,7 @@ from pgcollection.compat.patches import Feature
 from pgcollection.compat.torch import c10d
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.ranges import name_ranks
-from pgcollection.groups.state import differing_axes, models_are_watched, ranks_in, state_of
+from pgcollection.groups.state import models_are_watched, ranks_in, state_of
 
 _END_NCCL_EP = Feature("The ncclep dispatcher on one grid after another").needs(
     "megatron.core.transformer.moe.fused_a2a:nccl_ep_finalize", releases=">=0.19"
@@ -104,12 +104,8 @@ def _amax_faults(fields: Mapping[str, Any], config: object) -> Iterator[str]:
                 f"over the collection's {name}, because it takes that group from the global grid. "
                 "Call patch_megatron() first, or make this call inside use_process_groups"
             )
-    elif differing_axes(fields, megatron_globals.axes()) if theirs else _has_stages(fields):
+    elif len(set(used) & set(ranks_in(fields, "pp"))) > 1:  # Stages do not reduce in step.
         yield f"the quantisation's amax is reduced over {name}, which the collection lacks. Set it"
-
-
-def _has_stages(fields: Mapping[str, Any]) -> bool:
-    return len(ranks_in(fields, "pp")) > 1
 
 
 def _overlaps_tp(fields: Mapping[str, Any], config: object) -> bool:

@@ -24,7 +24,6 @@ class GridState:
     releases: dict[object, Callable[[GridState], None]] = dataclasses.field(default_factory=dict)
     #: Known of a grid that we built, also on the ranks that ``embd`` leaves out.
     embedding_stages: frozenset[int] | None = None
-    is_partial: bool = False
     #: The job's own group when the grid was first seen.
     job: weakref.ref[dist.ProcessGroup] | None = None
 
@@ -33,6 +32,8 @@ class GridState:
 made_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 #: The ``dp`` groups of the grids that our ``initialize_model_parallel`` made global.
 registered_groups: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+#: The jobs, by their own groups, in which some grid has covered only a part. All ranks know.
+jobs_with_partial_grids: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
 #: The patches and the blocks that are open.
 watchers: set[object] = set()
 
@@ -90,11 +91,6 @@ def state_of(fields: Mapping[str, object]) -> GridState:
             if group is not None and not isinstance(group, int):
                 weakref.finalize(group, _states.pop, key, None)
     return _states[key]
-
-
-def has_partial_grid() -> bool:
-    """Whether some grid covers only a part of the job. Every rank knows, for all build it."""
-    return any(state.is_partial and not _job_has_ended(state) for state in list(_states.values()))
 
 
 def forget_grids_of(groups: Iterable[object]) -> None:

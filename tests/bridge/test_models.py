@@ -1,6 +1,8 @@
 """Models are checked when they are built, and run on their own grid. Stock is the oracle."""
 
+import gc
 import threading
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -54,8 +56,8 @@ EXPERT_BIAS = {
 
 def test_a_model_on_its_own_collection_needs_no_global_grid_and_ignores_another():
     def rank():
-        # In 0.16, the function that gives MTP's spec reads the globals, and takes no collection.
-        mtp = {"mtp_num_layers": 1} if MINOR > 16 else {}
+        # Before 0.20, the function that gives MTP's spec reads the globals, and takes no collection.
+        mtp = {"mtp_num_layers": 1} if MINOR >= 20 else {}
         cases = [(TP2_PP2, mtp), ({"expert_model_parallel_size": 2}, EXPERT_BIAS)]
         expected = [on_stock(grid, lambda s=settings: steps(**s)) for grid, settings in cases]
         with patch_megatron():
@@ -121,6 +123,42 @@ def test_the_grid_follows_a_model_into_a_backward_pass_of_the_users_own():
     run_on_ranks(rank, 2, timeout=300)
 
 
+def test_another_threads_model_does_not_lend_its_grid_to_a_backward_pass():
+    def rank():
+        initialize_model_parallel()
+        own, trainer = Trainer(build_process_group_collection(2)[0]).model[0].module, Trainer()
+        inside, done, seen = threading.Event(), threading.Event(), set()
+        own.register_forward_hook(lambda *_: inside.set() or (done.wait(60) and None))
+        thread = threading.Thread(target=torch.no_grad()(loss_of), args=(own,))
+        thread.start()
+        inside.wait(60)
+        size = parallel_state.get_tensor_model_parallel_world_size
+        next(trainer.model[0].parameters()).register_hook(lambda _: seen.add(size()))
+        trainer.step()
+        done.set()
+        thread.join()
+        assert seen == {1}
+
+    run_on_ranks(rank, 2, timeout=300)
+
+
+def test_a_model_may_outlive_its_grid_and_an_optimizer_is_not_kept():
+    def rank():
+        with patch_megatron():
+            groups = parallel_state.initialize_model_parallel()
+            trainer = Trainer()
+            model, optimizer = trainer.model[0].module, weakref.ref(trainer.optimizer)
+            loss = loss_of(model).item()
+            destroy_process_group_collection(groups, None)
+            parallel_state.initialize_model_parallel()
+            assert loss_of(model).item() == loss
+            del trainer, model
+            gc.collect()
+            assert optimizer() is None
+
+    run_on_ranks(rank, 1, timeout=300)
+
+
 def test_a_model_in_the_block_of_another_grid_raises_and_names_both():
     def rank():
         tensor, data, twin = (build_process_group_collection(tp) for tp in (2, 1, 2))
@@ -128,7 +166,8 @@ def test_a_model_in_the_block_of_another_grid_raises_and_names_both():
             trainer = Trainer()
             expected = loss_of(trainer.model[0])
         both = r"grid with tp 2 \(ranks 0-1\) and dp 1 .* whose grid has tp 1 .* and dp 2"
-        for run in (trainer.step, lambda: loss_of(trainer.model[0])):
+        compiled = torch.compile(trainer.model[0].module)
+        for run in (trainer.step, lambda: loss_of(trainer.model[0]), lambda: loss_of(compiled)):
             with pytest.raises(GridError, match=both), use_process_groups(*data):
                 run()
         with use_process_groups(*twin):  # The same ranks give the same numbers.
@@ -268,6 +307,10 @@ def test_a_timeout_update_reaches_every_grid_also_from_a_partial_one():
                 with use_process_groups(*partial):
                     parallel_state.update_pg_timeout(timedelta(seconds=502))
                 assert set(map(seconds, [*groups, partial[0].tp])) == {502}
+            dist.barrier()
+            destroy_process_group_collection(*partial)
+            parallel_state.update_pg_timeout(timedelta(seconds=503))
+            assert set(map(seconds, groups)) == {503}
             dist.barrier()
 
     run_on_ranks(rank, 3, timeout=200)

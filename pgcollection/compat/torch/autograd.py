@@ -19,6 +19,11 @@ def is_in_backward() -> bool:
     return bool(_GRAPH_TASK.get()() != -1)
 
 
+def is_autograds_thread() -> bool:
+    """Whether this is one of the threads on which autograd works for others, as on a GPU."""
+    return is_in_backward() and threading.current_thread().name.startswith("Dummy")
+
+
 def waits_for_this_backward(thread: threading.Thread) -> bool:
     """Whether the calling thread runs a backward pass, and ``thread`` stands in a call for one."""
     # The engine does not say whom it works for, and Megatron's pipeline calls it directly.
