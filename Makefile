@@ -78,6 +78,7 @@ vllm-example: $(VLLM_ENV)/.installed
 # Against the classes of vLLM 0.32, then those in vLLM's own 0.36 wheel, then a real server.
 test-vllm: $(VLLM_ENV)/.installed
 	$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_vllm.py
+	$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_fp8.py -k vllm_itself
 	test -d $(VLLM_ENV)/0.36 || $(VLLM_ENV)/bin/pip install -q --no-deps --target $(VLLM_ENV)/0.36 vllm==0.36.0
 	PYTHONPATH=$(VLLM_ENV)/0.36 $(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_vllm.py
 	TORCHDYNAMO_DISABLE=1 VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
@@ -91,9 +92,12 @@ test-sync-gpu: $(VENV)/.test
 
 # Stock against ours on NCCL ranks. It needs one GPU, and uses $(PYTHON) as it is: with Transformer
 # Engine, megatron-core 0.21, pytest and hypothesis.
+test-te-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/examples:$(PYTHONPATH)
 test-te-gpu:
-	PYTHONPATH=.:migration:$$PYTHONPATH $(PYTHON) -m pytest -q $(PYTEST_ARGS) \
-		tests/bridge/test_transformer_engine.py
+	$(PYTHON) -m pytest -q $(PYTEST_ARGS) tests/bridge/test_transformer_engine.py
+	benchmarks/one_gpu.sh 2 tests/sync/written_with_te.py
+	NVIDIA_TF32_OVERRIDE=0 NVTE_ALLOW_NONDETERMINISTIC_ALGO=0 TORCHDYNAMO_DISABLE=1 \
+		benchmarks/one_gpu.sh 4 -m pytest -q tests/sync/layout/test_transformer_engine.py
 
 # Servers of vLLM's own build, with our transfer backend and with theirs. It needs one GPU.
 test-vllm-gpu: $(VLLM_ENV)-gpu/.installed

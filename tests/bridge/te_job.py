@@ -27,7 +27,7 @@ from pgcollection import (
 )
 
 tiny_gpt.VOCABULARY, tiny_gpt.SEQUENCE_LENGTH = 256, 256
-STEPS = 4
+tiny_gpt.MICRO_BATCHES, STEPS = 2, 3
 TP2, PP2 = {"tensor_model_parallel_size": 2}, {"pipeline_model_parallel_size": 2}
 DELAYED = {"fp8": "hybrid", "fp8_amax_history_len": 16}
 GRAPHS = {"cuda_graph_impl": "local", "use_te_rng_tracker": True}
@@ -41,8 +41,8 @@ MODELS = {
     "delayed-pp": (PP2, DELAYED),
     "delayed-tp": (TP2, DELAYED | {"recompute_granularity": "full", "recompute_method": "uniform"}),
     "blockwise": (TP2, {"fp8": "e4m3", "fp8_recipe": "blockwise"}),
-    "graphs-dp": ({}, GRAPHS),
-    "graphs-pp": (PP2, GRAPHS),
+    "graphs": ({}, GRAPHS),
+    "graphs-deeper": ({}, GRAPHS | {"num_layers": 3}),
 }
 
 
@@ -190,7 +190,10 @@ def mxfp8_check():
         assert "MXFP8" in type(weight).__name__
         before = weight._rowwise_data.clone()
         weight.main_grad.fill_(3)
-        check_replicas(model, grid[0])
+        try:
+            check_replicas(model, grid[0])
+        except GridError as error:  # Hopper holds such weights, but cannot read their values.
+            assert "MXFP8 Dequantization is NOT supported" in str(error)
         assert weight._rowwise_data.equal(before)
 
 

@@ -56,7 +56,7 @@ EXPERT_BIAS = {
 
 def test_a_model_on_its_own_collection_needs_no_global_grid_and_ignores_another():
     def rank():
-        # Before 0.20, the function that gives MTP's spec reads the globals, and takes no collection.
+        # Before 0.20, MTP's spec function reads the globals, and takes no collection.
         mtp = {"mtp_num_layers": 1} if MINOR >= 20 else {}
         cases = [(TP2_PP2, mtp), ({"expert_model_parallel_size": 2}, EXPERT_BIAS)]
         expected = [on_stock(grid, lambda s=settings: steps(**s)) for grid, settings in cases]

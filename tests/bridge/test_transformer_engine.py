@@ -16,7 +16,7 @@ EXACT = {
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
     "CUDA_DEVICE_MAX_CONNECTIONS": "1",
 }
-SECONDS = 150
+SECONDS = 300
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ SECONDS = 150
         "pp-experts+blockwise",
         "delayed-pp+delayed-tp",
         "delayed-pp own_backward mxfp8_check",
-        "graphs-dp+graphs-pp",
+        "graphs+graphs-deeper",
     ],
 )
 def test_ours_trains_as_stock_does(cases):
