@@ -44,8 +44,7 @@ def migrate(root: Path, *arguments: str) -> str:
     """In this process, so that `coverage run` sees it."""
     out = io.StringIO()
     with contextlib.chdir(root), contextlib.redirect_stdout(out):
-        if cli.main(arguments) > 1:
-            sys.exit(f"{root}: the command failed")
+        cli.main(arguments)  # It names on stderr any file that does not parse.
     return out.getvalue()
 
 

@@ -97,6 +97,8 @@ class TableReader:
         # `get_all_ranks` only labels the files of a debugging option.
         self._reads = [read for read in scanner.violations if read.name != "get_all_ranks"]
         readers = [read.scope.outermost for read in self._reads]
+        for module, call in codebase.project.calls_of("build_module"):  # A spec may hold anything.
+            readers.append(module.scope_of(call).outermost)
         self._may_read = self._with_callers(readers, past_fallbacks=True)
         self._must_read = self._with_callers(self._reads_anyway(), past_fallbacks=False)
 
@@ -105,14 +107,17 @@ class TableReader:
         if function is None:
             return None
         found = self._parameters(function, skipped=definition.is_class)
-        if not definition.module.is_in_megatron:
+        bodies = self._methods(definition) if definition.is_class else [function]
+        may_read = not self._may_read.isdisjoint(bodies)
+        has_collection = any(item.name == PARAMETER for item in found)
+        is_shown = any(item.field for item in found)
+        if not definition.module.is_in_megatron or not (may_read or is_shown):
             # `megatron.training` also hands the collection to callbacks, which may not take it.
+            # Where nothing is read, None is not the global grid, so a collection changes results.
             found = [GroupParameter(item.name, item.position, "group") for item in found]
-        if not any(item.is_understood for item in found):
-            bodies = methods(definition) if definition.is_class and found else [function]
-            readers = self._may_read if found else self._must_read
-            if readers.isdisjoint(bodies):
-                return None  # None means something else to it, such as the whole job.
+        is_listed = may_read or is_shown or has_collection if found else function in self._must_read
+        if not is_listed:
+            return None  # A missing group means something else to it, such as the whole job.
         row: dict[str, object] = {}
         if found:
             fields = (vars(item).items() for item in found)
@@ -122,6 +127,9 @@ class TableReader:
         if found and (position := function.position("is_expert")) is not None:
             row["is_expert_position"] = position - definition.is_class
         return row
+
+    def _methods(self, cls: Scope) -> list[Scope]:
+        return [item for base in self.codebase.hierarchy.ancestors(cls) for item in methods(base)]
 
     def _parameters(self, function: Scope, skipped: int) -> list[GroupParameter]:
         found = []

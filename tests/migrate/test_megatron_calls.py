@@ -86,6 +86,7 @@ CALLS = {
     "class A(GPTModel):\n  def __init__(self, **k): super().__init__(**k)\nA(pg_collection=g)": "",
     "def f(x):\n  cls = GPTModel if x else Other\n  cls(config)": "PG012",
     "def f(x):\n  cls = GPTModel if x else Other\n  cls(config, pg_collection=x)": "",
+    "def f(x):\n  cls = GPTModel if x else None\n  cls(config)": "PG009",
     "MODELS = {'gpt': GPTModel}\ndef f(x): MODELS[x](config)": "PG012",
     "def f(cls=GPTModel): cls(config)": "PG012",
     "def f(config, cls): cls(config)\nf(config, GPTModel)": "PG012",

@@ -86,7 +86,7 @@ class CallGraph:
     def callers(self, callee: Scope) -> list[Invocation]:
         """The calls of a function, and the places that hand it over."""
         if callee not in self._callers:
-            found = self._callers[callee] = []
+            found: list[Invocation] = []
             for mention in self._mentions(self._candidates(callee)):
                 if mention.callee is not callee:
                     continue
@@ -94,6 +94,7 @@ class CallGraph:
                 is_in_table = indirect and not mention.scope.outermost.is_function
                 is_type = callee.name == "__init__" and not mention.call
                 found += indirect if is_in_table or is_type else [mention, *indirect]
+            self._callers[callee] = list(dict.fromkeys(found))
         return self._callers[callee]
 
     @cached_property
@@ -118,7 +119,7 @@ class CallGraph:
             callee = mention.callee
             if isinstance(callee, External) and callee.is_megatrons(name):
                 found += [mention] if mention.call else self._calls_through(mention, self._receiver)
-        return found
+        return list(dict.fromkeys(found))
 
     def callees(self, module: Module, call: ast.Call) -> list[Scope | External]:
         """What a call runs, or what it binds if it is one of ``partial``."""
@@ -162,7 +163,10 @@ class CallGraph:
         if isinstance(table, ast.Dict):
             entries = [self._callee(home, value) for value in table.values]
         for module, call in calls_of_value(self.hierarchy, (home, mention.node), receiver):
-            if not self.at(module, call.func):
+            direct = self.at(module, call.func)
+            if direct and direct.callee == mention.callee:
+                yield direct  # The variable can hold nothing else.
+            else:
                 yield dataclasses.replace(
                     mention,
                     scope=module.scope_of(call),

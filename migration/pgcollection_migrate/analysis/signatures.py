@@ -38,7 +38,7 @@ def optional_collection(callee: Value) -> str | None:
     """The name of its parameter for a collection, if a call may leave that out."""
     if isinstance(callee, External):
         entries = megatron_tables.in_any_release(callee.name)
-        taken = any(item.takes == "collection" for entry in entries for item in entry.parameters)
+        taken = any(item.name == PARAMETER for entry in entries for item in entry.parameters)
         return PARAMETER if taken else None
     if isinstance(callee, Scope) and callee.is_function:
         name = collection_parameter(callee)

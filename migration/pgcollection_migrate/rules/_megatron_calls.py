@@ -25,7 +25,7 @@ _OTHER_RELEASE = Reason(
 )
 _READS_ANYWAY = Reason(
     "reads-anyway",
-    "the callee reads the global grid itself, and no argument is seen to stop that",
+    "no argument is seen to take the place of the global grid in the callee",
     "pass it the groups that it takes, or call it under `pgcollection.use_process_groups`",
 )
 _PROBED = Reason(
