@@ -89,7 +89,8 @@ def stuck_watchdogs(log: JobLog, world_size: int) -> Iterator[Fault]:
     ranks = [rank for rank, process in log.ranks.items() if process.stuck_watchdog]
     symptoms = {wait.symptom for process in log.ranks.values() for wait in process.waits}
     if ranks and symptoms <= {Symptom.HINT}:
-        stand_out = log.ended and not log.damage and 2 * len(ranks) <= world_size > 2
+        others = world_size - len(ranks)
+        stand_out = log.ended and not log.damage and others >= max(len(ranks), 2)
         yield Fault(
             "stuck-watchdog",
             (),

@@ -177,8 +177,12 @@ def _lagging(call: OpenCall, waits: dict[int, Wait], log: JobLog) -> dict[int, s
         return {}
     lagging = {}
     for rank in call.lacks.keys() & log.ranks.keys():
-        if log.ranks[rank].enqueued.get(wait.group.name, call.sequence) < call.sequence:
+        process = log.ranks[rank]
+        only_lost_peers = {own.symptom for own in process.waits} == {Symptom.ERROR}
+        if process.enqueued.get(wait.group.name, call.sequence) < call.sequence:
             lagging[rank] = "its own status line shows that it never made this call"
+        elif process.saw_timeout and only_lost_peers and not log.damage:
+            lagging[rank] = "it saw its peers time out, and failed only when they had gone"
     if len(lagging) > len(waits):  # The one that is ahead is then the odd one.
         lagging = {}
     blamed: set[int] = set()

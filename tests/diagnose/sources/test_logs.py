@@ -154,6 +154,7 @@ PREFIXES = {
     "collector": lambda line: f"2026-03-02T11:15:07.123Z node0: {line}",
     "colours": lambda line: f"\x1b[36m(Worker pid=7, ip=node0)\x1b[0m \x1b[1;31m{line}",
     "windows": lambda line: line.replace("\n", "\r\n"),
+    "old Mac": lambda line: line.replace("\n", "\r"),
     "progress bar": lambda line: line.replace("[rank", "50%|##  | 1/2\r 60%|###| [rank"),
 }
 
@@ -377,12 +378,15 @@ def test_members_that_wait_at_different_sequence_numbers(read, numbers, minority
     assert (verdicts(report), report["suspects"]) == ([("sequence-mismatch", [name])], minority)
 
 
-def test_status_lines_name_those_that_never_made_the_call_whatever_they_raise_later():
+def test_status_lines_name_those_that_never_made_the_call_whatever_they_raise_later(read):
     report = diagnose(LOGS / "nccl_two_wait_in_gloo.log")
     absent, waiting = report["findings"][0]["sides"]
     assert (absent["ranks"], waiting["ranks"]) == ([2, 3], [0, 1])
     assert "two_wait_in_gloo" in absent["site"][0]
     assert "never made this call" in report["findings"][0]["proved"]
+    # A status line tells only of the default group.
+    log = text("nccl_two_wait_in_gloo").replace("Last enqueued NCCL work", "")
+    assert read(log)["suspects"] == [2, 3]
 
 
 def test_two_stuck_watchdogs_are_both_named(read):

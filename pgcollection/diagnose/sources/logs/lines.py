@@ -48,20 +48,19 @@ class LogLine(NamedTuple):
 
 def parse_lines(raw: bytes) -> Iterator[LogLine]:
     """The messages in one line of a file. There are several where ranks wrote at the same time."""
-    whole = raw.decode(errors="replace").rstrip("\r")
-    if "\x1b" in whole or "[0m" in whole or whole.startswith("\ufeff"):
-        whole = _COLOUR.sub("", whole)
-    for text in whole.split("\r"):
-        before, *tagged = _RANK_TAG.split(text)
-        origin, rest = _split_prefix(before)
-        if not tagged or rest.strip():
-            yield LogLine(rest, None, origin)
-        for index in range(0, len(tagged), 2):
-            rank, message = tagged[index : index + 2]
-            # `torchrun --role rank --tee 3` puts the local rank first, in the same form.
-            if message or index + 2 == len(tagged):
-                yield LogLine(message, int(rank), origin)
-                origin = LineOrigin()
+    text = raw.decode(errors="replace")
+    if "\x1b" in text or "[0m" in text or text.startswith("\ufeff"):
+        text = _COLOUR.sub("", text)
+    before, *tagged = _RANK_TAG.split(text)
+    origin, rest = _split_prefix(before)
+    if not tagged or rest.strip():
+        yield LogLine(rest, None, origin)
+    for index in range(0, len(tagged), 2):
+        rank, message = tagged[index : index + 2]
+        # `torchrun --role rank --tee 3` puts the local rank first, in the same form.
+        if message or index + 2 == len(tagged):
+            yield LogLine(message, int(rank), origin)
+            origin = LineOrigin()
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -59,6 +59,8 @@ def scan(
 ) -> Iterator[tuple[bytes, list[str]]]:
     """The lines that hold a marker, and the others while wanted, each with its markers."""
     while chunk := file.read(_CHUNK_BYTES) + file.readline(_MAX_LINE_BYTES):
+        if b"\r" in chunk:  # Windows ends lines so, and so does a progress bar.
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         yield from _scan_chunk(chunk, index, wants_every_line)
 
 
@@ -76,7 +78,7 @@ def _scan_chunk(
         end = chunk.find(b"\n", begin)
         if end < 0:
             end = size
-        if hit < end:  # A progress bar can make a line of any length.
+        if hit < end:  # A line can have any length.
             begin = max(begin, hit - _MAX_LINE_BYTES // 2)
         markers = []
         while hit < end:
