@@ -1,6 +1,5 @@
 """Faults in the grid's terms: fields, coordinates, and ranks that did the same shown once."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -51,6 +50,7 @@ class RankLocator:
     def __init__(self, evidence: Evidence, grid: KnownGrid) -> None:
         self._grid = grid
         self._groups_of = {trace.rank: trace.groups for trace in evidence.traces}
+        self._all_groups = dict.fromkeys(g for trace in evidence.traces for g in trace.groups)
         self._processes = evidence.log.ranks if evidence.log else {}
 
     def hosts(self, ranks: Iterable[int]) -> list[str]:
@@ -66,19 +66,14 @@ class RankLocator:
         return {axis: sorted(values) for axis, values in positions.items() if values}
 
     def _position(self, rank: int, group: Group | None) -> dict[str, int]:
-        own_groups = self._groups_of.get(rank)
-        if own_groups is None:  # It left no trace, but its peers list it.
-            own_groups = [each for each in self._all_groups if rank in each.ranks]
+        # A rank that left no trace is still listed by its peers.
+        own_groups = self._groups_of.get(rank) or [g for g in self._all_groups if rank in g.ranks]
         found = {
             field: axis.ranks.index(rank)
             for axis in _grid_of(group, own_groups)
             if len(axis.ranks) > 1 and (field := field_of(axis.description)) in AXES
         }
         return found or self._grid.coordinates(rank)
-
-    @functools.cached_property
-    def _all_groups(self) -> list[Group]:
-        return list(dict.fromkeys(g for groups in self._groups_of.values() for g in groups))
 
 
 def gather_findings(

@@ -1,6 +1,5 @@
 """Work out the grid from what is known of it, so as to tell whom a group holds."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -19,7 +18,7 @@ _ORDERS = ("tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp")
 _PIPELINE_FIELDS = ("pp", "mp", "embd", "pos_embd")
 _DENSE_FIELDS = ("tp", "cp", "dp", "dp_cp", "tp_cp", "tp_dp", "tp_dp_cp", *_PIPELINE_FIELDS)
 _EXPERT_FIELDS = ("ep", "expt_tp", "tp_ep", "tp_ep_pp", "expt_dp")
-_MAX_TP, _MAX_CP, _MAX_PP, _MAX_EP = 16, 64, 128, 512
+_MAX_TP, _MAX_PP, _MAX_CP_OR_EP = 16, 128, 512
 """The sizes that are searched. Larger ones need the grid's flags."""
 _MAX_SIGHTINGS = 64
 """For each field. Every candidate grid is held against each, and a few already rule it out."""
@@ -166,63 +165,35 @@ def _sightings(log: JobLog) -> list[_Sighting]:
 
 
 def _search(world_size: int, sightings: list[_Sighting]) -> KnownGrid:
-    """The dense and the expert layouts share only their pipeline, so they are searched apart."""
-    if not sightings:
-        return KnownGrid(world_size, [], [])
+    """The dense and the expert layouts share only their pipeline, so they are matched apart."""
     dense_sightings = [each for each in sightings if each.field in _DENSE_FIELDS]
     expert_sightings = [each for each in sightings if each.field in _EXPERT_FIELDS]
     dense: list[Table] = []
     expert: list[Table] = []
-    for pp, order in itertools.product(_divisors(world_size, _MAX_PP), _ORDERS):
-        pipeline = Arguments(pipeline_model_parallel_size=pp, order=order)
-        tp_sizes = [tp for tp in _divisors(world_size // pp, _MAX_TP) if _fits_tp(tp, sightings)]
-        layouts = _dense_layouts(world_size // pp, tp_sizes, pipeline)
-        dense_fits = list(_fitting(world_size, layouts, dense_sightings))
-        if dense_fits and expert_sightings:
-            layouts = _expert_layouts(world_size // pp, pipeline)
-            expert_fits = list(_fitting(world_size, layouts, expert_sightings))
-            expert += expert_fits
-            dense += dense_fits if expert_fits else []
-        else:
+    for pp, order in itertools.product(
+        _divisors(world_size, _MAX_PP), _ORDERS if sightings else ()
+    ):
+        tables = list(_tables(world_size, pp, order))
+        dense_fits = [table for table in tables if _fits(table, dense_sightings)]
+        expert_fits = [table for table in tables if _fits(table, expert_sightings)]
+        if dense_fits and expert_fits:
             dense += dense_fits
+            expert += expert_fits
     return KnownGrid(world_size, dense, expert)
 
 
-def _dense_layouts(
-    stage_size: int, tp_sizes: Iterable[int], pipeline: Arguments
-) -> Iterator[Arguments]:
-    """Here and below, the other layout is given the same data-parallel size, as one order needs."""
-    for tp in tp_sizes:
-        for cp in _divisors(stage_size // tp, _MAX_CP):
-            yield pipeline | Arguments(
+def _tables(world_size: int, pp: int, order: str) -> Iterator[Table]:
+    """Each stands for one dense layout, and for the expert layout of the same sizes."""
+    for tp in _divisors(world_size // pp, _MAX_TP):
+        for size in _divisors(world_size // pp // tp, _MAX_CP_OR_EP):
+            arguments = Arguments(
                 tensor_model_parallel_size=tp,
-                context_parallel_size=cp,
-                expert_tensor_parallel_size=tp * cp,
+                context_parallel_size=size,
+                expert_model_parallel_size=size,
+                pipeline_model_parallel_size=pp,
+                order=order,
             )
-
-
-def _expert_layouts(stage_size: int, pipeline: Arguments) -> Iterator[Arguments]:
-    for tp in _divisors(stage_size, _MAX_TP):
-        for ep in _divisors(stage_size // tp, _MAX_EP):
-            yield pipeline | Arguments(
-                tensor_model_parallel_size=tp,
-                context_parallel_size=ep,
-                expert_model_parallel_size=ep,
-            )
-
-
-def _fitting(
-    world_size: int, layouts: Iterable[Arguments], sightings: list[_Sighting]
-) -> Iterator[Table]:
-    for arguments in layouts:
-        with contextlib.suppress(GridError):
-            if _fits(table := table_of(plan_grid(world_size, **arguments)), sightings):
-                yield table
-
-
-def _fits_tp(size: int, sightings: Iterable[_Sighting]) -> bool:
-    """A quick test, which spares most of the plans: tp is the innermost axis in both orders."""
-    return all(rank % size == group_rank for field, rank, group_rank in sightings if field == "tp")
+            yield table_of(plan_grid(world_size, **arguments))
 
 
 def _fits(table: Table, sightings: Iterable[_Sighting]) -> bool:

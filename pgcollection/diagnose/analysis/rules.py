@@ -205,14 +205,9 @@ def deadlock(graph: WaitGraph, cycle: list[Edge], *, hazard: str = "") -> Fault:
     remedy = known_remedy(calls) or remedy
     groups = _groups(edge.holder for edge in cycle)
     fault = Fault(kind, groups, summary, actions, remedy, bool(hazard), suspects)
-    if not graph.from_logs:
-        return fault
-    return replace(
-        fault,
-        proved="each of these calls lacks a rank that waits in another of them",
-        inferred="that the ranks' calls differ. One side may have issued them in another order, "
-        "or have got through a call that did not match",
-    )
+    proved = "each of these calls lacks a rank that waits in another of them"
+    inferred = "that they were issued in different orders, or after a call that did not match"
+    return replace(fault, proved=proved, inferred=inferred) if graph.from_logs else fault
 
 
 def _out_of_turn(rank: int, edge: Edge) -> RankAction:

@@ -16,19 +16,18 @@ from typing import Any, NamedTuple, NoReturn
 
 from pgcollection.diagnose.model import (
     MAX_WORLD_SIZE,
+    NO_GROUP,
     Call,
     Channel,
     ForeignError,
-    Frame,
     Group,
     GroupTable,
-    Shape,
     Site,
     Trace,
     UnreadableError,
 )
 from pgcollection.diagnose.sites import site_of
-from pgcollection.diagnose.sources.traces import MALFORMED, checked, integers
+from pgcollection.diagnose.sources.traces import MALFORMED, checked, frames_of, integers
 from pgcollection.grid.table import field_of_description
 
 _OPS = (  # The first that an entry's name contains, underscores apart.
@@ -54,14 +53,9 @@ _P2P = re.compile(r"(send|recv) \d+(?:->|<-)(\d+)")
 
 class DumpEntry(NamedTuple):
     group: str
-    op: str
     number: int
-    pending: bool
-    dtype: str | None
-    shapes: tuple[Shape, ...]
-    peer: int | None  # Within the group.
-    batched: bool
-    site: Site
+    call: Call
+    """As yet without its group, and with its peer's place in that group."""
 
 
 @dataclass
@@ -142,11 +136,20 @@ def _batch(fields: Mapping[str, Any]) -> object:
 def _entry(fields: Mapping[str, Any], batch: Mapping[str, Any] | None, site: Site) -> DumpEntry:
     backend, _, title = fields["profiling_name"].partition(":")
     op, peer = _op_and_peer(title)
-    shapes, dtype = _payload(fields, op, backend)
     state = batch or fields
     pending = not state["retired"] if backend == "gloo" else state["state"] != "completed"
-    group, sequence = fields["process_group"][0], checked(fields["collective_seq_id"], int)
-    return DumpEntry(group, op, sequence, pending, dtype, shapes, peer, batch is not None, site)
+    # The side of a call that is alike on all members. NCCL lists a scatter's result as its input.
+    is_result = op in ("reduce_scatter", "recv") or (op, backend) == ("scatter", "gloo")
+    side = "output" if is_result else "input"
+    shapes, totals = tuple(map(integers, fields[f"{side}_sizes"])), None
+    dtype = next((_DTYPES.get(name, name.lower()) for name in fields[f"{side}_dtypes"]), None)
+    if op == "barrier":
+        shapes, dtype = (), None
+    elif op == "all_to_all":  # Uneven splits are not recorded; only the totals can be compared.
+        shapes, totals = (), (_elements(fields["input_sizes"]), _elements(fields["output_sizes"]))
+    call = Call(op, NO_GROUP, site, dtype=dtype, shapes=shapes, peer=peer, totals=totals)
+    call.batched, call.pending = batch is not None, pending
+    return DumpEntry(fields["process_group"][0], checked(fields["collective_seq_id"], int), call)
 
 
 def _op_and_peer(title: str) -> tuple[str, int | None]:
@@ -158,33 +161,13 @@ def _op_and_peer(title: str) -> tuple[str, int | None]:
     return title.strip("_"), None
 
 
-def _payload(
-    fields: Mapping[str, Any], op: str, backend: str
-) -> tuple[tuple[tuple[int, ...], ...], str | None]:
-    """The shapes and the dtype of the side of a call that is alike on all members."""
-    # NCCL lists a scatter's result as its input.
-    is_result = op in ("reduce_scatter", "recv") or (op, backend) == ("scatter", "gloo")
-    side = "output" if is_result else "input"
-    shapes = tuple(map(integers, fields[f"{side}_sizes"]))
-    dtypes = [_DTYPES.get(name, name.lower()) for name in fields[f"{side}_dtypes"]]
-    if op == "barrier":
-        return (), None
-    if op == "all_to_all":  # Uneven splits are not recorded; only the totals can be compared.
-        shapes = (_elements(fields["input_sizes"]),), (_elements(fields["output_sizes"]),)
-    return shapes, next(iter(dtypes), None)
-
-
 def _elements(shapes: Sequence[Sequence[int]]) -> int:
     return sum(prod(integers(shape)) for shape in shapes)
 
 
 def _site(frames: Sequence[Mapping[str, Any]]) -> Site:
-    python = (
-        Frame(checked(f["filename"], str), checked(f["line"], int), checked(f["name"], str))
-        for f in frames
-        if f["filename"].endswith((".py", ">"))
-    )
-    return site_of(python)
+    python = (frame for frame in frames if frame["filename"].endswith((".py", ">")))
+    return site_of(frames_of((f["filename"], f["line"], f["name"]) for f in python))
 
 
 def limits(dumps: Sequence[Dump]) -> str:
@@ -199,7 +182,7 @@ def traces_of(dumps: Sequence[Dump], table: GroupTable, world_size: int) -> list
     completed: defaultdict[Group, int] = defaultdict(int)
     for dump in dumps:
         for entry in dump.entries:
-            if not entry.pending and entry.peer is None:
+            if not entry.call.pending and entry.call.peer is None:
                 group = groups[dump.rank][entry.group]
                 completed[group] = max(completed[group], entry.number)
     any_wrapped = any(dump.wrapped for dump in dumps)
@@ -250,7 +233,7 @@ def _add_absent_members(dumps: Sequence[Dump], users: dict[str, list[int]]) -> N
         if entry and dump.backends[entry.group] == "gloo" and users[entry.group][0] == dump.rank:
             description = dump.descriptions[entry.group]
             # Without a pending call, only an axis that every rank lies on is evidence enough.
-            expected = entry.pending or field_of_description(description) in _AXES
+            expected = entry.call.pending or field_of_description(description) in _AXES
             together = all(last[rank].group == entry.group for rank in users[entry.group])
             if entry.number == 1 and expected and together:
                 stuck[description].append(entry.group)
@@ -271,40 +254,25 @@ def _trace(
         trace.dropped = {Channel(group): completed.get(group, 0) for group in groups.values()}
     numbers: dict[Group, int] = {}
     unwaited: list[int] = []
-    for entry in dump.entries:
-        group = groups[entry.group]
-        if entry.peer is not None:
+    for name, number, call in dump.entries:
+        group = call.group = groups[name]
+        if call.peer is not None:
             # Sends are numbered by group, not by pair, so after a wrap only the open ones line up.
-            if entry.peer < len(group.ranks) and (entry.pending or not any_wrapped):
-                unwaited += [len(trace.events)] * entry.pending
-                trace.events.append(_call(entry, group, blocking=False))
+            if call.peer < len(group.ranks) and (call.pending or not any_wrapped):
+                call.peer, call.blocking = group.ranks[call.peer], False
+                unwaited += [len(trace.events)] * call.pending
+                trace.events.append(call)
             continue
-        if numbers.get(group) == entry.number:  # A further part of one coalesced collective.
+        if numbers.get(group) == number:  # A further part of one coalesced collective.
             continue
         if group not in numbers and dump.wrapped:
-            trace.dropped[Channel(group)] = max(entry.number - 1, 0)
-        numbers[group] = entry.number
-        if entry.pending:
+            trace.dropped[Channel(group)] = max(number - 1, 0)
+        numbers[group] = number
+        if call.pending:
             trace.events += unwaited
             unwaited = []
         # Gloo retires a call that timed out like one that succeeded.
-        last_of_gloo = entry is dump.entries[-1] and group.backend == "gloo"
-        trace.events.append(_call(entry, group, blocking=entry.pending or last_of_gloo))
+        call.blocking = call.pending or (call is dump.entries[-1].call and group.backend == "gloo")
+        trace.events.append(call)
     trace.events += unwaited
     return trace
-
-
-def _call(entry: DumpEntry, group: Group, *, blocking: bool) -> Call:
-    totals = entry.shapes if entry.op == "all_to_all" else ()
-    return Call(
-        entry.op,
-        group,
-        entry.site,
-        blocking,
-        dtype=entry.dtype,
-        shapes=() if totals else entry.shapes,
-        peer=None if entry.peer is None else group.ranks[entry.peer],
-        batched=entry.batched,
-        pending=entry.pending,
-        totals=(totals[0][0], totals[1][0]) if totals else None,
-    )

@@ -1,7 +1,7 @@
 """Hand each line of the logs to the formats that ask for it."""
 
 import re
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from pgcollection.diagnose.sources.logs.builder import (
     Block,
@@ -18,11 +18,6 @@ _PATIENCE_LINES = 1000
 _FOLDED = re.compile(r"\[repeated \d+x across cluster\]")
 
 
-class _OpenBlock(NamedTuple):
-    block: Block
-    log_format: LogFormat
-
-
 class LogReader:
     """Reads any number of files as the log of one job, in memory that grows only with its ranks."""
 
@@ -30,7 +25,7 @@ class LogReader:
         self.builder = LogBuilder()
         self._format_of = {marker: each for each in FORMATS for marker in each.markers}
         self._index = MarkerIndex(self._format_of)
-        self._open: dict[int | str, _OpenBlock] = {}
+        self._open: dict[int | str, tuple[Block, LogFormat]] = {}
         self._idle_lines = 0
 
     def read(self, name: str, file: BinaryIO) -> bool:
@@ -55,7 +50,7 @@ class LogReader:
         formats = {self._format_of[marker]: None for marker in markers if marker in text}
         for log_format in formats:
             if log_format is not taker and (block := log_format.read(line, self.builder)):
-                self._advance(_OpenBlock(block, log_format), None)
+                self._advance(block, log_format, None)
         if formats and "across cluster]" in text and _FOLDED.search(text):
             self.builder.job.folded = True
             self.builder.job.damage = "Ray folded repeated lines"
@@ -63,22 +58,23 @@ class LogReader:
     def _continue_block(self, line: LogLine) -> LogFormat | None:
         """The format whose open block took the line, if any."""
         if opened := self._open.pop(line.writer, None):
-            return opened.log_format if self._advance(opened, line) else None
+            return opened[1] if self._advance(*opened, line) else None
         self._idle_lines += 1
         if self._idle_lines > _PATIENCE_LINES:
             self._close_all()
         return None
 
-    def _advance(self, opened: _OpenBlock, line: LogLine | None) -> bool:
+    def _advance(self, block: Block, log_format: LogFormat, line: LogLine | None) -> bool:
         try:
-            writer = next(opened.block) if line is None else opened.block.send(line)
+            writer = next(block) if line is None else block.send(line)
         except StopIteration:
             return False
         if displaced := self._open.get(writer):
-            displaced.block.close()
-        self._open[writer], self._idle_lines = opened, 0
+            displaced[0].close()
+        self._open[writer], self._idle_lines = (block, log_format), 0
         return True
 
     def _close_all(self) -> None:
-        while self._open:
-            self._open.popitem()[1].block.close()
+        for block, _ in self._open.values():
+            block.close()
+        self._open.clear()
