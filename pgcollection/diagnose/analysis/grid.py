@@ -178,7 +178,7 @@ def _search(world_size: int, sightings: list[_Sighting]) -> KnownGrid:
         expert_fits = [table for table in tables if _fits(table, expert_sightings)]
         if dense_fits and expert_fits:
             dense += dense_fits
-            expert += expert_fits
+            expert += expert_fits if expert_sightings else []
     return KnownGrid(world_size, dense, expert)
 
 

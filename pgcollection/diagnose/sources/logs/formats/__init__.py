@@ -1,6 +1,7 @@
 """One file for each program whose messages tell of a hang. Each has a `FORMAT`, and is found here.
 
-Each line that holds a marker slows the scan, so choose text that healthy jobs rarely print.
+A marker's first 15 characters are looked up by any 8 of them, so choose text that healthy jobs
+rarely print even in part: "operation" would stop the scan at every "iteration".
 """
 
 import importlib

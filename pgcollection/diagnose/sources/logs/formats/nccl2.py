@@ -26,6 +26,4 @@ def read(line: LogLine, log: LogBuilder) -> None:
     log.job.aborted |= "Aborting process" in line.text
 
 
-FORMAT = LogFormat(
-    markers=("] Operation timed out after", "watchdog detected operation"), read=read
-)
+FORMAT = LogFormat(markers=("tion timed out after", "watchdog detected operation"), read=read)

@@ -23,8 +23,9 @@ Member = tuple[int, str, int]
 
 
 def read(line: LogLine, log: LogBuilder) -> Block | None:
-    if collective := _COLLECTIVE.search(line.text):
-        return _read_counts(line, collective[1], log)
+    if "ranks have different" in line.text:
+        collective = _COLLECTIVE.search(line.text)  # Or else their status differs.
+        return collective and _read_counts(line, collective[1], log)
     if "communicators_count" in line.text:
         return _read_json(line, log)
     return _read_size(line, log) if "(total)" in line.text else _read_silent(line, log)
@@ -105,7 +106,7 @@ FORMAT = LogFormat(
         "per process  (total)",
         "Missing communicator data from",
         "considered dead (unreachable",
-        " operation counts",
+        "ranks have different",
         '"communicators_count"',
     ),
     read=read,
