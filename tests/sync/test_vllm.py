@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from pgcollection.sync import LayoutError, export_weights
+from pgcollection.sync import LayoutError, export_weights, import_weights
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.sync.families import tiny_config
 from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, checkpoint_of, on_ranks, tokens
@@ -107,15 +107,21 @@ def test_whole_and_partial_updates_follow_each_other(tmp_path):
     """From vLLM 0.35, the whole ones reload directly, which would refuse the partial one."""
 
     def train(engine):
-        source = Grid(range(1)).with_gpt(hidden_size=128, kv_channels=32)
-        for skip in ((), "*.mlp.*", ()):
-            for name, parameter in source.model[0].named_parameters():
-                parameter.data *= 1 if skip and ".mlp." in name else 0.8
-            assert engine.gap(source) > 0.1
-            sync = connect(source, engine, skip=skip)
+        def differing_after_a_sync(**options):
+            sync = connect(source, engine, **options)
             assert not sync.run().whole_reasons
             sync.close()
-            assert engine.gap(source) < 1e-3
+            (now,) = engine.call("collective_rpc", "compute_weight_checksums")
+            return {name for name in loaded if now[name] != loaded[name]}
+
+        source = Grid(range(1)).with_gpt(hidden_size=128, kv_channels=32)
+        (loaded,) = engine.call("collective_rpc", "compute_weight_checksums")
+        changed = differing_after_a_sync()
+        import_weights(source.model, source.groups, tmp_path)
+        skipped = {name for name in changed if "post_attention_layernorm" in name}
+        assert len(skipped) == 2 and skipped < changed
+        assert differing_after_a_sync(skip="*.pre_mlp_layernorm.*") == skipped
+        assert not differing_after_a_sync()
 
     config = tiny_config("llama", hidden_size=128, head_dim=32, architectures=["LlamaForCausalLM"])
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)

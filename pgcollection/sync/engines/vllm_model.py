@@ -1,8 +1,9 @@
 """The model of a vLLM worker: what it needs of a checkpoint, and how an update reaches it."""
 
 import inspect
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,14 +32,16 @@ class ServedModel:
         self._model_config, self._parallel = engine.model_config, engine.parallel_config
         self.config = _config_to_send_for(engine.model_config.hf_config)
         self._is_whole_update = False
-        self._is_open = False
+        self._finish: Callable[[], None] | None = None
 
     def find_needs(
         self, tensors: Mapping[int, TensorInfo], config: HuggingFaceConfig
     ) -> list[Need]:
         """Raises LayoutError if loading these tensors would fail, or give a wrong model."""
-        served = {name for name, _ in _loadable(self._model, recurse=True)}  # tied ones only once
+        names = {name for name, _ in self._model.named_parameters(remove_duplicate=False)}
+        tied = names - dict(self._model.named_parameters()).keys()
         with _as_before_loading(self._model):
+            served = {name for name, _ in _loadable(self._model, recurse=True)} - tied
             _refuse_plain_casts(self._model, config.fp8)
             trace, obstacle = self._trace(tensors, config.fp8)
             if trace:
@@ -57,31 +60,31 @@ class ServedModel:
 
     def load(self, tensors: NamedTensors) -> None:
         """The model is taken apart only now, so an update that is called off leaves it whole."""
-        if not self._is_open:
-            self._is_open = True
-            if self._device.type == "cpu":
-                _forget_expert_kernels(self._model)
-            if self._reloads_as_configured():
-                reload.start_reload(self._model)
-            else:
-                reload.initialize_layerwise_reload(self._model)
+        self._finish = self._finish or self._start()
         self._model.load_weights(tensors)
 
     def finish(self) -> None:
         """Let vLLM redo its own processing of what has been loaded."""
-        if not self._is_open:
-            return
-        self._is_open = False
-        if self._reloads_as_configured():
-            reload.finish_reload(self._model, self._model_config, self._device)
-        else:
-            reload.finalize_layerwise_reload(self._model, self._model_config)
-        if self._device.type == "cpu":
-            _repack_tied_layers(self._model)
+        finish, self._finish = self._finish, None
+        if finish:
+            finish()
+            if self._device.type == "cpu":
+                _repack_tied_layers(self._model)
 
-    def _reloads_as_configured(self) -> bool:
-        """vLLM's default, the direct reload, refuses a partial update. A layerwise one does not."""
-        return self._is_whole_update and hasattr(reload, "start_reload")
+    def _start(self) -> Callable[[], None]:
+        """Begin a reload, and return its end.
+
+        vLLM's default from 0.35, the direct reload, refuses a partial update at its end, and some
+        models at its start, before it has touched them. The layerwise reload takes both.
+        """
+        if self._device.type == "cpu":
+            _forget_expert_kernels(self._model)
+        if self._is_whole_update and hasattr(reload, "start_reload"):
+            with suppress(RuntimeError):
+                reload.start_reload(self._model)
+                return partial(reload.finish_reload, self._model, self._model_config, self._device)
+        reload.initialize_layerwise_reload(self._model)
+        return partial(reload.finalize_layerwise_reload, self._model, self._model_config)
 
     def _trace(
         self, tensors: Mapping[int, TensorInfo], fp8: BlockScaling | None
