@@ -1,6 +1,5 @@
 """Pick the few frames of a stack that say where a call was made."""
 
-import itertools
 import re
 import sys
 import sysconfig
@@ -9,6 +8,7 @@ from enum import Enum
 from pathlib import Path
 from types import FrameType
 
+from pgcollection.compat.stack import frames as frames_from
 from pgcollection.diagnose.model import Frame, Site
 
 _PLUMBING = re.compile(
@@ -19,7 +19,7 @@ _PLUMBING = re.compile(
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/megatron/core/|/lib/python3\.\d+/")
 _USER_FRAMES = 2
 _CACHED_SITES = 1 << 14
-_TRIES = 8
+_TRIES = 8  # Beyond this, looking at remembered depths costs as much as a walk.
 
 
 class _Owner(Enum):
@@ -72,14 +72,14 @@ def entered_call(stack: Site) -> str:
 
 
 def current_site() -> Site:
-    return site_of(frame for _, frame in _telling_frames(sys._getframe(1)))
+    return site_of(frame for _, frame in _site_frames(sys._getframe(1)))
 
 
-def _telling_frames(frame: FrameType | None) -> Iterator[tuple[int, Frame]]:
+def _site_frames(start: FrameType) -> Iterator[tuple[int, Frame]]:
     """Enough of a stack for `site_of`, each frame with its distance from the first."""
     users = others = 0
-    for depth in itertools.count():
-        if frame is None or users == _USER_FRAMES:
+    for depth, frame in enumerate(frames_from(start)):
+        if users == _USER_FRAMES:
             return
         code = frame.f_code
         owner = _owners[code.co_filename]
@@ -87,7 +87,6 @@ def _telling_frames(frame: FrameType | None) -> Iterator[tuple[int, Frame]]:
             yield depth, Frame(code.co_filename, frame.f_lineno, code.co_name)
             users += owner is _Owner.USER
             others += owner is _Owner.LIBRARY
-        frame = frame.f_back
 
 
 class SiteCache:
@@ -107,7 +106,7 @@ class SiteCache:
         for depths in candidates:
             if (site := self._sites.get(_places(depths))) is not None:
                 return site
-        found = list(_telling_frames(sys._getframe()))
+        found = list(_site_frames(sys._getframe()))
         site = site_of(frame for _, frame in found)
         # `_places` counts from its own frame.
         depths = tuple(depth + 1 for depth, frame in found if frame in site)

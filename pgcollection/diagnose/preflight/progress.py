@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from pgcollection.diagnose.model import POINT_TO_POINT, compact
-from pgcollection.diagnose.recording.c10d_calls import name_of
-from pgcollection.diagnose.recording.live_calls import LiveCall
+from pgcollection.diagnose.recording.live_calls import LiveCall, name_of
 
 
 class Channel(NamedTuple):

@@ -12,6 +12,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -129,7 +130,11 @@ class _Runner:
         self.rounds += 1
         size, title = self._job.world_size, f"round {self.rounds}, {title}"
         outcomes: dict[int, RankOutcome] = {}
-        pace = {"mininterval": 1 if sys.stderr.isatty() else 10, "miniters": 0, "smoothing": 0}
+        pace: dict[str, Any] = {
+            "mininterval": 1 if sys.stderr.isatty() else 10,
+            "miniters": 0,
+            "smoothing": 0,
+        }
         with (
             tempfile.TemporaryDirectory(prefix="pgcollection-") as name,
             tqdm(total=size, desc=title, unit="rank", leave=False, **pace) as bar,

@@ -80,8 +80,8 @@ class Shrinking:
         lines = ["--shrink changed these arguments, and so did not check:"]
         for topic in dict.fromkeys(change.unchecked for change in self.changes):
             changed = [_describe(change) for change in self.changes if change.unchecked == topic]
-            indents = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
-            lines.append(textwrap.fill(f"{topic}: {', '.join(changed)}", 100, **indents))
+            line = f"    {topic}: {', '.join(changed)}"
+            lines.append(textwrap.fill(line, 100, subsequent_indent=" " * 8))
         yield "\n".join(lines)
 
 

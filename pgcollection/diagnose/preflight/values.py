@@ -18,8 +18,7 @@ from pgcollection.diagnose.preflight import taint
 from pgcollection.diagnose.preflight.files import FileChange
 from pgcollection.diagnose.preflight.progress import Channel
 from pgcollection.diagnose.preflight.store import StoreWrites
-from pgcollection.diagnose.recording.c10d_calls import name_of
-from pgcollection.diagnose.recording.live_calls import LiveCall
+from pgcollection.diagnose.recording.live_calls import LiveCall, name_of
 from pgcollection.diagnose.sites import current_site
 
 # Scripts decide by integers and a few floats. Activations must not use up the room for those.

@@ -9,7 +9,7 @@ import uuid
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -19,14 +19,20 @@ import torch.distributed as dist
 from pgcollection.compat.torch import c10d
 from pgcollection.diagnose.errors import MAX_MESSAGE_CHARACTERS, is_own_error
 from pgcollection.diagnose.model import Site, compact, is_nccl
-from pgcollection.diagnose.recording import c10d_calls
 from pgcollection.diagnose.recording.call_lines import (
     RecordedGroup,
     all_to_all_splits,
     compared_tensors,
     encode_call,
 )
-from pgcollection.diagnose.recording.live_calls import GroupFacts, LiveCall, StandIn
+from pgcollection.diagnose.recording.live_calls import (
+    GroupFacts,
+    LiveCall,
+    StandIn,
+    existing_groups,
+    name_of,
+)
+from pgcollection.diagnose.recording.observe import observe
 from pgcollection.diagnose.recording.trace_writer import (
     DEFAULT_MAX_BYTES,
     MIN_MAX_BYTES,
@@ -94,7 +100,7 @@ def recording(directory: Path, max_bytes: int, stand_in: StandIn | None = None) 
     if dist.is_initialized():
         recorder.join_late()
     try:
-        with _recording, c10d_calls.observe(recorder, stand_in):
+        with _recording, observe(recorder, stand_in):
             yield
     except BaseException as error:
         recorder.finish(_ending(error))
@@ -176,7 +182,7 @@ class _Recorder:
     def join_late(self) -> None:
         store, backend = c10d.default_store(), str(dist.get_backend())
         if self._enter_world(dist.get_rank(), dist.get_world_size(), backend, store):
-            for group in c10d_calls.existing_groups():
+            for group in existing_groups():
                 self._define_group(group, created=False)
 
     @_harmless
@@ -201,27 +207,9 @@ class _Recorder:
         if whole_job and (ending := _ending(error)):
             self.writer.append(encode("end", {"error": ending}))
 
-    def calling_again(self, group_name: str | None, signature: Hashable) -> _MadeCall | bool | None:
-        """`calling` for the steady state of a job, with nothing in it that can be done without."""
-        group = self._groups.get(group_name)
-        if group is None or len(group.ranks) == 1:
-            return None
-        with self.lock:
-            thread, hint = self._threads.get(threading.get_ident()), (group.id, signature)
-            known = self._lines.get((hint, self._site_cache.current(hint), thread))
-            if known is None or thread is None or self.broken or sys.exception() is not None:
-                return False
-            try:
-                self.writer.append(*known)
-            except OSError as error:
-                self.give_up(error)
-                return None
-            self._call_count += 1
-            return self._call_count, thread, known[1]
-
     @_harmless
-    def calling(self, call: LiveCall, signature: Hashable = None) -> _MadeCall | None:
-        group = self._groups.get(c10d_calls.name_of(call.group))
+    def calling(self, call: LiveCall) -> _MadeCall | None:
+        group = self._groups.get(name_of(call.group))
         if group is None or len(group.ranks) == 1:
             return None
         if (error := sys.exception()) is not None:  # As in a barrier in a `finally` block.
@@ -230,11 +218,9 @@ class _Recorder:
         shapes = tuple([tensor.shape for tensor in tensors])
         dtype = tensors[0].dtype if tensors else None
         splits = all_to_all_splits(call, len(group.ranks)) if call.op == "all_to_all" else ()
-        if signature is None:
-            options = call.reduction, call.root, call.peer, call.tag, call.batched, call.judged
-            signature = call.op, dtype, shapes, splits, call.blocking, options
+        options = call.blocking, call.reduction, call.root, call.peer, call.tag, call.batched
         site = self._site_cache.current((group.id, call.op))
-        key = (group.id, signature), site, thread
+        key = group.id, call.op, dtype, shapes, splits, options, call.judged, site, thread
         if (known := self._lines.get(key)) is None:
             if len(self._lines) >= _CACHED_LINES:
                 self._lines.clear()

@@ -20,7 +20,7 @@ from torch.distributed import destroy_process_group
 
 from pgcollection.cli import main
 from pgcollection.diagnose import record
-from pgcollection.diagnose.recording.c10d_calls import OPERATORS
+from pgcollection.diagnose.recording.kernels import OPERATORS
 from pgcollection.diagnose.recording.trace_writer import TraceWriter
 from pgcollection.testing import run_on_ranks
 from tests.diagnose.hang_tools import (
@@ -32,6 +32,9 @@ from tests.diagnose.hang_tools import (
     sides,
     verdicts,
 )
+
+# What owes nothing to torch's release runs on one side.
+any_release = pytest.mark.any_release
 
 
 def lines(directory, kind, rank=0):
@@ -84,6 +87,7 @@ def test_calls_are_seen_however_they_are_made_and_no_result_changes(tmp_path):
     assert diagnose(tmp_path)["status"] == 0
 
 
+@any_release
 def test_a_trace_of_another_launch_is_named_and_blamed_for_nothing(tmp_path):
     def rank(directory, size):
         with record(directory):
@@ -115,6 +119,7 @@ def test_ranks_that_start_recording_before_and_after_initialisation_are_one_laun
     assert first == second != ""
 
 
+@any_release
 def test_traces_stay_bounded_and_line_up_after_wrapping_at_different_points(tmp_path):
     def rank():
         me = dist.get_rank()
@@ -136,6 +141,7 @@ def test_traces_stay_bounded_and_line_up_after_wrapping_at_different_points(tmp_
     ]
 
 
+@any_release
 def test_a_job_that_is_still_running_has_no_missing_rank(tmp_path):
     def rank():
         reports, done = [], torch.zeros(1)
@@ -179,6 +185,7 @@ def test_an_extra_group_on_some_ranks_is_the_cause_of_what_follows(tmp_path):
     assert verdicts(diagnose(tmp_path)) == [("group-creation", ["group 2"])]
 
 
+@any_release
 def test_a_full_disk_ends_the_recording_and_not_the_job(tmp_path):
     def rank():
         total = torch.ones(1)
@@ -210,6 +217,7 @@ def test_it_keeps_no_work_alive_and_an_earlier_trace_is_kept(tmp_path):
     assert [call["shapes"] for call in lines(tmp_path, "call")] == [[[2]]]
 
 
+@any_release
 def test_a_rank_that_fails_before_it_joins_leaves_no_trace_of_an_earlier_job(tmp_path):
     (tmp_path / "rank-1.jsonl").write_text("earlier")
     (script := tmp_path / "job.py").write_text("raise KeyError")
@@ -248,6 +256,7 @@ def test_the_command_runs_a_script_under_torchrun(tmp_path):
     assert finding["sides"][0]["site"] == [f"{script}:4 in <module>"]
 
 
+@any_release
 def test_bad_arguments_are_refused(tmp_path):
     with pytest.raises(ValueError, match="max_bytes"), record(tmp_path, max_bytes=10):
         pass
@@ -256,6 +265,7 @@ def test_bad_arguments_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("words", [("record", "--to"), ("run", "--record")])
+@any_release
 def test_both_commands_take_the_same_options(tmp_path, words):
     (script := tmp_path / "job.py").write_text(
         "import torch, torch.distributed as dist\n"
@@ -310,21 +320,21 @@ def test_an_exception_is_kept_when_a_finally_destroys_the_process_group(tmp_path
     assert "KeyError: 'no such shard'" in report["headline"]
 
 
-@pytest.mark.parametrize("op", ["broadcast", "reduce"])  # With and without a dispatcher kernel.
-def test_a_call_that_was_refused_and_handled_is_no_finding(tmp_path, op):
+def test_a_call_that_was_refused_and_handled_is_no_finding(tmp_path):
     def rank():
-        options = {"broadcast": dist.BroadcastOptions, "reduce": dist.ReduceOptions}[op]()
+        options = dist.BroadcastOptions()
         options.rootRank = 9
         with record(tmp_path):
             if dist.get_rank() == 1:
                 with pytest.raises((RuntimeError, ValueError)):
-                    getattr(dist.group.WORLD, op)([torch.ones(1)], options)
+                    dist.group.WORLD.broadcast([torch.ones(1)], options)
             dist.all_reduce(torch.ones(2))
 
     run_on_ranks(rank, 2, timeout=DEADLINE)
     assert (diagnose(tmp_path)["status"], len(lines(tmp_path, "refused", 1))) == (0, 1)
 
 
+@any_release
 def test_a_helper_that_starts_a_world_of_one_leaves_the_trace_alone(tmp_path):
     helper = (
         "import sys, torch.distributed as dist; from pgcollection.diagnose import record\n"
@@ -344,6 +354,7 @@ def test_a_helper_that_starts_a_world_of_one_leaves_the_trace_alone(tmp_path):
     assert (report["status"], report["calls_analysed"], report["notes"]) == (0, 4, [])
 
 
+@any_release
 def test_the_first_failure_survives_two_restarts(tmp_path):
     def rank():
         for launch in range(3):
