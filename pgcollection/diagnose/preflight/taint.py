@@ -60,7 +60,8 @@ def tracking(on_read: Reader) -> Iterator[None]:
 
 def peek(tensor: torch.Tensor) -> NDArray[np.generic]:
     """A tensor's values as a flat array, without that counting as a read."""
-    values: NDArray[np.generic] = _UNWATCHED_NUMPY(tensor.detach().reshape(-1))
+    # Of a copy: a storage that numpy has seen can no longer be freed by resizing it.
+    values: NDArray[np.generic] = _UNWATCHED_NUMPY(tensor.detach().reshape(-1).clone())
     return values
 
 

@@ -100,6 +100,10 @@ HEALTHY = {
             dist.broadcast_object_list(box, 1 + step % 2)
             assert box == [step]
     """,
+    "a tensor that is freed once it is sent": """
+        dist.all_reduce(tokens := torch.ones(3))
+        tokens.untyped_storage().resize_(0)
+    """,
     "sparse gradients": "dist.all_reduce(torch.eye(3).to_sparse())",
     "torch's DDP": """
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
