@@ -14,6 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo  # Or each rank would import it, for the recorder.
 import torch.distributed as dist
 from torch.distributed import all_reduce as imported_earlier
 from torch.distributed import destroy_process_group
