@@ -141,8 +141,13 @@ INHERITS_INIT = Reason(
 )
 HANDS_ON_NONE = Reason(
     "hands-on-none",
-    "the function hands on a group that may be None, which the callee takes for the global one",
-    "default that group to the collection's field",
+    "the argument may be None, for which Megatron asks the global grid",
+    "give it the collection's field in that case",
+)
+STORED_GLOBALLY = Reason(
+    "stored-globally",
+    "the function sets a global, in which one grid's value would serve the others too",
+    "keep the value on an object that belongs to one grid",
 )
 NOT_REWRITTEN = Reason("file", "the file could not be rewritten", "see the error for this file")
 SHARED_CODE = Reason(

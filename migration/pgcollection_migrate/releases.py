@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import re
@@ -75,8 +76,9 @@ def _declared(root: Path) -> Releases | None:
     for pattern in _DECLARING_FILES:
         for file in sorted(filter(Path.is_file, root.glob(pattern))):
             for text in _REQUIREMENT.findall(file.read_text("utf-8-sig", errors="replace")):
-                names.update(_allowed_by(_specifier(text)))
-                files.append(file.relative_to(root).as_posix())
+                with contextlib.suppress(UsageError):  # It was prose, or another tool's syntax.
+                    names.update(_allowed_by(_specifier(text)))
+                    files.append(file.relative_to(root).as_posix())
     if not names:
         return None
     return Releases(tuple(sorted(names)), f"declared in {', '.join(dict.fromkeys(files))}")

@@ -32,7 +32,9 @@ class Scanner:
         references = list(self._references())
         found: dict[ast.expr, Violation] = {}
         for rule in self.rules:  # A later code takes an earlier one's place.
-            for violation in filter(None, [*map(rule.check, references), *rule.search()]):
+            for violation in filter(
+                None, [*map(rule.check, references), *rule.search(found.values())]
+            ):
                 found[violation.node] = self._with_plain_field(violation)
         reported = [item for item in found.values() if not self.is_silenced(item)]
         return sorted(reported, key=lambda item: (item.module.path, item.place))

@@ -709,6 +709,45 @@ case("**kwargs that are kept", """
         options = dict(kwargs)
         return TP(), inner(**options)
 """, "f(pg_collection=oracle.other)", follows=False)  # fmt: skip
+case("a rank that may be None is handed on", """
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+    CONFIG = TransformerConfig(
+        num_layers=6, hidden_size=8, num_attention_heads=1,
+        pipeline_model_parallel_size=3, pipeline_dtype=torch.float32,
+    )
+    def offset(pp_rank=None): return get_transformer_layer_offset(CONFIG, pp_rank=pp_rank)
+    def f(): return TP(), offset()
+""", follows=False)  # fmt: skip
+case("methods of an annotated object and of a list's members", """
+    class Shard:
+        def size(self): return TP()
+    class Whole:
+        def __init__(self): self.parts = [Shard()]
+        def size(self): return sum(part.size() for part in self.parts) * PP()
+    def one(shard: "Shard"): return shard.size() * PP()
+    def f(): return one(Shard()), Whole().size()
+""", follows="assumed")  # fmt: skip
+case("an object whose attributes are listed", """
+    class Config:
+        def __init__(self): self.x = 1
+        def size(self): return TP()
+    def f(): return vars(Config()), Config().size()
+""")  # fmt: skip
+case("a read that is kept in a global", """
+    SIZE, SIZES = None, {}
+    def a():
+        global SIZE
+        if SIZE is None:
+            SIZE = TP()
+        return SIZE
+    def b():
+        if "pp" not in SIZES:
+            SIZES["pp"] = PP()
+        return SIZES["pp"]
+    def f(): return a()
+    def g(): return b()
+""", "f.__kwdefaults__, g.__kwdefaults__")  # fmt: skip
 GET_MODEL = """
     def f(provider, vp_size):
         if PP() > 1 and vp_size is not None:

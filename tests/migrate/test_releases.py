@@ -27,6 +27,7 @@ def project(requirement):
         (project("megatron-core>=0.20"), "0.20 to 0.21 ("),
         (project("megatron-core>=0.30"), "0.21 ("),
         (project("megatron-core==0.13.1"), "0.16 ("),
+        (project("megatron-core>=0.16.*"), "the project declares no range)"),
         (project("megatron-core"), "the project declares no range)"),
         (
             {"pyproject.toml": '[tool.poetry.dependencies]\nmegatron-core = ">=0.17,<0.19"'},

@@ -19,6 +19,8 @@ STOPS = {
     "def h(): size()\ndef g(): h()\ndef f(pg_collection): g()": [("PG013", "h")],
     "def h(): size()\ndef f(pg_collection):\n  with use_process_groups(pg_collection): h()": [],
     "def main(): size()": [],
+    f"{MPU}def g(group=None): return group or mpu.get_model_parallel_group()\n"
+    "def f(pg_collection): g(), g(pg_collection.mp)": [("PG013", "f")],
 }
 
 

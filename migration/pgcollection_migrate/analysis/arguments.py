@@ -1,10 +1,10 @@
-"""The keys of what a call unpacks with ``**``, as far as the function writes them out."""
+"""What a call's arguments hold, as far as the function writes it out."""
 
 from __future__ import annotations
 
 import ast
 
-from pgcollection_migrate.syntax.nodes import dotted, string
+from pgcollection_migrate.syntax.nodes import dotted, is_none, string
 from pgcollection_migrate.syntax.scopes import Scope
 
 #: Among the keys: there may be any others.
@@ -17,6 +17,17 @@ def unpacked_keys(scope: Scope, call: ast.Call) -> set[str | None]:
         if item.arg is None:
             keys |= _keys(scope.named, item.value)
     return keys
+
+
+def may_be_none(scope: Scope, argument: ast.expr | None) -> bool:
+    """None itself, or a variable that starts as None and that the function never tests."""
+    if not isinstance(argument, ast.Name):
+        return is_none(argument)
+    for binding in scope.lookup(argument.id, argument):
+        is_parameter = isinstance(binding.node, ast.arg)
+        if is_none(binding.scope.default(argument.id) if is_parameter else binding.value):
+            return binding.scope.is_function and not binding.scope.tests(argument.id)
+    return False
 
 
 def _keys(scope: Scope, value: ast.expr) -> set[str | None]:

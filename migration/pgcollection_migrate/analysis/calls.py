@@ -11,6 +11,7 @@ from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.analysis import autograd
 from pgcollection_migrate.analysis.arguments import UNKNOWN, unpacked_keys
 from pgcollection_migrate.analysis.classes import Hierarchy, own_method
+from pgcollection_migrate.analysis.objects import class_of
 from pgcollection_migrate.analysis.project import External, Place, Value
 from pgcollection_migrate.analysis.values import Receiver, calls_of_value
 from pgcollection_migrate.syntax.nodes import called_name, dotted, is_load, keyword, parameters
@@ -36,6 +37,8 @@ class Invocation:
     is_overridable: bool = False
     #: Whether the callee comes from a variable or a table, which may hold others too.
     is_indirect: bool = False
+    #: Whether it is a method of an object that was made elsewhere.
+    is_inferred: bool = False
 
     def argument(self, name: str, position: int | None) -> ast.expr | None:
         """What the call passes for a parameter."""
@@ -206,8 +209,7 @@ class CallGraph:
                     yield module, parent
         else:  # An object of unknown class cannot be followed anyway.
             for member in [cls, *self.hierarchy.descendants(cls)]:
-                users = [member.module, *(module for module, _ in project.references(member.name))]
-                for module in dict.fromkeys(users):
+                for module in project.parsed_with(member.name):
                     yield from ((module, node) for node in module.spelt(callee.name))
 
     def _constructor_candidates(self, cls: Scope) -> Iterator[Place]:
@@ -248,14 +250,17 @@ class CallGraph:
             return self._dispatched(cls, name, module, node, after=cls) if is_own else None
         if cls and dotted(receiver) == method.first_parameter:
             return self._dispatched(cls, name, module, node)
+        known = class_of(self.hierarchy, module, receiver) if receiver is not node else None
+        if known is None:
+            return None
+        value = receiver
         if isinstance(receiver, ast.Name):
-            bindings = module.scope_of(receiver).lookup(receiver.id, receiver)
-            receiver = (bindings[0].value if len(bindings) == 1 else None) or receiver
-        made = self.project.resolve(module, getattr(receiver, "func", None))
-        if isinstance(made, Scope) and made.is_class and receiver is not node:
-            callee = self.hierarchy.method(made, name)
+            value = module.scope_of(receiver).lookup(receiver.id, receiver)[0].value or receiver
+        if isinstance(value, ast.Call):  # It is made here, so no subclass stands in.
+            callee = self.hierarchy.method(known, name)
             return self._invocation(callee, module, node, _bound_arguments(callee))
-        return None
+        found = self._dispatched(known, name, module, node) if module.call_of(node) else None
+        return found and dataclasses.replace(found, is_inferred=True)
 
     def _dispatched(
         self, cls: Scope, name: str, module: Module, node: ast.expr, after: Scope | None = None

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+from functools import cached_property
 
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis import autograd, lifecycle
 from pgcollection_migrate.analysis.back_ends import BackEnds
 from pgcollection_migrate.analysis.classes import is_record
 from pgcollection_migrate.analysis.guards import collection_parameter
+from pgcollection_migrate.analysis.objects import class_of
 from pgcollection_migrate.analysis.origins import (
     ATTRIBUTE,
     CollectionOrigin,
@@ -49,6 +51,8 @@ class Origins(ExistingOrigins):
             return reasons.TEST
         if lifecycle.is_under_binding(scope, node):
             return reasons.MEANS_THE_GLOBALS
+        if _outlives_the_call(scope, node):
+            return reasons.STORED_GLOBALLY
         if function.name in (SHIM, RESOLVE):  # The helper may rest on these.
             return reasons.FALLBACK
         if scope.lookup(RESOLVE) and not isinstance(
@@ -135,13 +139,24 @@ class Origins(ExistingOrigins):
         outside = self.hierarchy.outside_bases(cls)
         if any(base.endswith(("BaseModel", "Enum", "NamedTuple", "Config")) for base in outside):
             return False
-        return not any(
-            is_record(member)
-            or _GUARDS_ITS_STATE & member.bindings.keys()
-            or member.uses("self.__dict__")
-            or any([*map(dotted, call.args)] == ["self"] for call in member.calls_of("vars"))
-            for member in self.hierarchy.family(cls)
-        )
+        family = self.hierarchy.family(cls)
+        if any(
+            is_record(member) or _GUARDS_ITS_STATE & member.bindings.keys() for member in family
+        ):
+            return False
+        return self._exposed.isdisjoint(family)
+
+    @cached_property
+    def _exposed(self) -> set[Scope | None]:
+        """The classes whose attributes are seen to be listed, by ``vars`` or ``__dict__``."""
+        project, found = self.hierarchy.project, set()
+        objects = [(module, call.args[0]) for module, call in project.calls_of("vars") if call.args]
+        for module, node in project.references("__dict__"):
+            objects.append((module, getattr(node, "value", node)))
+        for module, node in objects:
+            own = module.scope_of(node).outermost.cls if dotted(node) == "self" else None
+            found.add(own or class_of(self.hierarchy, module, node))
+        return found
 
     def _is_lent(self, cls: Scope, method: Scope) -> bool:
         """As by ``Other.forward = Class.forward``: its ``self`` may then lack a new attribute."""
@@ -151,3 +166,16 @@ class Origins(ExistingOrigins):
                 if not user or cls not in self.hierarchy.ancestors(user):
                     return True
         return False
+
+
+def _outlives_the_call(scope: Scope, node: ast.expr) -> bool:
+    """Whether what is read may go into a global or a class, where the first grid would win."""
+    if any(isinstance(item, ast.Global) for item in scope.named.statements):
+        return True
+    for target in getattr(scope.module.statement(node), "targets", ()):
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+        bindings = scope.named.lookup(dotted(target))
+        if dotted(target) == "cls" or any(item.scope.parent is None for item in bindings):
+            return True
+    return False

@@ -95,7 +95,7 @@ class ExistingOrigins:
         if builds_collection(function, name):
             return reasons.BUILDS_COLLECTION
         has_default = function.default(name) is not None
-        is_declared = types == {"ProcessGroupCollection"} and not _is_tested(function, name)
+        is_declared = types == {"ProcessGroupCollection"} and not function.tests(name)
         is_optional = has_default or not (is_declared or _is_never_none(function, name))
         is_keyword = parameter in function.function.args.kwonlyargs
         is_ours = has_default and (
@@ -296,11 +296,6 @@ def _is_never_none(function: Scope, name: str) -> bool:
             tests = flow.conditions(module, use, function.node)
             return not any(name in map(dotted, ast.walk(test)) for test, _ in tests)
     return False
-
-
-def _is_tested(function: Scope, name: str) -> bool:
-    tests = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.If | ast.IfExp
-    return any(isinstance(function.module.parent(use), tests) for use in function.uses(name))
 
 
 def keeps_receiver(method: Scope) -> bool:

@@ -9,7 +9,6 @@ from collections import defaultdict
 from pgcollection.accessors import BACKPORTED_FIELDS
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis import lifecycle
-from pgcollection_migrate.analysis.guards import is_group_name
 from pgcollection_migrate.analysis.origins import CollectionOrigin
 from pgcollection_migrate.analysis.project import PARAMETER
 from pgcollection_migrate.analysis.signatures import optional_collection
@@ -22,7 +21,7 @@ from pgcollection_migrate.planning.sites import Sites
 from pgcollection_migrate.reasons import Assumption, Reason
 from pgcollection_migrate.report import printable, shown
 from pgcollection_migrate.rules.base import Violation
-from pgcollection_migrate.syntax.nodes import dotted, is_none, keyword, last_name
+from pgcollection_migrate.syntax.nodes import keyword, last_name
 from pgcollection_migrate.syntax.scopes import Module, Scope
 
 #: More conditionals than this would bury a function. It waits for the assumption instead.
@@ -204,16 +203,14 @@ class FunctionPlanner:
                 continue
             if is_concerned or reason is reasons.SHARED_CODE:
                 found.append(Blocker(reason, site.module, site.place[0]))
-        if is_concerned and (hidden := self._hidden_obstacle(function, plan)):
+        if is_concerned and (hidden := self._swallowing(function, plan)):
             found.append(Blocker(hidden, function.module, function.definition.lineno, function))
         return min(found, key=lambda item: bool(item.reason.assumption), default=None)
 
-    def _hidden_obstacle(self, function: Scope, plan: FunctionPlan) -> Reason | None:
-        if self._hands_on_none(function):
-            return reasons.HANDS_ON_NONE
+    def _swallowing(self, function: Scope, plan: FunctionPlan) -> Reason | None:
+        """A new parameter takes the collection out of ``**kwargs``, so it must go on by name."""
         if function not in self.sites.takers or optional_collection(function):
             return None
-        # The new parameter takes the collection out of ``**kwargs``, so it must go on by name.
         edits = [edit for rewrite in plan.rewrites for edit in rewrite.fix.edits]
         served = {e.node for e in edits if isinstance(e, AddArgument) and e.name == PARAMETER}
         for invocation in self.codebase.signatures.forwarding(function):
@@ -223,20 +220,6 @@ class FunctionPlanner:
             if not is_passed and (optional_collection(callee) or callee in self.sites.takers):
                 return dataclasses.replace(reasons.FORWARDED_KWARGS, assumption=None)
         return None
-
-    def _hands_on_none(self, function: Scope) -> bool:
-        """As ``def f(x, group=None): gather(x, group=group)`` does, where Megatron gathers."""
-        optional = set()
-        for name in filter(is_group_name, function.bindings):
-            if is_none(function.default(name)) and len(function.bindings[name]) == 1:
-                optional.add(name)
-        for call in function.calls if optional else ():
-            passed = [*call.args, *(item.value for item in call.keywords)]
-            if optional.intersection(map(dotted, passed)) and not keyword(call, PARAMETER):
-                callees = self.codebase.calls.callees(function.module, call)
-                if any(map(self.sites.may_fall_back, callees)):
-                    return True
-        return False
 
 
 def _reads_well_as_conditional(rewrite: Rewrite) -> bool:

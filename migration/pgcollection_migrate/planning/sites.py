@@ -5,11 +5,11 @@ from __future__ import annotations
 import ast
 from collections import defaultdict
 
-from pgcollection_migrate import megatron_tables, reasons
+from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis import lifecycle
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.origins import CollectionOrigin
-from pgcollection_migrate.analysis.project import PARAMETER, External
+from pgcollection_migrate.analysis.project import PARAMETER
 from pgcollection_migrate.analysis.signatures import optional_collection
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.planning.differences import Differences
@@ -19,7 +19,6 @@ from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.rules.omitted_collection import OmittedCollection
 from pgcollection_migrate.rules.unproven_group import UnprovenGroup
 from pgcollection_migrate.scanner import Scanner
-from pgcollection_migrate.syntax.nodes import dotted
 from pgcollection_migrate.syntax.scopes import Scope
 
 _OTHER_DEFAULT = Reason(
@@ -98,13 +97,6 @@ class Sites:
         inherited = self.codebase.signatures.inherited_call(site.scope)
         return inherited is not None and inherited is site.invocation and site not in self._reported
 
-    def may_fall_back(self, callee: Scope | External) -> bool:
-        """Whether it may take None for a group of the global grid, and takes no collection."""
-        if isinstance(callee, External):
-            return bool(megatron_tables.in_any_release(callee.name))
-        sites = self.of[callee].values() if callee in self.of else ()
-        return callee not in self.takers and any(site.guards for site in sites)
-
     def _add_inherited_calls(self) -> None:
         """They need no change, until their ``__init__`` names the collection for its own use."""
         for name, invocation in self.codebase.calls.into_megatron:
@@ -119,13 +111,7 @@ class Sites:
         if not violation.guarded:
             return not lifecycle.is_under_binding(violation.scope, violation.node)
         # A fallback for a single group is as good as a read, if some caller leaves that group out.
-        function = violation.scope.named
-        for name in map(dotted, violation.guards):
-            if function.parameter(name) and not violation.is_guarded_by_collection:
-                for caller in self.callers(function):
-                    if caller.call and caller.passes(name, function.position(name)) is False:
-                        return True
-        return False
+        return any(caller in self.callers(violation.scope.named) for caller in violation.triggers)
 
     def _need(self, site: Violation) -> list[Scope]:
         """Note that a site needs a collection. Give the function whose callers must pass it."""

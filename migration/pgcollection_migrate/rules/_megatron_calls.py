@@ -120,10 +120,15 @@ class MegatronCallRule(MigrationRule):
         return _TEMPLATES[parameter.takes].format(field)
 
 
+def is_duplicated(invocation: Invocation) -> bool:
+    """Such a layer must be given no group."""
+    return string(invocation.argument("parallel_mode", None)) == "duplicated"
+
+
 def lacking(invocation: Invocation, entry: MegatronCallable) -> list[GroupParameter]:
     """The parameters that the call is not seen to fill."""
-    if string(invocation.argument("parallel_mode", None)) == "duplicated":
-        return []  # Such a layer must be given no group.
+    if is_duplicated(invocation):
+        return []
     unfilled = [
         item for item in entry.parameters if not invocation.passes(item.name, item.position)
     ]

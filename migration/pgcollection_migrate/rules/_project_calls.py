@@ -70,7 +70,9 @@ class ProjectCallRule(MigrationRule):
         owner = callee.cls if callee.cls and callee.name in ("__init__", "forward") else callee
         is_in_variable = invocation.is_indirect and invocation.rivals() == [None]
         unpacks = invocation.call and keyword(invocation.call, None)
-        is_new_kind = is_in_variable or unpacks or not optional_collection(callee)
+        is_new_kind = (
+            is_in_variable or invocation.is_inferred or unpacks or not optional_collection(callee)
+        )
         return Violation.of_call(self, invocation, owner.name, since=3 if is_new_kind else 0)
 
     def fix(self, violation: Violation) -> Fix | Reason:

@@ -10,12 +10,14 @@ from functools import cached_property
 from typing import ClassVar
 
 from pgcollection_migrate.analysis import guards
+from pgcollection_migrate.analysis.arguments import may_be_none
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.origins import CollectionOrigin
 from pgcollection_migrate.analysis.project import PARAMETER, STATE
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.reasons import Reason
+from pgcollection_migrate.syntax.nodes import dotted
 from pgcollection_migrate.syntax.scopes import Module, Scope
 
 
@@ -55,6 +57,8 @@ class Violation:
     invocation: Invocation | None = None
     #: The first version of the allowlist that lists such a violation, if later than its rule.
     later_version: int = 0
+    #: For a call, the function's own optional parameters that it hands on as the group.
+    handed_on: tuple[ast.expr, ...] = ()
 
     @classmethod
     def of_call(
@@ -84,7 +88,7 @@ class Violation:
     @cached_property
     def _tested(self) -> tuple[ast.expr, ...]:
         if not self.rule.is_read:
-            return ()
+            return self.handed_on
         return guards.missing_groups(self.scope, self.node, gives_group=self.rule.gives_group)
 
     @cached_property
@@ -101,6 +105,20 @@ class Violation:
     def is_guarded_by_collection(self) -> bool:
         """Whether it never runs for a caller that passes a whole collection."""
         return self.rule.is_guarded or guards.are_of_collection(self.scope, self.guards)
+
+    @cached_property
+    def triggers(self) -> list[Invocation]:
+        """For the fallback of a single group: the calls of its function that leave that out."""
+        function, found = self.scope.named, []
+        if self.is_guarded_by_collection:
+            return []
+        for name in filter(function.parameter, map(dotted, self.guards)):
+            position = function.position(name)
+            for caller in self.rule.codebase.calls.callers(function):
+                is_omitted = caller.call and caller.passes(name, position) is False
+                if is_omitted or may_be_none(caller.scope, caller.argument(name, position)):
+                    found.append(caller)
+        return found
 
     @property
     def counts(self) -> bool:
@@ -151,8 +169,8 @@ class MigrationRule(abc.ABC):
         """The violation, if this use of some rule's word is one."""
         return None
 
-    def search(self) -> Iterable[Violation]:
-        """The violations that no fixed word leads to."""
+    def search(self, earlier: Iterable[Violation]) -> Iterable[Violation]:
+        """The violations that no fixed word leads to, given those of the earlier codes."""
         return ()
 
     def may_repeat(self, invocation: Invocation, position: int | None) -> bool:

@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pgcollection_migrate.analysis import lifecycle
 from pgcollection_migrate.analysis.calls import Invocation
@@ -25,7 +25,12 @@ class DroppedCollection(ProjectCallRule):
     name = "dropped-collection"
     since = 3
 
-    def search(self) -> Iterator[Violation]:
+    def search(self, earlier: Iterable[Violation]) -> Iterator[Violation]:
+        for fallback in earlier:  # Such a function takes no collection, but an optional group.
+            for call in [] if optional_collection(fallback.scope.named) else fallback.triggers:
+                is_bound = lifecycle.is_under_binding(call.scope, call.node)
+                if self.has_collection(call) and not (is_bound or call.scope.module.holds_tests):
+                    yield self.violation(call)
         for invocation in self.omissions():
             callee = invocation.callee
             if lifecycle.is_under_binding(invocation.scope, invocation.node):

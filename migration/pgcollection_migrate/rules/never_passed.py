@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pgcollection_migrate.analysis.signatures import optional_collection
 from pgcollection_migrate.reasons import Reason
@@ -20,7 +20,7 @@ class NeverPassed(ProjectCallRule):
     name = "never-passed"
     is_note = True
 
-    def search(self) -> Iterator[Violation]:
+    def search(self, earlier: Iterable[Violation]) -> Iterator[Violation]:
         for taker in self.codebase.signatures.takers:
             name = optional_collection(taker) or ""
             default = taker.default(name)

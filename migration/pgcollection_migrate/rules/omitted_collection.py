@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.rules._project_calls import ProjectCallRule
@@ -19,7 +19,7 @@ class OmittedCollection(ProjectCallRule):
     name = "omitted-collection"
     since = 2
 
-    def search(self) -> Iterator[Violation]:
+    def search(self, earlier: Iterable[Violation]) -> Iterator[Violation]:
         for invocation in self.omissions():
             if self._surely_omits(invocation) and self.has_collection(invocation):
                 yield self.violation(invocation)

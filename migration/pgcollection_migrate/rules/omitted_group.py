@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -22,7 +22,7 @@ class OmittedGroup(MegatronCallRule):
     code = "PG009"
     name = "omitted-group"
 
-    def search(self) -> Iterator[Violation]:
+    def search(self, earlier: Iterable[Violation]) -> Iterator[Violation]:
         for name, invocation in self.codebase.calls.into_megatron:
             if omitted := _megatron_calls.surely_omitted(invocation):
                 known = self._known_to_version_2.get(name, ())

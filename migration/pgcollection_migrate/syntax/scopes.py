@@ -213,6 +213,11 @@ class Scope:
         """Every occurrence of a name such as ``x`` or ``self.x``, with those in inner scopes."""
         return [node for node in self.spelt(name.rpartition(".")[2]) if dotted(node) == name]
 
+    def tests(self, name: str) -> bool:
+        """Whether a variable is compared, or asked for its truth."""
+        kinds = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.If | ast.IfExp
+        return any(isinstance(self.module.parent(use), kinds) for use in self.uses(name))
+
     def calls_of(self, *names: str) -> list[ast.Call]:
         """Its calls of anything that is spelt as one of ``names``, with those of inner scopes."""
         calls = (self.module.call_of(node) for name in names for node in self.spelt(name))
