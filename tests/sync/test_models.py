@@ -38,6 +38,7 @@ def qwen2_moe():
     return source, transformers_model(config)
 
 
+@pytest.mark.any_release
 @on_ranks
 def test_a_callable_gets_a_checkpoint_that_transformers_loads():
     source, model = qwen2_moe()
@@ -204,6 +205,7 @@ def test_a_pending_parameter_gather_is_finished_and_training_is_undisturbed():
         )
 
 
+@pytest.mark.any_release
 @on_ranks
 def test_the_example():
     before, *after = example.main()
@@ -224,6 +226,7 @@ def test_a_tied_model_with_multi_token_prediction_sends_the_output_layer_that_it
     assert torch.equal(theirs, ours)
 
 
+@pytest.mark.any_release
 @on_ranks
 def test_a_critics_value_head_is_not_taken_for_a_vocabulary():
     source, target = Grid(tp=2).with_gpt(), Grid(tp=4).with_gpt(1)

@@ -77,6 +77,7 @@ def test_a_lora_tensor_on_a_fused_linear_gets_the_rows_of_that_linear():
         checkpoint_of(source, family=Family(names=names, layouts={qkv: "row", fc1: "column"}))
 
 
+@pytest.mark.any_release
 @on_two_ranks
 def test_tensors_that_engines_fuse_arrive_in_one_call():
     latent = {"q_lora_rank": 12, "kv_lora_rank": 8, "num_query_groups": 8, "qk_layernorm": True}
@@ -95,6 +96,7 @@ def test_tensors_that_engines_fuse_arrive_in_one_call():
                 assert set(counts) == {0, len(group)}
 
 
+@pytest.mark.any_release
 @on_ranks
 def test_a_loader_that_has_not_loaded_is_an_error():
     source, model = Grid(tp=4).with_gpt(), transformers_model(tiny_config("llama"))
@@ -121,6 +123,7 @@ def test_a_loader_that_has_not_loaded_is_an_error():
     sync_once(source, load_one_stage, bucket_bytes=20_000, family=Family())
 
 
+@pytest.mark.any_release
 @on_ranks
 def test_a_sync_that_would_copy_nothing_or_onto_itself_is_refused():
     source, target = Grid(tp=2).with_gpt(), Grid(tp=4).with_gpt(1)
@@ -136,6 +139,7 @@ def test_a_sync_that_would_copy_nothing_or_onto_itself_is_refused():
         sync.run()
 
 
+@pytest.mark.any_release
 @on_ranks
 def test_a_run_notices_every_change_and_keeps_no_tensor_alive():
     source, model = Grid(tp=4).with_gpt(), transformers_model(tiny_config("llama"))
@@ -155,6 +159,7 @@ def test_a_run_notices_every_change_and_keeps_no_tensor_alive():
         sync.run()
 
 
+@pytest.mark.any_release
 @on_ranks
 def test_a_new_module_at_the_address_of_an_old_one_is_noticed():
     source, model = Grid(tp=4).with_gpt(), transformers_model(tiny_config("llama"))
@@ -169,6 +174,7 @@ def test_a_new_module_at_the_address_of_an_old_one_is_noticed():
     assert_same_bits(model.state_dict(), expected)
 
 
+@pytest.mark.any_release
 @on_two_ranks
 def test_the_config_of_a_callables_owner_chooses_the_vocabulary_without_a_model_type():
     class Engine(dict):

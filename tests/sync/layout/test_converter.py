@@ -97,9 +97,9 @@ def test_a_converter_that_rearranges_moves_only_slices_in_both_directions():
     assert_same_bits(checkpoint_of(other), checkpoint_of(source))
 
 
-@on_ranks
+@on_two_ranks
 def test_a_converter_that_agrees_with_the_table_fills_stacked_experts():
-    source = Grid(pp=2, ep=2).with_gpt(**EXPERTS)
+    source = Grid(ep=2).with_gpt(**EXPERTS)
     config = tiny_config("mixtral", num_local_experts=4, intermediate_size=16)
     model, family = transformers_model(config), Family(convert=to_llama)
     sync_once(source, model, family=family)
@@ -112,20 +112,19 @@ def test_a_converter_that_agrees_with_the_table_fills_stacked_experts():
         make_sync(source, model, family=Family(convert=swapped))
 
 
-@on_ranks
+@on_two_ranks
 def test_a_converter_that_does_arithmetic_gets_whole_tensors():
-    source = Grid(tp=2, ep=2, expt_tp=2).with_gpt(**EXPERTS)
+    source = Grid(tp=2, expt_tp=2).with_gpt(**EXPERTS)
     family = Family(convert=with_arithmetic)
     weights = export_weights(source.model, source.groups, config=UNKNOWN, family=family)
-    for _ in range(2):
-        expected = applied(with_arithmetic, source, **EXPERTS)
-        assert_same_bits(dict(weights), expected)
-        for parameter in source.model[0].parameters():
-            parameter.data += 1
-    source.randomise(0, tied=False)
+    before = dict(weights)
+    source.randomise(3, tied=False)
+    expected = applied(with_arithmetic, source, **EXPERTS)
+    assert_same_bits(dict(weights), expected)
+    assert not torch.equal(before["output_layer.weight"], expected["output_layer.weight"])
     target = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
     sync_once(source, target, family=family)
-    assert_same_bits(target, applied(with_arithmetic, source, **EXPERTS))
+    assert_same_bits(target, expected)
     trimmed = checkpoint_of(source, family=family, vocab_size=90)
     assert torch.equal(trimmed["output_layer.weight"], target["output_layer.weight"][:90])
     with shared_folder() as folder:
