@@ -62,11 +62,13 @@ _OPTIMIZER = f"{_CORE}.optimizer.optimizer_cuda_graph:OptimizerCudaGraphWrapper"
 _PHASES = ("training", "validation")
 _DELETE_GRAPHS = GRAPHS.needs(f"{_LOCAL}:delete_cuda_graphs")
 _GRAPH_POOL = GRAPHS.needs(f"{_LOCAL}:CudaGraphManager.global_mempool")
+_STREAM = GRAPHS.needs(f"{_LOCAL}:CudaGraphManager.global_capture_stream", releases=">=0.21")
+_IS_CAPTURED = GRAPHS.needs(f"{_RECORD}.cudagraph_created")
 _GRAPHS: _Table = {
     _GRAPH_POOL: _none,
-    GRAPHS.needs(f"{_LOCAL}:CudaGraphManager.global_capture_stream", releases=">=0.21"): _none,
+    _STREAM: _none,
+    _IS_CAPTURED: bool,
     GRAPHS.needs(f"{_LOCAL}:_GTP_RUNNER_STREAMS", releases=">=0.19"): list,
-    GRAPHS.needs(f"{_RECORD}.cudagraph_created"): bool,
     GRAPHS.needs(f"{_RECORD}.cudagraph_record"): list,
     GRAPHS.needs(f"{_RECORD}.cudagraph_inference_record"): list,
     GRAPHS.needs(f"{_RECORD}.captured_runners", releases=">=0.21"): weakref.WeakSet,
@@ -156,6 +158,19 @@ class _Trackers(Variables):
             torch.cuda.set_rng_state(values["cuda"])
 
 
+class _Graphs(Variables):
+    """Megatron runs a model on a side stream until it is captured, and then leaves that stream."""
+
+    def _install(self, values: Mapping[Any, Any]) -> None:
+        super()._install(values)
+        stream = values.get(_STREAM)
+        if stream is None or values[_IS_CAPTURED] or stream == torch.cuda.current_stream():
+            return
+        if not torch.cuda.is_current_stream_capturing():  # Another grid's capture has left it.
+            stream.wait_stream(torch.cuda.current_stream())
+            torch.cuda.set_stream(stream)
+
+
 class _Fp8(Variables):
     """Whatever data Transformer Engine's manager holds, which differs between its releases."""
 
@@ -178,7 +193,7 @@ class _Fp8(Variables):
 #: The RNG tracker, the default random state, the loss trackers and DDP's reduce-scatter.
 trackers = _Trackers(_TRACKERS)
 #: Megatron's record of CUDA graphs.
-graphs = Variables(_GRAPHS)
+graphs = _Graphs(_GRAPHS)
 #: The amax histories and scales of delayed scaling, all of which each autocast reduces at its end.
 fp8 = _Fp8({})
 

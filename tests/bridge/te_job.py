@@ -12,7 +12,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
-from megatron.core.transformer.cuda_graphs import _CudagraphGlobalRecord
+from megatron.core.transformer.cuda_graphs import CudaGraphManager, _CudagraphGlobalRecord
 from transformer_engine.pytorch.quantization import FP8GlobalStateManager
 
 import tiny_gpt
@@ -92,6 +92,7 @@ def on_stock(name, train=lambda trainer: trainer.step()):
     outcome = trainer.outcome()
     assert _CudagraphGlobalRecord.cudagraph_created == ("cuda_graph_impl" in settings)
     parallel_state.destroy_model_parallel()
+    CudaGraphManager.global_capture_stream = None  # As in a new process. Stock would keep it.
     return outcome
 
 
