@@ -158,6 +158,9 @@ class Transfer:
             source = self._source.tensors(need_memory=need_memory)
         else:
             source = self._source.tensors_from(weights)
+        if need_memory and self._converter.gathers:
+            why = "the family's converter computes on whole tensors"
+            self._source.check_groups(why, "Keep the groups until the run has ended")
         target = self._target.tensors(need_memory=need_memory)
         if (reads := (self._source.reads, self._target.reads)) != self._checked_reads:
             check_separate(self._source, source, target)
@@ -272,7 +275,7 @@ class Transfer:
     ) -> Iterator[bool]:
         self._source.finish_parameter_gather()
         self._target.finish_parameter_gather()
-        computed = self._converter.compute(source, self._source.groups)
+        computed = self._converter.compute(source, self._source.groups, self.watchdog.poll)
         geometry = [*self._source.geometry, *map(geometry_of, computed)]
         self._connections.bind(self._context, geometry, self._target.geometry)
         readable = self._source.readable([*source, *computed])

@@ -114,7 +114,7 @@ class WatchedModel:
         except LayoutError:
             raise
         except Exception:
-            self._check_groups("it has to be read again")
+            self.check_groups("it has to be read again")
             raise
         self.model = model and model._replace(tensors=())
         if model is None or any(info.obstacle for info in model.inventory.tensors):
@@ -167,14 +167,14 @@ class WatchedModel:
                         raise LayoutError(
                             f"the {self.role} is offloaded, but {why}. {self._remedy()}"
                         )
-            self._check_groups(why)
+            self.check_groups(why)
 
-    def _check_groups(self, why: str) -> None:
+    def check_groups(self, why: str, remedy: str = "") -> None:
         for field, group in getattr(self.groups, "__dict__", {}).items():
             if isinstance(group, dist.ProcessGroup) and not c10d.is_alive(group):
                 raise LayoutError(
                     f"the group {self.role}_groups.{field} has been destroyed, but {why}. "
-                    f"{self._remedy('Make its groups again')}"
+                    f"{remedy or self._remedy('Make its groups again')}"
                 )
 
     def _remedy(self, step: str = "Load it again") -> str:

@@ -22,6 +22,7 @@ from tests.sync.ranks import (
 )
 
 ROPE = {"rope_type": "default", "rope_theta": 10_000.0}
+UNSCALED_QUERIES = {"llama_4_scaling_beta": 0.0, "original_max_position_embeddings": 64}
 FULL_ATTENTION = {"layer_types": ["full_attention"] * 2, "head_dim": 4}
 SHARED = {"moe_shared_expert_intermediate_size": 16}
 DEEPSEEK_EXPERTS = {
@@ -110,6 +111,7 @@ MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size"
 CASES = {
     "llama": ({}, {"tp": 4}, {}),
     "mistral": ({"sliding_window": None}, {"pp": 2}, {}),
+    "ministral3": ({"head_dim": 4, "rope_parameters": ROPE | UNSCALED_QUERIES}, {"tp": 2}, {}),
     "qwen2": (
         {"tie_word_embeddings": True},
         {"tp": 2, "pp": 2},
@@ -139,6 +141,13 @@ CASES = {
         DEEPSEEK | {"q_lora_rank": None},
         {"pp": 2},
         MEGATRON_DEEPSEEK | {"q_lora_rank": None, "qk_layernorm": False, "adapt": add_kv_norms},
+    ),
+    "deepseek_v2": (
+        DEEPSEEK | {"n_shared_experts": 1, "topk_method": "greedy"},
+        {"ep": 2},
+        MEGATRON_DEEPSEEK
+        | {"moe_router_score_function": "softmax", "moe_router_enable_expert_bias": False}
+        | {"moe_router_pre_softmax": True},
     ),
     "glm4": (
         {"head_dim": 4, "rope_parameters": GATED["rope_parameters"]},

@@ -101,19 +101,19 @@ def import_weights(
     model.finish_parameter_gather()
     with ExitStack() as open_files:
 
-        def prepare() -> tuple[list[torch.Tensor], _CheckpointReader]:
+        def prepare() -> tuple[list[torch.Tensor], Converter, _CheckpointReader]:
             tensors = model.tensors()
             if model.model is None or model.model.inventory.kind != "megatron":
                 raise LayoutError(f"target must be a Megatron model, not {type(target).__name__}")
             patterns = [skip] if isinstance(skip, str) else skip
-            return tensors, _CheckpointReader(Checkpoint(Path(checkpoint), open_files), patterns)
+            reader = _CheckpointReader(Checkpoint(Path(checkpoint), open_files), patterns)
+            return tensors, Converter(model.model, family, invertible=True), reader
 
         prepared, problem = agreement.attempt(prepare)
         agreement.refuse_together(peers, problem)
         assert prepared is not None
-        tensors, reader = prepared
-        traced = Converter(model.model, family, invertible=True).model
-        job = agreement.exchange_models(peers, traced, None, reader.raw_config)
+        tensors, converter, reader = prepared
+        job = agreement.exchange_models(peers, converter.model, None, reader.raw_config)
         with same_model(*job, family, allow_different):
             routing, problem = agreement.attempt(lambda: reader.match(job.sources, settings))
             agreement.refuse_together(peers, problem)

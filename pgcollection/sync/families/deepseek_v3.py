@@ -1,6 +1,6 @@
 """DeepSeek-V3: latent attention, shared experts and multi-token prediction (MTP).
 
-Kimi-K2 and GLM-4.7-Flash have the same tensors.
+DeepSeek-V2, Kimi-K2 and GLM-4.7-Flash have the same tensors.
 """
 
 from pgcollection.sync.families.llama import NORMS, OUTSIDE_LAYERS
@@ -34,4 +34,6 @@ MTP = in_layers(
 )
 _DENSE = OUTSIDE_LAYERS | in_layers({**NORMS, **_LATENT_ATTENTION, **gated_mlp("mlp", "mlp")})
 
-FAMILIES = dict.fromkeys(("deepseek_v3", "kimi_k2", "glm4_moe_lite"), _DENSE | MIXTURE | MTP)
+FAMILIES = dict.fromkeys(
+    ("deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe_lite"), _DENSE | MIXTURE | MTP
+)

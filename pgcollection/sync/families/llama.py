@@ -27,4 +27,4 @@ ATTENTION = linears(
 LAYER = NORMS | ATTENTION | gated_mlp("mlp", "mlp")
 LLAMA = OUTSIDE_LAYERS | in_layers(LAYER)
 
-FAMILIES = {"llama": LLAMA, "mistral": LLAMA}
+FAMILIES = dict.fromkeys(("llama", "mistral", "ministral3"), LLAMA)

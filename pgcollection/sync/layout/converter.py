@@ -70,18 +70,29 @@ class Converter:
         inventory = inventory._replace(tensors=tuple(tensors), converted=tuple(converted))
         self.model = model._replace(inventory=inventory)
 
+    @property
+    def gathers(self) -> bool:
+        """Whether `compute` uses the model's tensor-parallel groups."""
+        return any(self._is_cut(matrix) for matrix, _ in self._computed)
+
     @torch.no_grad()
-    def compute(self, tensors: Sequence[torch.Tensor], groups: Any) -> list[torch.Tensor]:
-        """This rank's rows of each computed tensor. Collective in the tensor-parallel groups."""
+    def compute(
+        self, tensors: Sequence[torch.Tensor], groups: Any, poll: Callable[[Any], None]
+    ) -> list[torch.Tensor]:
+        """This rank's rows of each computed tensor. ``poll`` waits until its argument says so."""
         results = []
         for matrix, outputs in self._computed:
             whole = _place_in_whole(matrix, values.read(tensors[matrix.view.tensor]))
-            if matrix.cut.held != all_of(matrix.cut.shape) and self._place(matrix).size > 1:
+            if self._is_cut(matrix):
                 group = groups.expt_tp if self._is_expert(matrix) else groups.tp
                 if "nccl" in dist.get_backend(group):
                     whole = whole.cuda()
                 # Each byte is zero on the ranks that lack it, so this loses no bit.
-                dist.all_reduce(whole.view(torch.uint8), dist.ReduceOp.MAX, group)
+                work = dist.all_reduce(
+                    whole.view(torch.uint8), dist.ReduceOp.MAX, group, async_op=True
+                )
+                poll(work.is_completed)
+                work.wait()
             made = self._call(matrix, whole)
             if _described(made) != [(own.name, own.shape, own.dtype) for own in outputs]:
                 raise ValueError(f"convert gave other tensors for {matrix.stored_name} than before")
@@ -137,7 +148,12 @@ class Converter:
         from_rows = self._call_on_numbers(matrix, row_numbers, dtype)
         from_columns = self._call_on_numbers(matrix, column_numbers, dtype)
         found = list(map(partial(_arrangement, shape), from_rows, from_columns))
-        return [how for how in found if how] if all(found) else None
+        if not all(found):
+            return None
+        arrangements = [how for how in found if how]
+        if not (matrix.cut.padded or _cover(shape, arrangements)):
+            raise PlacementError("convert leaves out some of its elements")
+        return arrangements
 
     def _call_on_numbers(
         self, matrix: Matrix, numbers: torch.Tensor, dtype: torch.dtype
@@ -165,6 +181,9 @@ class Converter:
         if not all(isinstance(n, str) and isinstance(t, torch.Tensor) for n, t in outputs):
             raise PlacementError("convert must give a list of (name, tensor)")
         return outputs
+
+    def _is_cut(self, matrix: Matrix) -> bool:
+        return self._place(matrix).size > 1 and matrix.cut.held != all_of(matrix.cut.shape)
 
     def _is_expert(self, matrix: Matrix) -> bool:
         return bool(self._inventory.tensors[matrix.view.tensor].experts)
@@ -253,6 +272,20 @@ def _runs(numbers: torch.Tensor) -> tuple[Span, ...]:
         start = spans.pop()[0] if spans and spans[-1][1] == number else number
         spans.append((start, number + 1))
     return tuple(spans)
+
+
+def _cover(shape: Shape, arrangements: Sequence[_Arrangement]) -> bool:
+    """Whether each element is in some output. A gap begins at column 0, or where a span ends."""
+    everything = ((0, prod(shape[1:])),)
+    boxes = [(how["rows"], how["columns"] or everything) for how in arrangements]
+    for column in {0, *(stop for _, columns in boxes for _, stop in columns)} - {everything[0][1]}:
+        covered = torch.zeros(shape[0], dtype=torch.bool, device="cpu")
+        for rows, columns in boxes:
+            for start, stop in rows if any(a <= column < b for a, b in columns) else ():
+                covered[start:stop] = True
+        if not covered.all():
+            return False
+    return True
 
 
 def _reorders_vocabulary(matrix: Matrix, arrangements: Sequence[_Arrangement]) -> bool:

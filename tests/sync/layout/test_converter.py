@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from pgcollection import destroy_process_group_collection
 from pgcollection.sync import Family, LayoutError, export_weights, import_weights
 from pgcollection.sync.layout.boxes import all_of
 from pgcollection.sync.layout.converter import Converter
@@ -75,6 +76,12 @@ def with_arithmetic(name, tensor):
     return [(name, tensor.clamp(max=1e4) if "norm" in name else tensor * 2)]
 
 
+def only_the_gate(name, tensor):
+    if "linear_fc1" in name:  # as many elements as the whole has
+        return [(f"{name}.a", tensor[:48]), (f"{name}.b", tensor[1:49])]
+    return [(name, tensor)]
+
+
 def applied(convert, source, **options):
     whole = Grid().with_gpt(1, **options)
     sync_once(source, whole)
@@ -131,6 +138,10 @@ def test_a_converter_that_does_arithmetic_gets_whole_tensors():
         weights.save(folder)
         with pytest.raises(LayoutError, match=r"linear_proj\.weight: .* import cannot undo"):
             import_weights(source.model, source.groups, folder, family=family)
+    sync = make_sync(source, target, family=family)
+    destroy_process_group_collection(source.groups, source.extras)
+    with pytest.raises(LayoutError, match=r"has been destroyed, but .* converter computes"):
+        sync.run()
 
 
 @on_ranks
@@ -151,7 +162,8 @@ def test_a_converter_that_cannot_be_right_is_refused():
         (lambda name, tensor: [], "convert gave nothing"),
         (lambda name, tensor: [(tensor, name)], r"a list of \(name, tensor\)"),
         (lambda name, tensor: [(name[-6:], tensor)], "weight: convert makes two"),
-        (lambda name, tensor: [(name, tensor[..., 1:])], "ranks hold 31 of its 32 elements"),
+        (lambda name, tensor: [(name, tensor[..., 1:])], "leaves out some of its elements"),
+        (only_the_gate, r"linear_fc1\.weight: convert leaves out"),
         (to_llama if dist.get_rank() else None, "only some of the source's ranks"),
         (to_llama if dist.get_rank() else lambda n, t: to_llama(n, t.flip(0)), "convert makes two"),
     ):
