@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import enum
 import re
 from typing import TypeAlias
 
@@ -45,17 +44,11 @@ class InsertBefore:
 Edit: TypeAlias = Replace | AddArgument | InsertBefore
 
 
-class Initialized(enum.IntEnum):
-    NOTHING = 0
-    DISTRIBUTED = 1
-    GRID = 2
-
-
 @dataclasses.dataclass(frozen=True)
 class Fix:
     edits: tuple[Edit, ...]
-    #: Until this is initialised, the old code gives a stand-in answer where the helper raises.
-    answers_before: Initialized = Initialized.NOTHING
+    #: Whether the old code raises without a global grid, as the helper does, and gives no stand-in.
+    needs_grid: bool = True
     #: The ways in which the new code may differ from the old.
     hazards: tuple[Reason, ...] = ()
     #: Whether the old code can stay, in a conditional expression, for callers that pass nothing.

@@ -69,25 +69,15 @@ class FallbackCall:
         is_own_test = isinstance(test, ast.If) and guards.tests_only(test.test, self.variable)
         return flow.head(module, test) if is_own_test else assignment
 
-    @cached_property
-    def uses(self) -> list[ast.expr]:
-        """Where a local variable that holds the result is read."""
+    @property
+    def is_handed_on(self) -> bool:
+        """Whether other code may see the result whole, and not just its fields."""
         module, end = self.scope.module, self.scope.module.end(self.statement)
-        names = self.scope.named.uses(self.variable) if self.variable else []
-        return [name for name in names if module.start(name) > end and self._is_own(name)]
-
-    def _is_own(self, name: ast.expr) -> bool:
-        bindings = self.scope.module.scope_of(name).lookup(self.variable)
-        return is_load(name) and any(item.scope is self.scope for item in bindings)
-
-    @cached_property
-    def fields_taken(self) -> list[str] | None:
-        """The fields that are taken from it, or None if other code may see it whole."""
-        module = self.scope.module
-        is_local = self.variable.isidentifier() and self.scope.is_function
-        users = self.uses if is_local else [self.call]
-        names = [getattr(module.parent(use), "attr", "") for use in users]
-        return list(dict.fromkeys(names)) if all(name in FIELDS for name in names) else None
+        users: list[ast.expr] = [self.call]
+        if self.variable.isidentifier() and self.scope.is_function:
+            loads = filter(is_load, self.scope.uses(self.variable))
+            users = [use for use in loads if module.start(use) > end]
+        return any(getattr(module.parent(use), "attr", "") not in FIELDS for use in users)
 
 
 def fallbacks_in(scope: Scope) -> list[FallbackCall]:
@@ -114,7 +104,7 @@ class PartialCollections:
         found: dict[ast.Call, set[str]] = {}
         for module, call in self._project.calls_of(SHIM, RESOLVE):
             fallback = FallbackCall(module.scope_of(call), call)
-            is_at_large = fallback.listing is not None and fallback.fields_taken is None
+            is_at_large = fallback.listing is not None and fallback.is_handed_on
             if is_at_large and not module.holds_tests:
                 found[call] = set(fallback.holds)
         for module, call in self._project.calls_of("ProcessGroupCollection"):

@@ -142,9 +142,8 @@ class ExistingOrigins:
             self._attributes[cls] = self._attribute(cls)
         origin = self._attributes[cls]
         if isinstance(origin, CollectionOrigin):
-            return dataclasses.replace(
-                origin, text=origin.text.replace("self", f"{method.receiver}")
-            )
+            text = origin.text.replace("self", f"{method.receiver}")
+            return dataclasses.replace(origin, text=text)
         return origin
 
     def _attribute(self, cls: Scope) -> CollectionOrigin | Reason | None:
@@ -220,9 +219,7 @@ class ExistingOrigins:
             inherited = self.hierarchy.provider(init.cls, "__init__", after=init.cls)
             if isinstance(inherited, Scope):
                 return any(self.may_call_back(inherited, item) for item in inherited.calls)
-            if isinstance(inherited, External) and inherited.name.startswith(
-                ("megatron.", "torch.")
-            ):
+            if inherited and inherited.name.startswith(("megatron.", "torch.")):
                 return bool(self.hierarchy.attribute(init.cls, "reset_parameters"))
             return inherited is not None
         on_self = dotted(getattr(call.func, "value", None)) == init.receiver
@@ -288,11 +285,8 @@ def _is_never_none(function: Scope, name: str) -> bool:
     for use in function.uses(name):
         statement = module.statement(use)
         takes_field = getattr(module.parent(use), "attr", "") in FIELDS
-        if (
-            takes_field
-            and module.parent(statement) is function.node
-            and flow.always_runs(module, use)
-        ):
+        is_at_top = module.parent(statement) is function.node
+        if takes_field and is_at_top and flow.always_runs(module, use):
             tests = flow.conditions(module, use, function.node)
             return not any(name in map(dotted, ast.walk(test)) for test, _ in tests)
     return False

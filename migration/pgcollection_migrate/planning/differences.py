@@ -11,7 +11,7 @@ from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.fallbacks import ANY_FIELD
 from pgcollection_migrate.analysis.origins import CollectionOrigin
-from pgcollection_migrate.analysis.project import COLLECTION, SHIM, STATE, External, Value
+from pgcollection_migrate.analysis.project import STATE, External, Value
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.base import Violation
@@ -47,10 +47,6 @@ class Differences:
         return found
 
     def _is_overridden(self, violation: Violation) -> bool:
-        if violation.name == SHIM:
-            patches = self.codebase.patches
-            replaced = patches.under(SHIM) + patches.under("ProcessGroupCollection")
-            return any(getattr(item.target, "name", "").startswith(COLLECTION) for item in replaced)
         if violation.field is None:
             return False
         axis, accessor = _axis(violation.field), ACCESSORS.get(violation.name)

@@ -10,12 +10,11 @@ from pgcollection.accessors import BACKPORTED_FIELDS
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis import lifecycle
 from pgcollection_migrate.analysis.origins import CollectionOrigin
-from pgcollection_migrate.analysis.project import PARAMETER
+from pgcollection_migrate.analysis.project import PARAMETER, RESOLVE
 from pgcollection_migrate.analysis.signatures import optional_collection
 from pgcollection_migrate.edits import AddArgument, Fix
 from pgcollection_migrate.planning import placement
 from pgcollection_migrate.planning.differences import missing_fields
-from pgcollection_migrate.planning.initialization import InitializationProofs
 from pgcollection_migrate.planning.placement import HelperCall
 from pgcollection_migrate.planning.sites import Sites
 from pgcollection_migrate.reasons import Assumption, Reason
@@ -151,8 +150,10 @@ class FunctionPlanner:
 
     def _place_helpers(self, function: Scope, plan: FunctionPlan) -> None:
         """Each scope calls the helper once. Where it cannot, a lone read keeps its accessor."""
-        reads = {item.violation: item.fix for item in plan.rewrites if item.fix.fields}
-        proofs = InitializationProofs(self.codebase, function, reads, self.assumed)
+        raising: list[ast.expr | ast.stmt] = list(function.calls_of(RESOLVE))
+        raising += [
+            item.anchor for item in plan.rewrites if item.fix.needs_grid and item.fix.fields
+        ]
         groups: dict[tuple[Scope, str], list[Rewrite]] = defaultdict(list)
         for rewrite in plan.rewrites:
             origin = rewrite.origin
@@ -161,11 +162,10 @@ class FunctionPlanner:
         for scope, given in sorted(groups, key=lambda key: key[0].definition.lineno):
             rewrites = groups[scope, given]
             nodes = [rewrite.anchor for rewrite in rewrites]
-            may_fall_back = any(item.origin and item.origin.is_optional for item in rewrites)
+            is_optional = any(item.origin and item.origin.is_optional for item in rewrites)
+            has_grid = Assumption.GRID_INITIALIZED in self.assumed or not is_optional
             call = placement.reusable(scope, given, nodes, plan.helpers)
-            outcome = call or placement.place(
-                scope, given, nodes, proofs if may_fall_back else None
-            )
+            outcome = call or placement.place(scope, given, nodes, None if has_grid else raising)
             if isinstance(outcome, HelperCall):
                 plan.serve(rewrites, outcome)
             elif sum(item.violation.rule.is_read for item in rewrites) > 1:

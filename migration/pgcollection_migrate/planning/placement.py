@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis.fallbacks import FallbackCall, fallbacks_in
-from pgcollection_migrate.planning.initialization import InitializationProofs
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.scopes import Scope
@@ -28,10 +27,11 @@ class HelperCall:
     existing: FallbackCall | None = None
 
 
-def place(
-    scope: Scope, given: str, reads: _Reads, proofs: InitializationProofs | None
-) -> HelperCall | Reason:
-    """A new call. Without ``proofs`` there is always a collection, so the call cannot fall back."""
+def place(scope: Scope, given: str, reads: _Reads, raising: _Reads | None) -> HelperCall | Reason:
+    """A new call. It raises without a grid, so it may stand only where the old code did too.
+
+    ``raising`` are the reads that raise then. It is None if there is sure to be a grid.
+    """
     module = scope.module
     if any(flow.is_deferred(module, read) for read in reads):
         return reasons.NO_PLACE
@@ -41,9 +41,9 @@ def place(
     for loop in flow.loops(module, statement, scope.node):  # There it would run on each turn.
         if _is_unbroken(scope, loop, reads):
             statement = loop
-    if proofs and not _is_unbroken(scope, statement, reads):
+    if not _is_unbroken(scope, statement, reads):
         return reasons.NO_PLACE
-    if proofs and not proofs.has_grid(statement):
+    if raising is not None and not _fails_without_grid(scope, statement, raising):
         return reasons.EARLY_ANSWER
     return HelperCall(scope, given, statement)
 
@@ -89,3 +89,19 @@ def _runs_within(closure: Scope, call: HelperCall) -> bool:
         if not module.call_of(use) or module.scope_of(use).named is not outer:
             return False
     return _follows(outer, call.statement, closure.definition)
+
+
+def _fails_without_grid(function: Scope, statement: ast.stmt, raising: Iterable[ast.AST]) -> bool:
+    """Whether one of the ``raising`` reads has run before a statement, or is sure to run after."""
+    module, proofs = function.module, set()
+    for node in raising:
+        if module.scope_of(node).named is function and flow.always_runs(module, node):
+            proofs.add(module.statement(node))
+    pauses = [module.statement(pause) for pause in function.pauses]
+    for proof in proofs:
+        is_around = proof in module.parents(statement, module.tree)
+        is_before = is_around or flow.precedes(module, proof, statement)
+        is_recent = not any(proof.lineno <= item.lineno < statement.lineno for item in pauses)
+        if is_before and is_recent and not flow.is_elif(module, proof):
+            return True
+    return flow.always_reaches(module, statement, proofs, pauses.__contains__)

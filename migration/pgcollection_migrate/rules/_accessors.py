@@ -10,7 +10,7 @@ from pgcollection import accessors
 from pgcollection.accessors import ACCESSORS, Reads
 from pgcollection_migrate import edits, reasons
 from pgcollection_migrate.analysis.guards import tests_only
-from pgcollection_migrate.edits import Fix, Initialized, Replace
+from pgcollection_migrate.edits import Fix, Replace
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
 from pgcollection_migrate.syntax.nodes import dotted
@@ -30,6 +30,7 @@ _TEMPLATES = {
     Reads.IS_LAST: "{group}.rank() == {group}.size() - 1",
     Reads.IS_MEMBER: "{group} is not None",
 }
+_ANSWER_EARLY = accessors.ANSWER_BEFORE_GRID | accessors.ANSWER_BEFORE_DISTRIBUTED
 #: Megatron's own functions of a pipeline group, for a file that can import them.
 _PIPELINE_UTILS = {
     Reads.IS_FIRST: "is_pp_first_stage",
@@ -79,7 +80,7 @@ class AccessorRule(MigrationRule):
             hazards.append(reasons.USED_AS_TEST)
         elif is_group and violation.field in accessors.ASSERTED_OPTIONAL_FIELDS:
             hazards.append(reasons.OPTIONAL_GROUP)
-        fix = Fix((), _answers_before(violation, asserts), tuple(hazards))
+        fix = Fix((), asserts and violation.name not in _ANSWER_EARLY, tuple(hazards))
         return self.replacement(violation, self.expression(violation), fix)
 
     def expression(self, violation: Violation) -> str:
@@ -110,13 +111,6 @@ class AccessorRule(MigrationRule):
             return f"{'use' if reads in (Reads.GROUP, Reads.OTHER) else 'ask'} `{group}`"
         text = edits.IMPORT.sub(r"\1", _TEMPLATES[reads].format(group=group))
         return f"use `{text}`"
-
-
-def _answers_before(violation: Violation, asserts: bool) -> Initialized:
-    if not asserts or violation.name in accessors.ANSWER_BEFORE_GRID:
-        return Initialized.GRID
-    answers_early = violation.name in accessors.ANSWER_BEFORE_DISTRIBUTED
-    return Initialized.DISTRIBUTED if answers_early else Initialized.NOTHING
 
 
 def _unqualified(text: str) -> str:

@@ -9,7 +9,7 @@ from pgcollection_migrate.analysis.arguments import UNKNOWN, unpacked_keys
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.fallbacks import ANY_FIELD
 from pgcollection_migrate.analysis.origins import CollectionOrigin
-from pgcollection_migrate.edits import AddArgument, Fix, Initialized
+from pgcollection_migrate.edits import AddArgument, Fix
 from pgcollection_migrate.megatron_tables import GroupParameter, MegatronCallable
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules._accessors import is_portable
@@ -77,12 +77,8 @@ class MegatronCallRule(MigrationRule):
                 return gloo
             edits += gloo
         needs_grid = any(item.needs_grid for item in missing)
-        return Fix(
-            tuple(edits),
-            Initialized.NOTHING if needs_grid else Initialized.GRID,
-            tuple(hazards),
-            needs=tuple(ANY_FIELD for item in missing if item.takes == "collection"),
-        )
+        needs = tuple(ANY_FIELD for item in missing if item.takes == "collection")
+        return Fix(tuple(edits), needs_grid, tuple(hazards), needs=needs)
 
     def _obstacle(self, violation: Violation, invocation: Invocation) -> Reason | None:
         entries = megatron_tables.in_any_release(invocation.callee.name)

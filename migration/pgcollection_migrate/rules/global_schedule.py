@@ -30,12 +30,6 @@ _NO_MODEL = Reason(
     "`p2p_communicator=P2PCommunicator(pg_collection.pp, config)`",
 )
 
-_MODEL_FROM_OUTSIDE = Reason(
-    "schedule",
-    "the model is built by a base class outside the project, on the global grid",
-    "build it on the collection, and then pass that to the schedule",
-)
-
 
 class GlobalSchedule(MigrationRule):
     """A pipeline schedule is chosen by the global grid, or runs on it. It takes a collection only
@@ -72,15 +66,11 @@ class GlobalSchedule(MigrationRule):
         assert call
         runs = _runs_without_collection(self.codebase, module, call)
         model = keyword(runs[0], "model") if len(runs) == 1 else None
-        if not model or keyword(runs[0], None) or runs[0] not in violation.scope.calls:
+        if not model or not _is_at_hand(violation, model):
             return _NO_MODEL
-        if not _is_at_hand(violation, model):
+        has_names = any(map(violation.scope.lookup, (_CONFIG, _P2P)))
+        if has_names or keyword(runs[0], _P2P) or keyword(runs[0], None):
             return _NO_MODEL
-        if any(map(violation.scope.lookup, (_CONFIG, _P2P))) or keyword(runs[0], _P2P):
-            return _NO_MODEL
-        cls, (owner, _, attribute) = violation.scope.outermost.cls, dotted(model).partition(".")
-        if cls and owner == "self" and not self.codebase.hierarchy.attribute(cls, attribute):
-            return _MODEL_FROM_OUTSIDE
         config = f"{_CONFIG} = $<megatron.core.utils.get_model_config>({_first_chunk(model)})"
         edits: list[Edit] = [InsertBefore(flow.head(module, call), config)]
         if violation.name == CHOOSER and not (call.args or call.keywords):
@@ -120,34 +110,22 @@ def _runs_without_collection(codebase: Codebase, module: Module, call: ast.Call)
     return found
 
 
-def _chunks(model: ast.expr) -> list[ast.expr]:
-    return model.elts if isinstance(model, ast.List) else [model]
-
-
 def _is_at_hand(violation: Violation, model: ast.expr) -> bool:
     """Whether the model is a plain name, which has its value before the schedule is chosen."""
     module, function = violation.module, violation.scope
-    names = [dotted(chunk) for chunk in _chunks(model)]
-    if (
-        not names
-        or not all(names)
-        or not function.is_function
-        or module.scope_of(model) is not function
-    ):
+    name = dotted(model.elts[0] if isinstance(model, ast.List) and model.elts else model)
+    if not name or not function.is_function or model not in module.walk(function.node):
         return False
-    stores = [
-        use
-        for use in function.uses(names[0].partition(".")[0]) + function.uses(names[0])
-        if not is_load(use)
-    ]
-    is_set = all(module.start(store) < module.start(violation.node) for store in stores)
-    return is_set and flow.always_runs(module, violation.node)
+    if module.scope_of(model) is not function:
+        return False
+    for use in function.uses(name.partition(".")[0]) + function.uses(name):
+        if not is_load(use) and module.start(use) > module.start(violation.node):
+            return False
+    return flow.always_runs(module, violation.node)
 
 
 def _first_chunk(model: ast.expr) -> str:
-    name = dotted(_chunks(model)[0])
-    return (
-        name
-        if isinstance(model, ast.List)
-        else f"{name}[0] if isinstance({name}, list) else {name}"
-    )
+    if isinstance(model, ast.List):
+        return dotted(model.elts[0])
+    name = dotted(model)
+    return f"{name}[0] if isinstance({name}, list) else {name}"
