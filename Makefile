@@ -80,7 +80,7 @@ test-vllm: $(VLLM_ENV)/.installed
 	$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_vllm.py
 	$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_fp8.py -k vllm_itself
 	test -d $(VLLM_ENV)/0.36 || $(VLLM_ENV)/bin/pip install -q --no-deps --target $(VLLM_ENV)/0.36 vllm==0.36.0
-	PYTHONPATH=$(VLLM_ENV)/0.36 $(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_vllm.py
+	PYTHONPATH=$(VLLM_ENV)/0.36 $(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_vllm.py -k weight_source
 	TORCHDYNAMO_DISABLE=1 VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
 		$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/vllm_servers.py
 

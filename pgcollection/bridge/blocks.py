@@ -14,7 +14,7 @@ from contextlib import ExitStack
 
 import torch.distributed as dist
 
-from pgcollection.accessors import GROUP_GLOBALS
+from pgcollection.accessors import AXES, GROUP_GLOBALS
 from pgcollection.bridge import variables
 from pgcollection.bridge.call_site import CallSite
 from pgcollection.compat.megatron import globals as megatron_globals
@@ -143,6 +143,8 @@ def forget_ended_job() -> None:
     """An in-process restart can interrupt any line, and so leave a block of its old job open."""
     if not _blocks or _blocks[-1].job is None or c10d.is_alive(_blocks[-1].job):
         return
+    if any(c10d.is_alive(_blocks[-1].fields.get(axis)) for axis in AXES):
+        return  # A framework has made the job again, and filled its wrappers of the groups anew.
     outside, *ended = _blocks
     _blocks.clear()
     for block in reversed(ended):

@@ -24,8 +24,8 @@ class GridState:
     releases: dict[object, Callable[[GridState], None]] = dataclasses.field(default_factory=dict)
     #: Known of a grid that we built, also on the ranks that ``embd`` leaves out.
     embedding_stages: frozenset[int] | None = None
-    #: The job's own group when the grid was first seen.
-    job: weakref.ref[dist.ProcessGroup] | None = None
+    #: Those of its defining groups that end for good. A framework's wrappers may be filled again.
+    mortal: tuple[weakref.ref[dist.ProcessGroup], ...] = ()
 
 
 #: Every group that we have made, while it lasts.
@@ -83,10 +83,10 @@ def ranks_in(fields: Mapping[str, Any], name: str) -> list[int]:
 
 def state_of(fields: Mapping[str, object]) -> GridState:
     key = identity(fields)
-    if key not in _states or _job_has_ended(_states[key]):
-        _forget(lambda key: _job_has_ended(_states[key]))
-        job = dist.group.WORLD
-        _states[key] = GridState(key, job=weakref.ref(job) if job else None)
+    if key not in _states:
+        _forget(lambda key: _has_ended(_states[key]))  # As by a restart. The state may hold groups.
+        groups = [group for group in _defining_groups(fields) if type(group) is dist.ProcessGroup]
+        _states[key] = GridState(key, mortal=tuple(map(weakref.ref, groups)))
         for group in _defining_groups(fields):
             if group is not None and not isinstance(group, int):
                 weakref.finalize(group, _states.pop, key, None)
@@ -99,8 +99,8 @@ def forget_grids_of(groups: Iterable[object]) -> None:
     _forget(lambda key: not ids.isdisjoint(key))
 
 
-def _job_has_ended(state: GridState) -> bool:
-    return state.job is not None and not c10d.is_alive(state.job())
+def _has_ended(state: GridState) -> bool:
+    return bool(state.mortal) and not any(c10d.is_alive(group()) for group in state.mortal)
 
 
 def _forget(is_gone: Callable[[tuple[int, ...]], bool]) -> None:

@@ -16,6 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, process_groups_config
+from megatron.core.tensor_parallel.random import get_cuda_rng_tracker
 from packaging.requirements import Requirement
 
 import pgcollection
@@ -254,6 +255,24 @@ def test_a_wrapper_of_new_group_sees_every_call_and_its_groups_are_accepted():
 
     first, *others = run_on_ranks(rank, 4, timeout=120)
     assert others == [first] * 3
+
+
+def test_a_grid_keeps_its_state_while_a_framework_makes_the_whole_job_again():
+    def rank():
+        handed_out = wrap_torch()
+        grid = build(create_gloo_process_groups=False)
+        with use_process_groups(*grid):
+            tracker = get_cuda_rng_tracker()
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        grid_wrappers = list(handed_out)
+        build(create_gloo_process_groups=False)
+        for group in grid_wrappers:
+            group.group = group.request()
+        with use_process_groups(*grid):
+            assert get_cuda_rng_tracker() is tracker
+
+    run_on_ranks(rank, 1, timeout=120)
 
 
 def free_port():
