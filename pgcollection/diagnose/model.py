@@ -325,8 +325,6 @@ class JobLog:
     """How many processes the launchers told to stop."""
     crashed: bool = False
     """Some process aborted."""
-    finished: bool = False
-    """The training loop reached its end."""
     damage: str = ""
     """Why lines may have been lost, so that a rank's silence means nothing."""
     folded: bool = False
@@ -334,6 +332,7 @@ class JobLog:
     is_filtered: bool = False
     """Of the ranks that the launchers list, only each host's first has written anything."""
     ranks_share_files: bool = False
+    has_empty_file: bool = False
     dump_path: str = ""
     """Where torch says that it has dumped its Flight Recorder."""
     communicators: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)

@@ -98,7 +98,7 @@ def _with_handled_errors(fault: Fault, traces: Sequence[Trace]) -> Fault:
 
 
 def _has_ended_well(evidence: Evidence) -> bool:
-    """A job that hangs with no timeout prints nothing. So only its end can clear it."""
+    """A job that hangs with no timeout prints nothing, so only its calls can clear it."""
     log = evidence.log or JobLog()
     processes = [*log.ranks.values(), *log.unranked]
     if log.ended or log.aborted or log.crashed or log.stopped_by or log.damage:
@@ -107,9 +107,7 @@ def _has_ended_well(evidence: Evidence) -> bool:
         return False
     if any(p.waits or p.stack or p.stuck_watchdog or p.saw_timeout for p in processes):
         return False
-    if not evidence.traces:
-        return log.finished
-    return all(
+    return bool(evidence.traces) and all(
         not notes.open_call(trace) if trace.is_dump else trace.ending is Ending.FINISHED
         for trace in evidence.traces
     )
@@ -130,7 +128,7 @@ def _leads(evidence: Evidence, findings: list[HangFinding]) -> list[str]:
     if all(finding.hazard for finding in findings):
         leads += notes.last_seen(evidence.traces, log)
     if not findings and not leads and not evidence.traces and not log.has_several_jobs:
-        leads.append("The log shows neither the end of the job, nor which rank was in which call.")
+        leads.append("The log shows no rank in a call, but a job can hang without a word.")
     if is_open and not evidence.traces and not log.is_moving and not log.has_several_jobs:
         leads += notes.more_evidence(log)
     return leads

@@ -208,11 +208,10 @@ def _counted_calls(log: JobLog, grid: KnownGrid) -> Iterator[OpenCall]:
         group = Group(
             name.partition("/")[0], members, "default_pg" if field == "world" else field, "nccl"
         )
-        calls = {}
-        for rank in (r for r in members if by_rank[r] == most and not log.ranks[r].works_at):
-            stack = log.ranks[rank].stack
-            in_barrier = field == "world" and "barrier" in entered_call(stack)
-            calls[rank] = Call("barrier" if in_barrier else op, group, place_of(stack))
+        ahead = [r for r in members if by_rank[r] == most and not log.ranks[r].works_at]
+        if field == "world" and any("barrier" in entered_call(log.ranks[r].stack) for r in ahead):
+            op = "barrier"
+        calls = {rank: Call(op, group, place_of(log.ranks[rank].stack)) for rank in ahead}
         lacks = dict.fromkeys((rank for rank in members if by_rank[rank] < most), ())
         call = next(iter(calls.values()), Call(op, group))
         yield OpenCall(call, calls, members, dict(lacks), "has launched", comparable=False)
@@ -267,7 +266,7 @@ class _Silence:
         is_alive = process.saw_timeout or process.stuck_watchdog
         standing = Standing.BUSY if is_alive else Standing.SILENT
         return Absentee(
-            standing if self._counts and self._is_believable(process) else Standing.UNKNOWN,
+            standing if self._counts and self._is_believable(rank, process) else Standing.UNKNOWN,
             action,
             reason=f"it{' alone' * (len(self.idle) == 1)} reports no stuck call, while "
             + self._others,
@@ -289,14 +288,15 @@ class _Silence:
             inferred="" if process.works_at else "that it is not waiting for its GPU there",
         )
 
-    def _is_believable(self, process: ProcessLog) -> bool:
+    def _is_believable(self, rank: int, process: ProcessLog) -> bool:
         log, is_alone = self.log, len(self.idle) == 1
         if Symptom.TIMEOUT not in self._symptoms:
             return is_alone and self._has_exited(process)
         if process.saw_timeout or process.stuck_watchdog:
             return log.aborted or log.ended or (is_alone and len(self.waits) >= _MANY)
         # A lost file looks like a frozen rank, unless a launcher or its neighbours vouch for it.
-        is_covered = bool(process.host) or log.ranks_share_files
+        has_neighbours = log.ranks_share_files and rank + 1 in log.ranks
+        is_covered = (process.host or has_neighbours) and not log.has_empty_file
         if not is_alone or not is_covered or log.is_filtered or (process.exit_code or 0) > 0:
             return False  # With that exit code it printed a traceback, which is not here.
         # A Gloo rank that waits fails as soon as its peer does. The first NCCL rank to time out

@@ -81,12 +81,17 @@ def _graph(replay: Replay, evidence: Evidence) -> tuple[WaitGraph, dict[OpenCall
                 absentees[rank] = _traced(replay.traces[rank], others_are_missing=bool(missing))
         if match.waits_for_untraced():
             node.lacks |= dict.fromkeys(match.state.untraced, ())
-    reason = "it left no trace or dump, and other ranks were waiting"
-    standing = Standing.SILENT if _could_not_dump(missing, evidence) else Standing.UNKNOWN
-    if standing is Standing.UNKNOWN:
+    standing, inferred = (
+        Standing.SILENT,
+        "that it is frozen or dead, and its dump was not just lost",
+    )
+    reason = "other ranks wait for it, and it has left no dump here"
+    if not _could_not_dump(missing, evidence):
+        standing, inferred = Standing.UNKNOWN, ""
         reason = "ranks wait for others whose files are not here, and may be waiting too"
     for rank in missing:
-        absentees[rank] = Absentee(standing, RankAction(rank, "left no trace"), reason=reason)
+        action = RankAction(rank, "left no trace")
+        absentees[rank] = Absentee(standing, action, reason=reason, inferred=inferred)
     return WaitGraph(list(nodes.values()), absentees), {n: m for m, n in nodes.items()}
 
 

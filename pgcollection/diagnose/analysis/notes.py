@@ -10,7 +10,7 @@ from pgcollection.grid.ranges import name_ranks
 _LINES_IN_A_NOTE = 8
 _NEXT_RUN = """\
 To settle it, run the job again under `pgcollection record --to DIR`, or with these variables, and \
-pass DIR beside the log:
+pass DIR too:
     TORCH_NCCL_TRACE_BUFFER_SIZE=2000 TORCH_NCCL_DUMP_ON_TIMEOUT=1
     TORCH_NCCL_DEBUG_INFO_TEMP_FILE=DIR/rank_"""
 

@@ -58,8 +58,8 @@ def mismatched_calls(graph: WaitGraph) -> list[Fault]:
     for call in graph.calls:
         if call.comparable and len(call.calls) > 1 and (fault := disagreement(call.calls)):
             agreeing = len(call.calls) - len(fault.suspects)
-            if 2 * agreeing <= len(call.members) and fault.kind != "split-mismatch":
-                fault = replace(fault, suspects=list(call.calls))  # No majority of the members.
+            if graph.from_logs and 2 * agreeing <= len(call.members):
+                fault = replace(fault, suspects=list(call.calls))  # An excerpt's majority is none.
             proved = "they time out at one sequence number of one group" if graph.from_logs else ""
             faults[call] = replace(fault, proved=proved)
     graph.calls = [call for call in graph.calls if call not in faults]

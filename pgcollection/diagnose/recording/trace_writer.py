@@ -49,11 +49,6 @@ def set_aside(directory: Path, rank: int) -> None:
         path.replace(trace_path(folder, rank))
 
 
-def earlier_launches(directory: Path) -> list[Path]:
-    """The folders that hold the traces of earlier launches, oldest first."""
-    return list(itertools.takewhile(Path.is_dir, _launch_folders(directory)))
-
-
 def _launch_folders(directory: Path) -> Iterator[Path]:
     yield directory / "previous"
     for number in itertools.count(2):

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import os
 import re
 import sys
 import tarfile
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from pgcollection.diagnose.model import ForeignError, GroupTable, Trace, UnreadableError
-from pgcollection.diagnose.recording.trace_writer import MAGIC, earlier_launches
+from pgcollection.diagnose.recording.trace_writer import MAGIC
 from pgcollection.diagnose.sources import flight, stacks
 from pgcollection.diagnose.sources.logs.reader import LogReader
 from pgcollection.diagnose.sources.traces import read_trace
@@ -40,7 +41,8 @@ _REFUSED = {
 }
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".distcp", ".bin", ".npz")  # They are zip files too.
 _LOG_NAME = re.compile(r"\.(log|out|err|txt)\b")
-_OTHER_LAUNCH = re.compile(r"attempt_[1-9]\d*|previous(-\d+)?")
+_RESTART = re.compile(r"attempt_[1-9]\d*")
+_SET_ASIDE = re.compile(r"previous(-\d+)?")
 # An encrypted zip file raises RuntimeError.
 _DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError)
 
@@ -62,8 +64,10 @@ class Files:
     def add(self, path: Path) -> None:
         if path == STANDARD_INPUT:
             self._try(Path("standard input"), lambda: sys.stdin.buffer)
-        elif not path.exists():
-            raise UnreadableError(f"cannot list or read {path}: there is no such file or folder")
+        elif not os.path.exists(path):
+            raise UnreadableError(
+                f"cannot list or read {path}: there is no such file or folder that you may see"
+            )
         elif path.resolve() not in self._seen:
             self._seen.add(path.resolve())
             if path.is_dir():
@@ -77,7 +81,7 @@ class Files:
         except OSError as error:
             return self.unread.append(f"{folder} cannot be listed ({error.strerror})")
         for path, (is_folder, is_file) in entries.items():
-            if path.is_symlink() and not path.exists():
+            if path.is_symlink() and not os.path.exists(path):
                 self.unread.append(f"{path} is a link to nothing")
             elif not is_folder and not is_file:  # A pipe or a device might never end.
                 self.foreign.append(path)
@@ -85,22 +89,18 @@ class Files:
                 self.unread.append(f"{path} lies in more than {_MAX_FOLDERS} folders")
             elif not self._is_left_out(path, is_folder):
                 self.add(path)
-        if earlier := earlier_launches(folder):
-            self.notes.append(
-                f"The job was started {len(earlier) + 1} times, and this is the last. The traces "
-                f"of its first launch are in {earlier[0]}: pass that for the first failure."
-            )
 
     def _is_left_out(self, path: Path, is_folder: bool) -> bool:
-        """Hidden files are drafts, and hidden folders are those of git or of an environment."""
-        is_hidden = path.name.startswith(".")
-        if is_folder and is_hidden:
+        """What is hidden is a draft, or git's, or an environment."""
+        if path.name.startswith(".") and (is_folder or not _LOG_NAME.search(path.name)):
             self.foreign.append(path)
-        elif is_folder and _OTHER_LAUNCH.fullmatch(path.name):
-            if path.name.startswith("attempt"):
-                self.notes.append(f"{path} holds a restart of the job, and was passed over.")
-            return True
-        return is_hidden
+        elif _RESTART.fullmatch(path.name) and path.with_name("attempt_0").is_dir():
+            self.notes.append(f"{path} holds a restart of the job, and was passed over.")
+        elif is_folder and _SET_ASIDE.fullmatch(path.name) and any(path.glob("rank-*.jsonl")):
+            self.notes.append(f"{path} holds an earlier launch: pass it for an earlier failure.")
+        else:
+            return False
+        return True
 
     def _try(self, path: Path, open_: Callable[[], Any], depth: int = 0) -> None:
         try:
@@ -139,14 +139,18 @@ class Files:
 
     def _is_wanted(self, archive: Path, name: str) -> bool:
         member = Path(name)
-        if any(map(_OTHER_LAUNCH.fullmatch, member.parent.parts)):
+        is_earlier = _SET_ASIDE.fullmatch(member.parent.name) and member.suffix == ".jsonl"
+        if is_earlier or any(map(_RESTART.fullmatch, member.parent.parts)):
             self.notes.append(f"{archive / name} is of another launch, and was passed over.")
             return False
-        return not member.name.startswith(".")
+        return not self._is_left_out(archive / name, is_folder=False)
 
     def _read(self, path: Path, file: io.BufferedReader, head: bytes) -> None:
         if head.startswith(codecs.BOM_UTF8):
             head = head[len(file.read(len(codecs.BOM_UTF8))) :]
+        if not head and re.search(r"\D\d+(\.jsonl?)?$", path.name):
+            raise UnreadableError("is empty, and may be a rank's that could not be written")
+        self.logs.builder.job.has_empty_file |= not head and bool(_LOG_NAME.search(path.name))
         for magics, remedy in _REFUSED.items():
             if head.startswith(magics):
                 raise UnreadableError(f"is in a form that is not read here: {remedy}")
@@ -156,7 +160,7 @@ class Files:
             self.unread += [f"{path} {problem}"] if problem else []
         elif re.match(rb'\[\s*"' + stacks.MAGIC.encode(), head):
             self.snapshots[path] = stacks.read_snapshot(_whole(file))
-        elif _DUMP.match(head):
+        elif _DUMP.match(head) and (b"version" in head or b"entries" in head):
             self.dumps[path] = flight.read_dump(_whole(file), path.name)
         elif b"\0" in head.strip(b"\0") and not _LOG_NAME.search(path.name):
             raise ForeignError

@@ -365,7 +365,7 @@ def test_the_first_failure_survives_two_restarts(tmp_path):
 
     run_on_ranks(rank, 3, timeout=DEADLINE)
     assert diagnose(tmp_path / "previous")["suspects"] == [1]
-    assert "started 3 times" in diagnose(tmp_path)["notes"][0]
+    assert "previous holds an earlier launch" in diagnose(tmp_path)["notes"][0]
 
 
 def test_each_call_gets_its_own_site_when_one_function_is_reached_from_several(tmp_path):

@@ -61,10 +61,10 @@ def test_diagnose_imports_no_torch():
 @pytest.mark.parametrize(
     ("content", "problem"),
     [
-        (b"", "Nothing is recognised"),
+        (b"", "is empty"),
         (b'{"lr": 0.1}', "Nothing is recognised"),
         (pickle.dumps([1, 2]), "Nothing is recognised"),
-        (b'{"pg_config":' * 100_000, "is truncated or damaged"),
+        (b'{"version":1,"pg_config":' * 100_000, "is truncated or damaged"),
         ((DATA / "nccl/healthy/nccl_trace_rank_0").read_bytes()[:999], "is truncated or damaged"),
         (b'["pgcollection-trace",{"vers', "is truncated or damaged in its first line"),
         (b'["pgcollection-trace",{"version":3}]\n', "has trace format 3"),
@@ -134,7 +134,7 @@ def test_input_in_which_nothing_is_recognised_is_status_2(tmp_path, content):
     for each in (path, tmp_path):
         status, out, error = command("diagnose", each)
         assert (status, out, "job.log" in error) == (2, "", True)
-    assert "no such file" in command("diagnose", tmp_path / "absent")[2]
+    assert "no such file" in command("diagnose", tmp_path / ("absent" * 50))[2]
 
 
 @pytest.fixture
@@ -153,7 +153,10 @@ def nodes(tmp_path):
         ("node1.bz2", bz2.compress),
         ("node1", lzma.compress),
         ("a/b/node1.txt", bytes),
-        ("node1.log", lambda log: json.dumps({"lr": 1, "entries": []}, indent=2).encode() + log),
+        (".node1.log", bytes),
+        ("attempt_1/0/stderr.log", bytes),
+        ("previous/node1.log", bytes),
+        ("node1.log", lambda log: json.dumps({"lr": 1, "pg_config": []}, indent=2).encode() + log),
     ],
 )
 def test_a_log_is_read_however_it_is_packed_and_wherever_it_lies(nodes, name, pack):

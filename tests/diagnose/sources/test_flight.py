@@ -191,10 +191,11 @@ def test_ranks_whose_dumps_were_not_copied_are_not_blamed(lost, tmp_path):
     assert diagnose(tmp_path)["suspects"] in ([5], [])
 
 
-def test_a_dump_that_cannot_be_read_does_not_blame_its_rank(tmp_path):
+@pytest.mark.parametrize("size", [0, 999])
+def test_a_dump_that_cannot_be_read_does_not_blame_its_rank(tmp_path, size):
     shutil.copytree(NCCL / "is_killed", tmp_path, dirs_exist_ok=True)
     (tmp_path / "nccl_trace_rank_2").write_bytes(
-        (tmp_path / "nccl_trace_rank_0").read_bytes()[:999]
+        (tmp_path / "nccl_trace_rank_0").read_bytes()[:size]
     )
     assert diagnose(tmp_path)["suspects"] == []
 
@@ -206,3 +207,7 @@ def test_a_call_that_all_members_are_stuck_in_clears_nobody(tmp_path):
     report = rewritten("healthy", tmp_path, stall)
     assert (report["status"], report["findings"]) == (2, [])
     assert "ranks 0-3: last seen in barrier on world" in report["notes"][-1]
+
+
+def test_a_missing_dump_does_not_widen_the_blame():
+    assert diagnose(*(NCCL / "loss_vector").glob("*[013]"))["suspects"] == [0]

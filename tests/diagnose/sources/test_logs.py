@@ -226,7 +226,7 @@ def test_files_folders_and_standard_input_mix(tmp_path, monkeypatch):
     assert "on node0" in both["headline"]
 
 
-def test_only_the_end_of_training_clears_a_log(read):
+def test_no_log_clears_a_job(read):
     handled = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\nOSError: retrying\n'
     warned = "".join(
         f"[rank1]:W0302 11:15:07 dynamo.py:1] {line}" for line in handled.splitlines(True)
@@ -235,9 +235,13 @@ def test_only_the_end_of_training_clears_a_log(read):
     report = read(log)
     assert (report["status"], report["findings"]) == (2, [])
     assert "pgcollection stacks" in report["notes"][-1]
-    report = read(log + "[after training is done] datetime: 2026-03-02 11:15:09\n")
-    assert (report["status"], report["findings"], report["notes"]) == (0, [], [])
-    assert read(log + log + "[after training is done] datetime: 2026-03-02\n")["status"] == 2
+    assert read(log + "[after training is done] datetime: 2026-03-02\n")["status"] == 2
+
+
+def test_a_silent_rank_is_not_blamed_beside_an_empty_file(tmp_path):
+    (tmp_path / "a.log").write_text(without(r"\[rank2\]", text("nccl_one_rank_logs")))
+    (tmp_path / "b.log").touch()
+    assert suspects(tmp_path) == []
 
 
 def test_an_abort_that_names_no_rank_is_no_healthy_log(read):
@@ -467,3 +471,7 @@ def test_the_timeouts_of_the_nccl2_backend(read):
     report = read(log + launcher)
     assert (verdicts(report), report["suspects"]) == ([("missing-rank", ["world"])], [2])
     assert verdicts(read(log)) == [("timeout", ["world"])]
+
+
+def test_a_rank_that_only_the_flags_tell_of_is_not_blamed():
+    assert suspects(LOGS / "nccl_opposite_order.log", "--world-size", 5) == []

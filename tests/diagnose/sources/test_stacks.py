@@ -157,3 +157,8 @@ def test_in_a_backward_pass_the_engines_thread_counts(tmp_path):
     main = {"MainThread": ["_engine_run_backward (torch/autograd/graph.py:829)", *AT_ITEM]}
     engine = {"Dummy-1": [*ELSEWHERE[:1], "apply (torch/autograd/function.py:311)"]}
     assert dumped(tmp_path, [main, main, main | engine, main]) == [2]
+
+
+def test_a_missing_stack_does_not_widen_the_blame():
+    answer = STACKS / "skips_a_call/ncclras-node0.txt.gz"
+    assert diagnose(answer, *ranks_of("skips_a_call")[1:])["suspects"] == [1]

@@ -1,4 +1,4 @@
-"""The arguments that Megatron-LM prints as it starts, which give the grid; and its end."""
+"""The arguments that Megatron-LM prints as it starts, which give the grid."""
 
 import re
 from typing import Any
@@ -30,14 +30,9 @@ def read(line: LogLine, log: LogBuilder) -> None:
             log.job.stopped_by = ""
             log.launchers.clear()
             log.stopped_pids.clear()
-        log.times_seen["starts"] += 1
-        log.job.finished = False
         log.job.world_size = min(int(banner[1]), MAX_WORLD_SIZE)
         for name, size in _BANNER_SIZE.findall(line.text):
             grid[re.sub("[- ]", "_", name)] = int(size)
-    elif "training is done" in line.text:
-        log.times_seen["ends"] += 1
-        log.job.finished = log.times_seen["ends"] >= log.times_seen["starts"]
     elif argument := _ARGUMENT.search(line.text):
         name, value = argument.groups()
         if name in _SIZES and value != "True":
@@ -55,7 +50,6 @@ FORMAT = LogFormat(
         " world_size ......",
         "optimizer_instances ..",
         "use_tp_pp_dp_mapping",
-        "[after training is done] datetime",
     ),
     read=read,
 )
