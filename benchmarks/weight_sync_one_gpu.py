@@ -41,14 +41,14 @@ def after_freeing(run: Callable[[], object]) -> None:
     run()
 
 
-def engine(port: int, repeats: int, buckets: list[int]) -> None:
+def engine(port: int, models: list[str], repeats: int, buckets: list[int]) -> None:
     """The second process. It has no process group."""
     import transformers.models.auto.modeling_auto  # noqa: F401 (while the first process starts)
 
     store = dist.TCPStore("127.0.0.1", port)
-    for name, shape in SHAPES.items():
+    for name in models:
         store.wait([f"{name} starts"])
-        model = transformers_model(shape)
+        model = transformers_model(SHAPES[name])
         for bucket in buckets:
             sync = WeightSync(target=model, bucket_bytes=bucket, store=store, rank=1, world_size=2)
             for frees in (False, False, True, False):  # as in `to_the_engine`
@@ -134,15 +134,15 @@ def measure(name: str, groups: Any, store: dist.Store, repeats: int, buckets: li
     print(tabulate(table, ("", "median ms", "÷ its copy"), floatfmt=".2f"), flush=True)
 
 
-def main(repeats: int, buckets: list[int]) -> None:
+def main(models: list[str], repeats: int, buckets: list[int]) -> None:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("spawn")
-    context.Process(target=engine, args=(store.port, repeats, buckets), daemon=True).start()
+    context.Process(target=engine, args=(store.port, models, repeats, buckets), daemon=True).start()
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     groups, extras = build_process_group_collection(create_gloo_process_groups=False)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     with megatron_on_cpu(), use_process_groups(groups, extras):
-        for name in SHAPES:
+        for name in models:
             measure(name, groups, store, repeats, buckets)
             gc.collect()
             torch.cuda.empty_cache()
@@ -151,7 +151,8 @@ def main(repeats: int, buckets: list[int]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--bucket-mib", type=int, nargs="+", default=[256], help="for CUDA IPC")
     options = parser.parse_args()
-    main(options.repeats, [mib << 20 for mib in options.bucket_mib])
+    main(options.models, options.repeats, [mib << 20 for mib in options.bucket_mib])
