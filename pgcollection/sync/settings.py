@@ -55,7 +55,7 @@ class SyncSettings(NamedTuple):
     @classmethod
     def from_json(cls, fields: dict[str, Any], timeout: timedelta) -> "SyncSettings":
         family = family_from_json(fields["family"])
-        return cls(**fields | {"family": family, "timeout": timeout})
+        return cls(**fields)._replace(family=family, timeout=timeout)
 
     def shared(self) -> dict[str, str]:
         """What the ranks compare. Separate jobs may even have different releases installed."""

@@ -219,13 +219,13 @@ def _origins(chunks: Sequence[nn.Module], tensors: Sequence[torch.Tensor]) -> li
 def _one_for_each(
     chunks: Sequence[nn.Module], weights: object
 ) -> Sequence[Mapping[str, torch.Tensor]]:
-    mappings = weights if isinstance(weights, list | tuple) else [weights]
+    mappings: Any = weights if isinstance(weights, list | tuple) else [weights]
     if len(mappings) != len(chunks) or not all(isinstance(each, Mapping) for each in mappings):
         raise LayoutError(
             "weights must be a mapping of names to tensors, or a list with one for each of the "
             f"source's chunks, of which this rank has {len(chunks)}"
         )
-    return mappings
+    return list(mappings)
 
 
 class _ModelSnapshot:

@@ -22,6 +22,7 @@ from tests.sync.ranks import (
     make_sync,
 )
 
+pytestmark = pytest.mark.any_release
 LLAMA = {"model_type": "llama"}
 ENGINE = """
 import sys, torch, torch.distributed as dist

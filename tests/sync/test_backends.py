@@ -26,6 +26,7 @@ from tests.sync.ranks import (
     tensors,
 )
 
+pytestmark = pytest.mark.any_release
 FP32, BF16, FP8 = torch.float32, torch.bfloat16, torch.float8_e4m3fn
 
 

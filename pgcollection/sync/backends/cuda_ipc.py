@@ -53,8 +53,8 @@ class CudaIpcBackend:
     def connect(self) -> None:
         with ExitStack() as files:  # once they are mapped they need no name, and cannot be left
             self._context.connect_all_or_none(
-                lambda: self._reader and self._reader.share_buffer(files),
-                lambda: self._lender and self._lender.map_buffers(),
+                lambda: self._reader.share_buffer(files) if self._reader else None,
+                lambda: self._lender.map_buffers() if self._lender else None,
             )
         self._direct.connect()
 
@@ -168,7 +168,7 @@ class _Reader:
         self._lenders = context.placement.lenders_of(context.rank)
         self._runs = 0
         self._last_place: object = None
-        self._shared: list[object] = []
+        self._shared: list[torch.UntypedStorage] = []
         self._loads: list[Load] = []
         self._rounds = []  # the messages of each load that is not for this rank itself
         for number, stage in enumerate(stages):
@@ -334,7 +334,7 @@ def _synchronize(device: torch.device) -> None:
 
 def _counters(path: str) -> Any:
     shared = torch.from_file(path, True, len(_COUNTERS), dtype=torch.int64, device="cpu")
-    return memoryview(shared.numpy())
+    return shared.numpy().data
 
 
 def _post(context: RankContext, receiver: int, value: object) -> None:

@@ -67,7 +67,7 @@ def box_of(view: torch.Tensor, shape: Shape) -> Box:
 
 class _Recorder(TorchDispatchMode):
     def __init__(self, model_tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace = Trace()
         self.checkpoint = weakref.WeakKeyDictionary[torch.UntypedStorage, TensorInfo]()
         self._model = {tensor.untyped_storage(): (name, tensor) for name, tensor in model_tensors}

@@ -193,7 +193,7 @@ def _loadable(module: torch.nn.Module, recurse: bool = False) -> Iterator[tuple[
 @contextmanager
 def _as_before_loading(model: torch.nn.Module) -> Iterator[None]:
     """Meta tensors in the checkpoint's layout stand in for those that vLLM has processed."""
-    saved = []
+    saved: list[tuple[Any, Any]] = []
     for module in model.modules():
         registries = (module._parameters, module._buffers, module._non_persistent_buffers_set)
         saved += [(registry, registry.copy()) for registry in (*registries, vars(module))]

@@ -47,7 +47,7 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
     supports_draft_weight_update = False
 
     _sync: str | None = None
-    _store: dist.Store
+    _store: Any = None
     _transfer: Transfer | None = None
     _served: ServedModel | None = None
     # These outlive a sync that fails, and even its trainer, for the next one to put right.
@@ -90,8 +90,8 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
                 self._resume_is_owed = False
 
     def shutdown(self) -> None:
-        transfer, self._transfer, self._sync = self._transfer, None, None
-        vars(self).pop("_store", None)
+        transfer, self._transfer = self._transfer, None
+        self._sync = self._store = None
         if transfer:
             transfer.close(abort=True)  # its trainer may be gone
 
