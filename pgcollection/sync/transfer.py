@@ -36,12 +36,13 @@ from pgcollection.sync.watchdog import Alarm, Watchdog, sound_alarm
 _CPU = torch.device("cpu")
 _UNTOUCHED, _PARTLY_WRITTEN = "Nothing was written.", "The target may be partly written."
 
+_LocalTensors = tuple[list[torch.Tensor], list[torch.Tensor]]  # the source's and the target's
 #: Says what an engine's worker reads of a checkpoint's tensors. Raises LayoutError on this rank.
 NeedsFinder = Callable[[Mapping[int, TensorInfo], HuggingFaceConfig], list[Need]]
 
 
 class Transfer:
-    """Making one is collective, as are `prepare`, `run` and `steps`.
+    """Making one is collective, as are `connect`, `begin`, `move` and `steps`.
 
     ``nccl`` says whether this rank may use NCCL; None means if the process uses a GPU.
     """
@@ -94,7 +95,7 @@ class Transfer:
                     self._obstacles[str(name)] = str(obstacle)
                     self._make_plan()
 
-    def prepare(self, weights: Weights | None) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    def _prepare(self, weights: Weights | None) -> _LocalTensors:
         """Refuse, or be ready to run with the source's and the target's tensors that it returns."""
         if self._ended:
             raise SyncError(f"This transfer {self._ended}; make a new one on every rank.")
@@ -111,23 +112,29 @@ class Transfer:
         assert tensors is not None
         return tensors
 
-    def run(self, weights: Weights | None = None) -> None:
+    def begin(self, weights: Weights | None = None) -> _LocalTensors:
+        """Refuse, or return what to `move`. Until that ends, a rank that is lost is noticed."""
+        tensors = self._prepare(weights)
+        self.watchdog.start_heartbeat()
+        return tensors
+
+    def move(self, source: list[torch.Tensor], target: list[torch.Tensor]) -> None:
         """Returns once every target holds the weights."""
-        source, target = self.prepare(weights)
-        with self._ending_on_failure(_PARTLY_WRITTEN), self.watchdog.heartbeat():
+        with self._ending_on_failure(_PARTLY_WRITTEN):
             delivery = self._delivery(target)
             with self._writing():
                 for _ in self._stages(source, target, delivery):
                     pass
             error = delivery.final_error() if delivery else None
             failures = agreement.collect(self._peers, repr(error) if error else None)
+        self.watchdog.leave()
         if failures:
             headline = f"The target's callable failed. {_PARTLY_WRITTEN}"
             raise SyncError(listing(headline, failures)) from error
 
     def steps(self) -> Generator[None]:
         """Carry out the plan, and pause after each stage. No rank waits for the others' end."""
-        source, target = self.prepare(None)
+        source, target = self._prepare(None)
         delivery = self._delivery(target)
         stages = self._stages(source, target, delivery)
         while True:
@@ -149,18 +156,16 @@ class Transfer:
         if not (self._ended or abort):
             self.watchdog.linger()
         self._ended = self._ended or "is closed"
+        self.watchdog.stop_heartbeat()
         self._connections.close(abort=abort)
 
-    def _local_tensors(
-        self, weights: Weights | None, need_memory: bool = True
-    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    def _local_tensors(self, weights: Weights | None, need_memory: bool = True) -> _LocalTensors:
         if weights is None:
             source = self._source.tensors(need_memory=need_memory)
         else:
             source = self._source.tensors_from(weights)
         if need_memory and self._converter.gathers:
-            why = "the family's converter computes on whole tensors"
-            self._source.check_groups(why, "Keep the groups until the run has ended")
+            self._source.check_groups("the family's converter computes on whole tensors")
         target = self._target.tensors(need_memory=need_memory)
         if (reads := (self._source.reads, self._target.reads)) != self._checked_reads:
             check_separate(self._source, source, target)

@@ -45,8 +45,8 @@ if TYPE_CHECKING:
 
 __all__ = ["MegatronWeightSource", "VllmSync"]
 
-# After a failure, a healthy engine answers at once.
-_GRACE_SECONDS = 15
+# A healthy engine answers between two steps of its generation.
+_GRACE_SECONDS = 20
 
 
 class MegatronWeightSource(base.WeightSource):  # type: ignore[misc]
@@ -187,11 +187,14 @@ class VllmSync:
         self._watchdog.restart()
         with self._recovering():
             self._trainers.barrier()  # or the engines would stand still for a rank that is late
+            if silent := faults_after(self._engines, Engine.probe, _GRACE_SECONDS):
+                raise SyncError(silent[0])
             with self._while_engines(Engine.prepare):
-                transfer.prepare(weights)
+                tensors = transfer.begin(weights)
             self._await(self._start(Engine.begin))
+            self._trainers.barrier()
             with self._while_engines(Engine.update):
-                transfer.run(weights)
+                transfer.move(*tensors)
             self._await(self._start(Engine.finish))
             self._trainers.barrier()
         transfer.warn_of_slow_paths()
@@ -266,7 +269,7 @@ class VllmSync:
 
     def _exchange_faults(self, faults: list[str]) -> list[str]:
         """The first rank's. This uses the job's store, so that after it the sync's own may go."""
-        self._job.timeout = timedelta(seconds=2 * _GRACE_SECONDS)
+        self._job.timeout = timedelta(seconds=3 * _GRACE_SECONDS)
         with suppress(SyncError):  # a rank of the trainer may be what is lost
             faults = self._job.gather(faults)[0]
         return faults

@@ -169,18 +169,18 @@ class WatchedModel:
                         )
             self.check_groups(why)
 
-    def check_groups(self, why: str, remedy: str = "") -> None:
+    def check_groups(self, why: str) -> None:
         for field, group in getattr(self.groups, "__dict__", {}).items():
             if isinstance(group, dist.ProcessGroup) and not c10d.is_alive(group):
                 raise LayoutError(
                     f"the group {self.role}_groups.{field} has been destroyed, but {why}. "
-                    f"{remedy or self._remedy('Make its groups again')}"
+                    "Make the groups again before the run"
                 )
 
-    def _remedy(self, step: str = "Load it again") -> str:
+    def _remedy(self) -> str:
         if self.role == "source":
-            return f"{step}, or pass a copy of its weights as run(weights=...)"
-        return f"{step} before the run"
+            return "Load it again, or pass a copy of its weights as run(weights=...)"
+        return "Load it again before the run"
 
 
 class _Origin(NamedTuple):

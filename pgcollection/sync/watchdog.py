@@ -1,15 +1,15 @@
 """How a rank waits for the others: until a deadline, and no longer than they are all well.
 
 A rank that fails sounds an alarm in the store, which every wait looks at. A rank that is killed
-cannot, so while weights move, each rank also listens for the heartbeat of the next.
+cannot, so during a run, each rank also listens for the heartbeat of the next.
 """
 
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 from uuid import uuid4
@@ -49,7 +49,7 @@ class Watchdog:
         self, store: dist.Store, rank: int, ranks: Sequence[int], timeout: timedelta
     ) -> None:
         self.store, self.rank, self.ranks, self.timeout = store, rank, ranks, timeout
-        self._runs = 0
+        self._runs, self._stop = 0, threading.Event()
         self.restart()
 
     @classmethod
@@ -92,16 +92,18 @@ class Watchdog:
         if device.type == "cuda":
             self.poll(torch.cuda.current_stream(device).record_event().query)
 
-    @contextmanager
-    def heartbeat(self) -> Iterator[None]:
-        """Every rank enters the block just after one agreement, and leaves it after another."""
-        stop = threading.Event()
+    def start_heartbeat(self) -> None:
+        """Every rank starts just after one agreement, and stops after another."""
+        self._stop = threading.Event()
         if len(self.ranks) > 1:
-            threading.Thread(target=self._beat, args=(stop,), daemon=True).start()
-        try:
-            yield
-        finally:
-            stop.set()
+            threading.Thread(target=self._beat, args=(self._stop,), daemon=True).start()
+
+    def stop_heartbeat(self) -> None:
+        self._stop.set()
+
+    def leave(self) -> None:
+        """This rank has read the last agreement of a run."""
+        self.stop_heartbeat()
         self._runs += 1
         with suppress(RuntimeError):
             self.store.add(_LEFT, 1)

@@ -144,7 +144,7 @@ class WeightSync:
             SyncError: A rank is lost or a callable fails. The target may be partly written.
         """
         started = time.perf_counter()
-        self._transfer.run(weights)
+        self._transfer.move(*self._transfer.begin(weights))
         self._transfer.warn_of_slow_paths()
         return replace(self._transfer.report, seconds=time.perf_counter() - started)
 

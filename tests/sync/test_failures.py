@@ -87,16 +87,17 @@ class Quantised(torch.Tensor):
 def test_gtp_shards_quantised_and_interleaved_weights_are_refused_by_name():
     source = Grid(ep=4).with_gpt(**EXPERTS)
     layers = source.model[0].decoder.layers
-    layers[0].self_attention.linear_qkv.weight.is_gtp_weight_remat = True
-    layers[1].mlp.router._parameters["weight"] = Quantised._make_wrapper_subclass(
-        Quantised, (4, 32)
-    )
     source.config.moe_mlp_glu_interleave_size = 4
-    with pytest.raises(LayoutError) as caught:
+    with pytest.raises(LayoutError, match=r"linear_fc1\.weight: moe_mlp_glu_interleave_size"):
         checkpoint_of(source)
-    assert "layers.0.self_attention.linear_qkv.weight: it is sharded by GTP" in str(caught.value)
-    assert "layers.1.mlp.router.weight: it is a Quantised" in str(caught.value)
-    assert "local_experts.0.linear_fc1.weight: moe_mlp_glu_interleave_size" in str(caught.value)
+    source.config.moe_mlp_glu_interleave_size = None
+    router = layers[1].mlp.router
+    router._parameters["weight"] = Quantised._make_wrapper_subclass(Quantised, (4, 32))
+    with pytest.raises(LayoutError, match=r"layers\.1\..*: its layer has a Quantised"):
+        checkpoint_of(source)
+    layers[0].self_attention.linear_qkv.weight.is_gtp_weight_remat = True
+    with pytest.raises(LayoutError, match=r"layers\.0\..*: its layer is sharded by GTP"):
+        checkpoint_of(source)
 
 
 @on_ranks

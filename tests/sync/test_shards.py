@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgcollection.ranks.agreement import Peers
+from pgcollection.sync import LayoutError
 from pgcollection.sync.engines.tracing import box_of, trace_loader
 from pgcollection.sync.layout.inventory import DType, TensorInfo
 from pgcollection.sync.planning.narrowing import Need
@@ -91,34 +92,40 @@ def shard(name, tensor, rank):
 @on_ranks
 def test_each_backend_brings_a_worker_what_it_reads():
     source, config = Grid(range(2), tp=2, ep=2).with_gpt(**EXPERTS), {"model_type": "mixtral"}
-    rank, got = dist.get_rank() - 2, {}
+    rank, got, ignored = dist.get_rank() - 2, {}, {"model.norm.weight"}
     expected = {
         name: shard(name, t, rank % 2) for name, t in checkpoint_of(source, config=config).items()
     }
 
     def load(pairs):
         for name, tensor in pairs:
-            if (own := shard(name, tensor, rank)) is not None:
+            if name not in ignored and (own := shard(name, tensor, rank)) is not None:
                 got[name] = own.clone()
 
     def find_needs(tensors, config):
         reads = trace_loader(load, [], list(tensors.values())).reads
         return [Need(n, tuple(reads[t.name]), None) for n, t in tensors.items() if t.name in reads]
 
-    for backend, most in (("direct", 0.52), ("nccl-m2n", 0.52), ("broadcast", 1)):
+    def connect(backend):
         store = dist.distributed_c10d._get_default_store()
+        return Transfer(
+            Watchdog.among(Peers.of_job(), store, timedelta(seconds=120)),
+            WatchedModel("source", source.model, source.groups),
+            WatchedModel("target", None if source.here else load),
+            SyncSettings(backend, fallback=False),
+            config,
+            False,
+            None if source.here else find_needs,
+        )
+
+    with pytest.raises(LayoutError, match=r"(?s)No worker's loader reads.*model\.norm\.weight"):
+        connect("direct")
+    ignored.clear()
+    for backend, most in (("direct", 0.52), ("nccl-m2n", 0.52), ("broadcast", 1)):
         with stand_in():
-            transfer = Transfer(
-                Watchdog.among(Peers.of_job(), store, timedelta(seconds=120)),
-                WatchedModel("source", source.model, source.groups, ()),
-                WatchedModel("target", None if source.here else load, None, ()),
-                SyncSettings(backend, fallback=False),
-                config,
-                False,
-                None if source.here else find_needs,
-            )
+            transfer = connect(backend)
             got.clear()
-            transfer.run()
+            transfer.move(*transfer.begin())
         report = transfer.report
         assert set(report.backends.values()) == {backend}
         assert report.bytes_moved <= (2 * most + 0.01) * report.model_bytes

@@ -136,6 +136,32 @@ def check_refusals(source, urls):
     newer.close()
 
 
+def check_interruptions(source, urls):
+    """The next sync resumes an engine that a failed one has paused. One that hangs is named."""
+    client = HTTPVLLMWeightSyncClient(urls[0])
+    sync, finish = connect(source, [client]), client.finish_weight_update
+
+    def finish_and_lose_the_reply():
+        finish()
+        raise ConnectionError("no reply")
+
+    client.finish_weight_update = finish_and_lose_the_reply
+    with pytest.raises(SyncError, match="no reply"):
+        sync.run()
+    assert is_paused(urls[0])
+    sync = connect(source, urls)
+    sync.run()
+    assert not is_paused(urls[0])
+
+    frozen = processes_of(urls[1])
+    on_first_rank(lambda: [process.suspend() for process in frozen])
+    quick = patch("pgcollection.sync.vllm._GRACE_SECONDS", 5)
+    with quick, pytest.raises(SyncError, match=r"engine 1 .* has not answered"):
+        sync.run()
+    on_first_rank(lambda: [process.resume() for process in frozen])
+    assert not is_paused(urls[0])
+
+
 def check_skip(source, urls):
     """What is left out stays as it was."""
     layer = source.model[0].decoder.layers[0].self_attention.linear_proj
@@ -211,7 +237,8 @@ def check_expert_parallelism(source, urls):
 
 def dense():
     source = Grid(range(2), tp=2).with_gpt(hidden_size=128, kv_channels=32, tied=True)
-    return source, (check_an_update, check_pausing, check_refusals, check_skip, check_a_death)
+    checks = check_an_update, check_pausing, check_refusals, check_interruptions, check_skip
+    return source, (*checks, check_a_death)
 
 
 def experts():

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pgcollection.sync.backends.copies import torch_dtype
 from pgcollection.sync.layout.boxes import Box, Shape, overlap, whole
+from pgcollection.sync.layout.converter import tensors_in
 from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.planning.narrowing import unravel
 
@@ -82,12 +83,12 @@ class _Recorder(TorchDispatchMode):
         self, func: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        operands = list(_tensors_in([*args, *kwargs.values()]))
+        operands = list(tensors_in([*args, *kwargs.values()]))
         if func.is_view or torch.Tag.inplace_view in func.tags:
             result = func(*args, **kwargs)
             storage = operands[0].untyped_storage()
             # Some, such as `contiguous`, are views only where they can be.
-            if any(view.untyped_storage() is not storage for view in _tensors_in([result])):
+            if any(view.untyped_storage() is not storage for view in tensors_in(result)):
                 self._note_read(operands[0])
             return result
         for operand in operands:
@@ -116,21 +117,13 @@ class _Recorder(TorchDispatchMode):
     def _note_write(self, destination: object) -> bool:
         """Returns whether it is, or has, one of the model's tensors."""
         found = False
-        for view in _tensors_in([destination]):
+        for view in tensors_in(destination):
             if owner := self._model.get(view.untyped_storage()):
                 name, tensor = owner
                 shape, found = tuple(tensor.shape), True
                 is_plain = tensor.is_contiguous() and tensor.numel() > 1
                 self.trace.writes[name].append(box_of(view, shape) if is_plain else whole(shape))
         return found
-
-
-def _tensors_in(values: Iterable[object]) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
 
 
 def _hull(boxes: Sequence[Box]) -> Box:

@@ -62,6 +62,7 @@ class Engine:
         self.name = f"engine {number} ({getattr(client, 'base_url', type(client).__name__)})"
         self._thread = ThreadPoolExecutor(1)
         self.fault: str | None = None
+        self.is_silent = False  # so it is not waited for again
         self.workers = self._answers = 0
         self._is_updating = self._resume_is_owed = self._is_written = False
 
@@ -99,20 +100,24 @@ class Engine:
         self._request("join", **arguments)
         self._count_answers()
 
+    def probe(self) -> None:
+        """A host that is lost closes no connection, and would hold up the other engines."""
+        self._ask("is_paused")
+
     def prepare(self) -> None:
         self._request("prepare")
         self._count_answers()
 
     def begin(self) -> None:
         if not any(self._ask("is_paused")):
-            self._resume_is_owed = True
+            self._owe_resume(True)
             self._ask("pause_generation")
         self._client.start_weight_update()
         self._is_updating = True
 
     def update(self) -> None:
         self._is_written = True
-        self._client.update_weights({"sync": self._sync, "resume": self._resume_is_owed})
+        self._client.update_weights({"sync": self._sync})
         self._count_answers()
 
     def finish(self) -> None:
@@ -145,7 +150,13 @@ class Engine:
     def _resume(self) -> None:
         if self._resume_is_owed:
             self._ask("resume_generation")
-            self._resume_is_owed = False
+            self._owe_resume(False)
+
+    def _owe_resume(self, is_owed: bool) -> None:
+        """The workers remember it, for this sync and its trainer may not last."""
+        self._resume_is_owed = is_owed
+        self._request("remember", resume_is_owed=is_owed)
+        self._count_answers()
 
     def _request(self, step: str, **arguments: object) -> None:
         request = {"step": step, "sync": self._sync, "arguments": arguments}
@@ -193,10 +204,9 @@ def faults_after(
     engines: Sequence[Engine], call: Callable[[Engine], None], seconds: float
 ) -> list[str]:
     """Make the call on every engine, and say which have failed so far or do not answer in time."""
-    calls = [engine.start(call) for engine in engines]
-    wait(calls, seconds)
-    faults = []
-    for engine, own in zip(engines, calls, strict=True):
-        if engine.fault or not own.done():
-            faults.append(engine.fault or f"{engine.name} has not answered for {seconds:g} s")
-    return faults
+    calls = {engine.start(call): engine for engine in engines}
+    awaited = [own for own, engine in calls.items() if not engine.is_silent]
+    for own in wait(awaited, seconds).not_done:
+        engine = calls[own]
+        engine.is_silent, engine.fault = True, f"{engine.name} has not answered for {seconds:g} s"
+    return [engine.fault for engine in engines if engine.fault]

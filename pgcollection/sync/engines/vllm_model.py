@@ -54,8 +54,6 @@ class ServedModel:
                 needs.append(Need(index, (whole(info.shape),), info.scale_shape, reason))
             elif info.name in trace.reads:
                 needs.append(_need(index, info, trace, config.fp8))
-        if not needs:
-            raise LayoutError("the engine's loader reads none of the tensors")
         return needs
 
     def load(self, tensors: NamedTensors) -> None:

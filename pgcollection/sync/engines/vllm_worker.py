@@ -31,7 +31,7 @@ _logger = init_logger("vllm.pgcollection")
 class _Request(base.WeightTransferInitInfo):  # type: ignore[misc]
     """The one call outside an update that takes arguments, and so serves all those steps."""
 
-    step: str  # "greet", "join", "prepare" or "close"
+    step: str  # "greet", "join", "prepare", "remember" or "close"
     sync: str  # which sync asks, for an engine may have joined another since
     arguments: dict[str, Any] = field(default_factory=dict)
 
@@ -39,7 +39,6 @@ class _Request(base.WeightTransferInitInfo):  # type: ignore[misc]
 @dataclass
 class _Update(base.WeightTransferUpdateInfo):  # type: ignore[misc]
     sync: str
-    resume: bool  # whether the trainer means to resume generation afterwards
 
 
 class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
@@ -63,7 +62,9 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
             elif init_info.step == "join":
                 self._join(**init_info.arguments)
             elif init_info.step == "prepare" and self._transfer:
-                self._transfer.prepare(None)
+                self._transfer.begin()
+            elif init_info.step == "remember":
+                self._resume_is_owed = init_info.arguments["resume_is_owed"]
             elif init_info.step == "close":
                 self.shutdown()
 
@@ -77,8 +78,7 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
     def receive_weights(self, update_info: _Update) -> None:
         with self._reporting_faults():
             if self._answer(update_info.sync) and self._transfer:
-                self._resume_is_owed = update_info.resume
-                self._transfer.run()
+                self._transfer.move(source=[], target=[])  # a callable has no tensors
                 self._is_loaded = True
 
     def finish_weight_update(self) -> None:
@@ -86,8 +86,6 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
         with self._reporting_faults(is_news=self._is_loaded):  # vLLM refuses what was cut short
             if self._served:
                 self._served.finish()
-            if self._is_loaded:
-                self._resume_is_owed = False
 
     def shutdown(self) -> None:
         transfer, self._transfer = self._transfer, None

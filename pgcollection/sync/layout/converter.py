@@ -208,7 +208,7 @@ class _Operations(TorchDispatchMode):
         result = func(*args, **kwargs)
         operands = args, list(kwargs.items()), result
         self.calls.append((str(func), self.spelled(operands)))
-        dtypes = {t.dtype for t in _tensors_in(operands) if t.is_meta or t.is_floating_point()}
+        dtypes = {t.dtype for t in tensors_in(operands) if t.is_meta or t.is_floating_point()}
         is_move = func.is_view or func.overloadpacket in _MOVES
         if dtypes and not (is_move and len(dtypes) == 1):
             self.only_moves = False
@@ -223,12 +223,12 @@ class _Operations(TorchDispatchMode):
         return value.tolist()
 
 
-def _tensors_in(value: Any) -> Iterator[torch.Tensor]:
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)
 
 
 def _described(outputs: _Outputs) -> list[tuple[str, Shape, DType]]:

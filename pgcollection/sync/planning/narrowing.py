@@ -9,9 +9,10 @@ from dataclasses import replace
 from math import prod
 from typing import Any, NamedTuple
 
+from pgcollection.sync.errors import LayoutError, listing
 from pgcollection.sync.layout.boxes import Box, Shape, volume
 from pgcollection.sync.layout.inventory import Ranks
-from pgcollection.sync.layout.pieces import Layout, Piece
+from pgcollection.sync.layout.pieces import OUTPUT, Layout, Piece
 from pgcollection.sync.layout.regions import Geometry, contiguous_strides, region_of
 from pgcollection.sync.planning.plan import TransferPlan
 from pgcollection.sync.planning.routes import Routing, Shard
@@ -52,6 +53,13 @@ def narrow(routing: Routing, workers: Sequence[tuple[Sequence[Need], Ranks]]) ->
             if others[shard.ranks]:
                 shards.append(shard._replace(ranks=others[shard.ranks]))
         routes[name] = route._replace(targets=shards + _shards(checkpoint, name, readers))
+    # An engine may rightly have no use for a tied output layer, or for multi-token prediction.
+    unread = [name for name in checkpoint.pieces if name in routes and not routes[name].targets]
+    if unread := [name for name in unread if name != OUTPUT and "mtp." not in name]:
+        headline = (
+            "No worker's loader reads these. Check their names, or leave them out with skip=:"
+        )
+        raise LayoutError(listing(headline, map(checkpoint.name_of, unread)))
     return replace(routing, routes=routes)
 
 
