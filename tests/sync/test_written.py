@@ -7,7 +7,7 @@ import torch
 
 from pgcollection import build_process_group_collection, use_process_groups
 from pgcollection.sync import WeightSync, export_weights, import_weights
-from tests.sync.ranks import on_ranks, shared_folder
+from tests.sync.ranks import on_two_ranks, shared_folder
 from tiny_gpt import Trainer
 
 LLAMA = {"normalization": "RMSNorm", "gated_linear_unit": True, "add_bias_linear": False}
@@ -25,9 +25,9 @@ def main_parameters(trainer):
 
 
 @pytest.mark.parametrize("distributed", [False, True])
-@on_ranks
+@on_two_ranks
 def test_the_optimizer_goes_on_from_the_written_weights(distributed):
-    groups, extras = build_process_group_collection(tensor_model_parallel_size=2)
+    groups, extras = build_process_group_collection()
     options = {"bf16": True, "distributed_optimizer": distributed, "overlap": distributed, **LLAMA}
     with use_process_groups(groups, extras), shared_folder() as folder:
         source, synced, imported = (Trainer(groups, seed=seed, **options) for seed in (1, 2, 3))

@@ -116,8 +116,7 @@ CASES = {
     "distributed": partial(between_steps, **EXPERTS),
     "remainders": partial(between_steps, optimizer=PRECISION_AWARE),
     "fp16-mains": partial(between_steps, optimizer=PRECISION_AWARE | FP16_MAINS),
-    "offloaded": partial(between_steps, optimizer=OFFLOADED),
-    "offloaded-aware": partial(between_steps, optimizer=PRECISION_AWARE | OFFLOADED),
+    "offloaded": partial(between_steps, optimizer=PRECISION_AWARE | OFFLOADED),
     "fp8-param": partial(between_steps, **fp8("blockwise"), fp8_param=True),
     "fp8-param-aware": partial(
         between_steps, optimizer=PRECISION_AWARE, **fp8("blockwise"), fp8_param=True

@@ -46,7 +46,7 @@ _MTP_TENSOR = re.compile(r"mtp|\.eh_proj\.")
 
 
 class SaveContents:
-    """Making one raises LayoutError if the save would lose a tensor, or mix two models."""
+    """`gather` raises LayoutError if the save would be incomplete, or mix two models."""
 
     def __init__(
         self,

@@ -68,8 +68,8 @@ def _resolve_attention(values: Settings, kind: ModelType | None) -> None:
     if values["embedding_multiplier"] == "sqrt(hidden_size)":
         values["embedding_multiplier"] = hidden**0.5
     values.setdefault("num_key_value_heads", heads)
-    size = values.setdefault("head_dim", hidden // heads)
-    scale = (values.get("query_pre_attn_scalar") or size) ** -0.5
+    values.setdefault("head_dim", hidden // heads)
+    scale = values.setdefault("query_pre_attn_scalar", values["head_dim"]) ** -0.5
     if values.get("kv_lora_rank"):
         values["use_qk_norm"] = bool(values.get("q_lora_rank"))  # that of the compressed query
         scale = (values["qk_nope_head_dim"] + values["qk_rope_head_dim"]) ** -0.5

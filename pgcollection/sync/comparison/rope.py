@@ -46,7 +46,7 @@ def plain_scaling(scaling: Settings | None, longest: int | None = None) -> Setti
     kind = scaling.get("rope_type") or scaling.get("type") or "default"
     if kind in ("default", "mrope") or (kind != "dynamic" and scaling.get("factor") == 1):
         return None
-    plain = {"rope_type": kind, "factor": scaling.get("factor")}
+    plain: Settings = {"rope_type": kind, "factor": scaling.get("factor")}
     if kind in ("llama3", "yarn"):
         original = "original_max_position_embeddings"
         plain[original] = scaling.get(original, longest)

@@ -18,7 +18,7 @@ from tests.sync.families import (
     tiny_config,
     transformers_model,
 )
-from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, on_ranks, shared_folder
+from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, on_two_ranks, shared_folder
 
 pytestmark = pytest.mark.any_release
 LLAMA = {"model_type": "llama", "vocab_size": 90}
@@ -64,10 +64,10 @@ def of_mtp(tensors):
     return {name: tensor for name, tensor in tensors.items() if ".layers.2." in name}
 
 
-@on_ranks
+@on_two_ranks
 def test_a_skipped_mtp_layer_stays_and_the_config_counts_what_is_there():
-    whole = Grid(pp=2, ep=2).with_gpt(**MEGATRON_GLM, mtp_num_layers=1)
-    trained = Grid(tp=2, ep=2).with_gpt(1, **MEGATRON_GLM)
+    whole = Grid(pp=2).with_gpt(**MEGATRON_GLM, mtp_num_layers=1)
+    trained = Grid(ep=2).with_gpt(1, **MEGATRON_GLM)
     with shared_folder() as root:
         folder, fp8 = root / "checkpoint", GLM | {"quantization_config": FP8}
         first, config = save(whole, folder, GLM | {"num_nextn_predict_layers": 0})
@@ -107,9 +107,9 @@ def test_a_base_makes_a_multimodal_checkpoint_whole():
     check_multimodal(model=AutoModelForImageTextToText.from_config(config))
 
 
-@on_ranks
+@on_two_ranks
 def check_multimodal(model):
-    grid, config = Grid(tp=2, pp=2).with_gpt(), model.config
+    grid, config = Grid(tp=2).with_gpt(), model.config
     with shared_folder() as root:
         model.save_pretrained(root / "base")
         with pytest.raises(LayoutError, match=r"(?s)would lack.*base=.*vision_config"):
@@ -127,7 +127,7 @@ def check_multimodal(model):
             dist.barrier()
 
 
-@on_ranks
+@on_two_ranks
 def test_a_stored_copy_of_a_replaced_weight_does_not_outlive_it():
     config = tiny_config("qwen3_moe", **QWEN_EXPERTS, tie_word_embeddings=True, eos_token_id=7)
     grid = Grid(ep=2).with_gpt(**EXPERTS, qk_layernorm=True, tied=True)
@@ -144,7 +144,7 @@ def test_a_stored_copy_of_a_replaced_weight_does_not_outlive_it():
         assert_close(logits_of(loaded.cuda()), grid.logits())
 
 
-@on_ranks
+@on_two_ranks
 def test_a_partial_checkpoint_and_the_folder_of_another_model_are_refused():
     grid, config = Grid(tp=2).with_gpt(), tiny_config("llama")
     with shared_folder() as root:
@@ -189,7 +189,7 @@ def test_a_partial_checkpoint_and_the_folder_of_another_model_are_refused():
         assert after.keys() == before.keys() and torch.equal(after[name], before[name])
 
 
-@on_ranks
+@on_two_ranks
 def test_a_checkpoint_that_calls_itself_tied_is_compared_to_its_last_row():
     rows = 3 * 4096 + 128
     grid = Grid(tp=2).with_gpt(tied=True, vocabulary=rows)

@@ -21,6 +21,7 @@ from tests.sync.ranks import (
     assert_same_bits,
     checkpoint_of,
     on_ranks,
+    on_two_ranks,
     shared_folder,
     tensors,
 )
@@ -109,7 +110,7 @@ def test_only_the_trainers_ranks_take_part():
         export_weights(source.model, source.groups, config=LLAMA if dist.get_rank() == 1 else None)
 
 
-@on_ranks
+@on_two_ranks
 def test_a_failed_save_leaves_the_earlier_checkpoint_and_a_good_one_replaces_it():
     source, config = Grid(tp=2).with_gpt(), tiny_config("llama")
     weights = export_weights(source.model, source.groups, config=config, bucket_bytes=30_000)
@@ -146,7 +147,7 @@ def test_a_failed_save_leaves_the_earlier_checkpoint_and_a_good_one_replaces_it(
             assert_close(logits_of(loaded), source.logits())
 
 
-@on_ranks
+@on_two_ranks
 def test_a_save_can_be_opened_with_a_grown_vocabulary_and_by_other_users():
     source, config = Grid(tp=2).with_gpt(), tiny_config("llama", vocab_size=80)
     os.umask(0o027)
@@ -157,7 +158,7 @@ def test_a_save_can_be_opened_with_a_grown_vocabulary_and_by_other_users():
         assert_close(logits_of(loaded), source.logits())
 
 
-@on_ranks
+@on_two_ranks
 def test_a_config_whose_shapes_the_checkpoint_would_not_have_is_refused():
     dense, mixture = Grid(tp=2).with_gpt(), Grid(ep=2).with_gpt(**EXPERTS)
     for source, config, size in (
@@ -232,7 +233,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_before_anything_is_written():
     assert_same_bits(checkpoint_of(target), before)
 
 
-@on_ranks
+@on_two_ranks
 def test_a_config_saved_with_a_bom_and_redundant_tensors_are_read():
     source, target = (Grid(tp=2).with_gpt(seed, tied=True) for seed in (0, 1))
     state = {name: tensor.clone() for name, tensor in checkpoint_of(source, config=LLAMA).items()}

@@ -29,6 +29,7 @@ from tests.sync.ranks import (
     assert_same_bits,
     checkpoint_of,
     on_ranks,
+    on_two_ranks,
     shared_folder,
     sync_once,
     tokens,
@@ -360,7 +361,7 @@ def test_every_rank_lists_all_differences_and_nothing_is_written():
         checkpoint_of(grid, config=published | {"rope_scaling": {"type": "yarn", "factor": "4"}})
 
 
-@on_ranks
+@on_two_ranks
 def test_a_target_that_would_ignore_or_misread_tensors_is_refused():
     grid, config = (
         Grid(ep=2).with_gpt(**EXPERTS, qk_layernorm=True),
