@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pgcollection.sync.comparison import rope
+from pgcollection.sync.comparison.model_types import model_type_of
 from pgcollection.sync.comparison.table import CONFIG_KEYS
 from pgcollection.sync.errors import LayoutError
 
@@ -92,12 +93,13 @@ def read_config(config: object) -> HuggingFaceConfig:
     """Raises LayoutError for a quantisation that cannot be produced."""
     fields = fields_of(config)
     text = fields_of(fields.get("text_config"))
+    quantization = fields.get("quantization_config") or text.get("quantization_config")
     return HuggingFaceConfig(
         _typed(fields, "model_type", str) or None,
         _typed(text, "model_type", str) or None,
         _typed(text or fields, "vocab_size", int),
-        _typed(fields, "tie_word_embeddings", bool),
-        _block_scaling(fields_of(fields.get("quantization_config")), text or fields),
+        _is_tied(fields, text),
+        _block_scaling(fields_of(quantization), text or fields),
         stated_settings(fields),
     )
 
@@ -133,6 +135,14 @@ def fields_of(config: object) -> dict[str, Any]:
     if hasattr(config, "to_dict"):
         return dict(config.to_dict())
     return dict(config if isinstance(config, Mapping) else getattr(config, "__dict__", {}))
+
+
+def _is_tied(fields: dict[str, Any], text: dict[str, Any]) -> bool | None:
+    for own in (fields, text):
+        if isinstance(tied := own.get("tie_word_embeddings"), bool):
+            return tied
+    kind = model_type_of(text or fields, None) if is_whole(fields) else None
+    return kind.defaults.get("tie_word_embeddings", False) if kind else None
 
 
 def _block_scaling(quantization: dict[str, Any], text: dict[str, Any]) -> BlockScaling | None:

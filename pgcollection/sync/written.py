@@ -28,9 +28,9 @@ def caching_modules(modules: Sequence[nn.Module]) -> list[nn.Module]:
 def make_stay(modules: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
     """``modules`` are a Megatron model's `caching_modules`, and ``tensors`` were written."""
     for module in modules:
-        if hasattr(module, "init_fp8_metadata"):
+        if hasattr(type(module), "init_fp8_metadata"):  # a miss on an instance is slow
             _requantise(module)
-        if hasattr(module, "refresh_cache"):  # Megatron's own hook, for its inference layers
+        if hasattr(type(module), "refresh_cache"):  # Megatron's own hook, for its inference layers
             module.refresh_cache()
     trained = [
         tensor for tensor in tensors if "main_grad" in vars(tensor) or "main_param" in vars(tensor)

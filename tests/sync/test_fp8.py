@@ -190,6 +190,7 @@ def test_half_a_fused_matrix_and_fp4_experts_are_refused():
     with pytest.raises(LayoutError, match="but not all of q_proj, k_proj, v_proj"):
         fp8.quantises(f"{LAYER}self_attn.k_proj.weight", (8, 8))
     fp4 = {"expert_dtype": "fp4"}
-    for config in (config_with(**BLOCKS, **fp4), config_with(**BLOCKS) | fp4):
+    nested = {"model_type": "llava", "text_config": config_with(**BLOCKS, **fp4)}
+    for config in (config_with(**BLOCKS, **fp4), config_with(**BLOCKS) | fp4, nested):
         with pytest.raises(LayoutError, match="its expert_dtype is 'fp4'"):
             read_config(config)

@@ -43,6 +43,7 @@ _MTP_KEYS = (
     "num_mtp_modules",
 )
 _MTP_TENSOR = re.compile(r"mtp|\.eh_proj\.")
+_ASIDE = re.compile("|".join([*_TOWERS.values(), "projector", _MTP_TENSOR.pattern]))
 
 
 class SaveContents:
@@ -114,13 +115,14 @@ class SaveContents:
                 text["vocab_size"] = shape[0]
         self._count_mtp_layers(text)
         fields = fields | {"text_config": text} if fields.get("text_config") else text
+        is_tied = self._source.tied and OUTPUT not in self._weights_of(self._shapes())
         for own in (fields, text):
             # from_pretrained would otherwise cast the weights to an earlier checkpoint's dtype.
             own.pop("torch_dtype", None)
             own["dtype"] = str(self._dtype).removeprefix("torch.")
-        fields.setdefault("tie_word_embeddings", self._source.tied)  # types differ in the default
-        if self._config.fp8:
-            fields["quantization_config"] = self._quantization(fields["quantization_config"])
+            own["tie_word_embeddings"] = is_tied
+            if self._config.fp8 and own.get("quantization_config"):
+                own["quantization_config"] = self._quantization(own["quantization_config"])
         saved: dict[str, Any] = json.loads(json.dumps(fields))
         return saved
 
@@ -136,6 +138,9 @@ class SaveContents:
         found = against_config(self._model, theirs.stated, settings.family, shapes=True)
         if refusal := refusal_of(found, settings.allow_different, headline):
             raise LayoutError(refusal)
+        is_tied = self._source.tied and OUTPUT not in self._weights_of(self._exported)
+        if is_tied and theirs.tie_word_embeddings is False:
+            raise LayoutError(f"{headline} its output layer is not tied to the embedding")
         for name, shape in self._exported.items():
             if name not in donor.slices or name.endswith(SCALE_SUFFIX):
                 continue
@@ -162,6 +167,17 @@ class SaveContents:
                 kept.append(name)
                 self._kept[name] = donor, scaling if name + SCALE_SUFFIX in donor.slices else None
         self._held |= self._weights_of(kept)
+        self._check_names(donor, kept)
+
+    def _check_names(self, donor: Checkpoint, kept: Sequence[str]) -> None:
+        """A tensor that the family does not know may be an exported one under another name."""
+        unknown = [name for name in kept if not (self._weights_of([name]) or _ASIDE.search(name))]
+        unmatched = self._weights_of(self._exported) - self._weights_of(donor.slices) - {OUTPUT}
+        if unknown and (absent := [w for w in unmatched if not w.startswith("mtp.")]):
+            raise LayoutError(
+                f"{donor.folder} names its tensors otherwise: it has {unknown[0]}, and no known "
+                f"name for {min(absent)}. Use a folder that has the export's names"
+            )
 
     def _missing(self) -> Iterator[str]:
         wanted = [weight for weight in self._source.weights if weight not in self._held]
@@ -169,6 +185,9 @@ class SaveContents:
             wanted = [weight for weight in wanted if not weight.startswith("mtp.")]
         for tensor in self._source.naming.checkpoint(wanted)[0]:
             yield f"{tensor.name}, which skip= leaves out"
+        has_head = OUTPUT in self._source.weights or any("lm_head" in name for name in self._kept)
+        if not has_head:  # as when a critic's value head is skipped
+            yield "lm_head.weight"
         configs = [self._given, *(donor.fields for donor in self._donors)]
         towers = {key: _TOWERS[key] for key in _TOWERS if any(own.get(key) for own in configs)}
         if not towers and self._config.text_model_type not in (None, self._config.model_type):
@@ -228,5 +247,5 @@ def _merged(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, An
     fields = {key: value for key, value in stored.items() if key != "quantization_config"}
     fields |= given
     if stored.get("text_config"):
-        fields["text_config"] = stored["text_config"] | fields_of(given.get("text_config"))
+        fields["text_config"] = _merged(stored["text_config"], fields_of(given.get("text_config")))
     return fields

@@ -28,8 +28,7 @@ class Checkpoint:
         self._files: dict[str, Any] = {}
         try:
             self.fields = json.loads((folder / CONFIG).read_bytes())
-            is_single = (folder / SINGLE_FILE).exists()  # which from_pretrained prefers
-            for name in [SINGLE_FILE] if is_single else indexed_files(folder) or [SINGLE_FILE]:
+            for name in weight_files(folder):
                 file = open_files.enter_context(safe_open(folder / name, framework="pt"))
                 self._files |= dict.fromkeys(file.keys(), file)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
@@ -52,6 +51,13 @@ class Checkpoint:
 
 def has_weights(folder: Path) -> bool:
     return (folder / SINGLE_FILE).exists() or (folder / INDEX).exists()
+
+
+def weight_files(folder: Path) -> list[str]:
+    """A single file takes precedence over an index, unless it is one of the index's files."""
+    single, indexed = folder / SINGLE_FILE, indexed_files(folder)
+    is_indexed = any((folder / name).resolve() == single.resolve() for name in indexed)
+    return indexed if is_indexed or (indexed and not single.exists()) else [SINGLE_FILE]
 
 
 def indexed_files(folder: Path) -> list[str]:

@@ -1,8 +1,8 @@
 """Write a checkpoint so that the folder holds the earlier one or the new one at every moment.
 
-New files are written to a hidden folder and have names of their own. Replacing the index switches
-to them. If the config changes too, both first become links through one more link, and replacing
-that one switches both. Tidying ends whatever a save has left, going by the folder alone.
+New files are written to a hidden folder and have names of their own. The config and the index then
+become links through one more link, and replacing that one switches both. A file system without
+links has them replaced one after the other. Tidying ends whatever a save has left.
 """
 
 import json
@@ -18,7 +18,13 @@ from typing import Any
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from pgcollection.sync.checkpoint.folder import CONFIG, INDEX, SINGLE_FILE, indexed_files
+from pgcollection.sync.checkpoint.folder import (
+    CONFIG,
+    INDEX,
+    SINGLE_FILE,
+    indexed_files,
+    weight_files,
+)
 from pgcollection.sync.models import NamedTensors
 
 _STAGE = ".saving"
@@ -61,7 +67,8 @@ class CheckpointWriter:
         index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._file_of}
         self._write(new / CONFIG, _as_json(config))
         self._write(new / INDEX, _as_json(index))
-        if (folder / SINGLE_FILE).exists():
+        has_links = self._has_links()
+        if has_links and (folder / SINGLE_FILE).exists():
             self._index_single_file()
         for name in self._shards:
             (self._stage / name).replace(folder / name)
@@ -69,11 +76,12 @@ class CheckpointWriter:
         has_earlier = (folder / INDEX).exists()
         for name in (CONFIG, INDEX) if has_earlier else ():
             self._write(self._stage / "old" / name, (folder / name).read_bytes())
-        if has_earlier and (folder / CONFIG).read_bytes() != (new / CONFIG).read_bytes():
+        if has_links and has_earlier:
             self._switch_both()
         else:
             (new / CONFIG).replace(folder / CONFIG)
             (new / INDEX).replace(folder / INDEX)
+            (folder / SINGLE_FILE).unlink(missing_ok=True)
         _flush(folder)
         self._tidy()
 
@@ -90,17 +98,27 @@ class CheckpointWriter:
         if stage.exists():
             shutil.rmtree(stage)
 
+    def _has_links(self) -> bool:
+        try:
+            self._link(self._stage / "current", "old")
+        except OSError:  # as on some mounts of object stores
+            return False
+        return True
+
     def _index_single_file(self) -> None:
         """Make it an indexed shard, for transformers prefers it to any index."""
         single, shard = self._folder / SINGLE_FILE, self._folder / self._shard_name(0)
-        with safe_open(single, framework="pt") as file:
-            index = {"metadata": {}, "weight_map": dict.fromkeys(file.keys(), shard.name)}
+        file_of: dict[str, str] = {}
+        for name in weight_files(self._folder):
+            is_single = (self._folder / name).resolve() == single.resolve()
+            with safe_open(self._folder / name, framework="pt") as file:
+                file_of |= dict.fromkeys(file.keys(), shard.name if is_single else name)
+        index = {"metadata": {}, "weight_map": file_of}
         shard.symlink_to(SINGLE_FILE)
         self._write(self._folder / INDEX, _as_json(index))
         single.replace(shard)
 
     def _switch_both(self) -> None:
-        self._link(self._stage / "current", "old")
         for name in (CONFIG, INDEX):
             self._link(self._folder / name, f"{_STAGE}/current/{name}")
         self._link(self._stage / "current", "new")

@@ -101,8 +101,8 @@ def against_config(
     """``stated`` is that of a `HuggingFaceConfig`. ``shapes`` adds what the tensors would show."""
     fields = json.loads(stated)
     kind = model_type_of(fields, family)
-    if model.get("sliding_window") and "rope_theta" in model:
-        model = model | {"rope_local_base_freq": model["rope_theta"]}  # Megatron has one base
+    if model.get("sliding_window") and model.get("has_one_base") and "rope_theta" in model:
+        model = model | {"rope_local_base_freq": model["rope_theta"]}
     try:
         if not fields["is_whole"]:
             fields = hugging_face.completed(fields, kind, model)
@@ -155,7 +155,7 @@ def _equal(theirs: object, ours: object) -> bool:
     if isinstance(theirs, list) and isinstance(ours, list):  # layers may have been left out
         return all(map(_equal, theirs, ours))
     if isinstance(theirs, int | float) and isinstance(ours, int | float):
-        return math.isclose(theirs, ours, rel_tol=1e-6)
+        return math.isclose(theirs, ours, rel_tol=1e-5)  # some come from float32
     return theirs == ours
 
 

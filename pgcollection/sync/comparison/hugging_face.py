@@ -69,7 +69,8 @@ def _resolve_attention(values: Settings, kind: ModelType | None) -> None:
         values["embedding_multiplier"] = hidden**0.5
     values.setdefault("num_key_value_heads", heads)
     values.setdefault("head_dim", hidden // heads)
-    scale = values.setdefault("query_pre_attn_scalar", values["head_dim"]) ** -0.5
+    values.setdefault("query_pre_attn_scalar", values["head_dim"])
+    scale = values["query_pre_attn_scalar"] ** -0.5
     if values.get("kv_lora_rank"):
         values["use_qk_norm"] = bool(values.get("q_lora_rank"))  # that of the compressed query
         scale = (values["qk_nope_head_dim"] + values["qk_rope_head_dim"]) ** -0.5

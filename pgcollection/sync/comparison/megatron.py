@@ -200,8 +200,15 @@ def _positions(model: Any, rotary: Any) -> Settings:
         size = config.qk_pos_emb_head_dim if config.multi_latent_attention else config.kv_channels
         settings["partial_rotary_factor"] = 2 * len(frequencies) / size
         is_llama3 = getattr(model, "rotary_scaling", False) and not config.multi_latent_attention
-        settings |= _llama3(frequencies, model.rotary_base) if is_llama3 else _linear(frequencies)
+        read = _llama3 if is_llama3 else _linear
+        settings |= read(frequencies, _declared_base(model))
+        settings["has_one_base"] = type(rotary).__module__.startswith("megatron.core.")
     return settings
+
+
+def _declared_base(model: Any) -> float:
+    base = getattr(model, "rotary_base", None)
+    return float(base) if isinstance(base, int | float) else 0.0
 
 
 def _read_frequencies(rotary: Any) -> list[float]:
@@ -216,12 +223,13 @@ def _read_frequencies(rotary: Any) -> list[float]:
     return [frequency / stretch for frequency in _frequencies[tensor]]
 
 
-def _linear(frequencies: list[float]) -> Settings:
+def _linear(frequencies: list[float], declared: float) -> Settings:
     """The base and the scaling, which Megatron's module does not keep, from its frequencies."""
     first, count = frequencies[0], len(frequencies)
     settings: Settings = {"rope_scaling": {"rope_type": "linear", "factor": _rounded(1 / first)}}
     if count > 1:
-        base = settings["rope_theta"] = _rounded((first / frequencies[-1]) ** (count / (count - 1)))
+        base = (first / frequencies[-1]) ** (count / (count - 1))
+        settings["rope_theta"] = declared if _close([base], [declared]) else _rounded(base)
         if not _close(frequencies, [first * base ** (-n / count) for n in range(count)]):
             return {"rope_scaling": {"rope_type": "custom"}}
     return settings
@@ -236,7 +244,7 @@ def _llama3(frequencies: list[float], base: float) -> Settings:
     plain = [base ** (-n / len(frequencies)) for n in range(len(frequencies))]
     blends = [min(max((original * frequency / math.tau - 1) / 3, 0), 1) for frequency in plain]
     if blends[-1] == 1:
-        return _linear(frequencies)
+        return _linear(frequencies, base)
     factor = (1 - blends[-1]) / (frequencies[-1] / plain[-1] - blends[-1])
     scaled = [f * (blend + (1 - blend) / factor) for f, blend in zip(plain, blends, strict=True)]
     if not _close(frequencies, scaled):

@@ -83,13 +83,20 @@ _GLM4_MOE = _GLM.but(
     rms_norm_eps=1e-5,
 )
 _MIXTRAL = COMMON.but("num_local_experts num_experts_per_tok")
-_ERNIE = COMMON.but("use_bias", {"rope_interleave": True}, rope_theta=5e5, rms_norm_eps=1e-5)
+_ERNIE = COMMON.but(
+    "use_bias",
+    {"rope_interleave": True},
+    rope_theta=5e5,
+    rms_norm_eps=1e-5,
+    tie_word_embeddings=True,
+)
 
 _GEMMA = _ROTARY.but(
     "attention_bias",
     {"embedding_multiplier": "sqrt(hidden_size)"},
     hidden_act="gelu_pytorch_tanh",
     head_dim=256,
+    tie_word_embeddings=True,
 )
 _GEMMA2 = _GEMMA.but(
     "hidden_activation query_pre_attn_scalar sliding_window layer_types attn_logit_softcapping "
@@ -211,6 +218,7 @@ MODEL_TYPES = {
 
 
 def model_type_of(fields: Settings, family: object) -> ModelType | None:
-    """None for an unknown one. A family that is given by its name says which it is like."""
-    name = family if isinstance(family, str) else fields["model_type"]
-    return MODEL_TYPES.get(name) or MODEL_TYPES.get(f"{name}_text")
+    """None for an unknown one, unless a family that is given by its name says which it is like."""
+    own = fields.get("model_type")
+    names = (own, f"{own}_text", family, f"{family}_text")
+    return next((kind for name in names if (kind := MODEL_TYPES.get(str(name)))), None)

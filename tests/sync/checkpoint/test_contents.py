@@ -9,7 +9,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from pgcollection.sync import LayoutError, export_weights, import_weights
+from pgcollection.sync import Family, LayoutError, export_weights, import_weights
 from tests.sync.families import (
     EAGER,
     QWEN_EXPERTS,
@@ -203,3 +203,34 @@ def test_a_checkpoint_that_calls_itself_tied_is_compared_to_its_last_row():
         on_first(write, root / "untied", stored, config)
         with pytest.raises(LayoutError, match="the checkpoint has one of its own"):
             import_weights(grid.model, grid.groups, root / "untied")
+
+
+@on_two_ranks
+def test_the_saved_config_ties_the_output_layer_only_if_there_is_none():
+    tied, untied = Grid().with_gpt(tied=True), Grid().with_gpt()
+    with shared_folder() as root:
+        assert save(tied, root / "a", LLAMA)[1]["tie_word_embeddings"]
+        assert not save(untied, root / "a", LLAMA)[1]["tie_word_embeddings"]
+        with pytest.raises(LayoutError, match="another model: its output layer is not tied"):
+            save(tied, root / "a", LLAMA)
+        published = LLAMA | {"architectures": ["LlamaForCausalLM"]}  # untied by default
+        assert "lm_head.weight" in save(tied, root / "b", published)[0]
+
+
+@on_two_ranks
+def test_a_file_beside_the_single_one_is_kept_and_unknown_spellings_are_refused():
+    grid, config = Grid().with_gpt(), tiny_config("llama")
+    stored, extra = transformers_model(config).state_dict(), {"mtp.fc.weight": torch.ones(2)}
+    with shared_folder() as root:
+        folder = root / "folder"
+        files = dict.fromkeys(stored, "model.safetensors") | dict.fromkeys(extra, "mtp.safetensors")
+        on_first(write, folder, stored, config)
+        on_first(save_file, extra, folder / "mtp.safetensors")
+        index = folder / "model.safetensors.index.json"
+        on_first(index.write_text, json.dumps({"weight_map": files}))
+        assert save(grid, folder, LLAMA)[0].keys() == files.keys()
+        assert json.loads(index.read_text())["weight_map"].keys() == files.keys()
+
+        renamed = Family(convert=lambda name, tensor: [(f"ours.{name}", tensor)])
+        with pytest.raises(LayoutError, match="names its tensors otherwise"):
+            save(grid, folder, LLAMA, family=renamed)

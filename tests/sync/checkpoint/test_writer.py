@@ -107,3 +107,12 @@ def test_a_save_is_stopped_after_each_change_to_the_folder(earlier, config, is_k
         assert as_loaders_see(folder) == {(3, 3)}
         assert_tidy(folder)
     assert seen == old | {(config, 2)}
+
+
+@pytest.mark.parametrize("earlier", ["single", "sharded"])
+def test_a_file_system_without_links_is_saved_to(earlier, tmp_path):
+    write_earlier(folder := tmp_path / "folder", earlier)
+    with patch.object(os, "symlink", side_effect=PermissionError):
+        save(folder, 2, 2)
+    assert as_loaders_see(folder) == {(2, 2)}
+    assert_tidy(folder)

@@ -83,8 +83,8 @@ CHANGES = [
         "llama",
         "rope_theta",
         "rotary_base",
-        {"rope_parameters": ROPE | {"rope_theta": 5e5}},
-        {"model": {"rotary_base": 500_000}},
+        {"rope_parameters": ROPE | {"rope_theta": 1_000_042.0}},
+        {"model": {"rotary_base": 1_000_042}},
     ),
     (
         "llama",

@@ -8,7 +8,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from pgcollection.sync.comparison.hugging_face import settings_of
 from pgcollection.sync.comparison.model_types import MODEL_TYPES, model_type_of
 from pgcollection.sync.comparison.table import CONFIG_KEYS, PLAIN
-from pgcollection.sync.config import stated_settings
+from pgcollection.sync.config import read_config, stated_settings
 from pgcollection.sync.families import built_in
 
 pytestmark = pytest.mark.any_release
@@ -33,6 +33,9 @@ def test_an_absent_key_has_the_default_of_transformers(name):
     # Published configs always have their sizes, but may be older than any other key.
     sizes = {key: value for key, value in config.items() if key.endswith(SIZES)}
     sparse, full = read(sizes | {"model_type": name}), read(config)
+    if "vl" not in name and "4v" not in name:  # for these, the multimodal config says
+        published = read_config({"model_type": name, "architectures": []})
+        assert published.tie_word_embeddings == config["tie_word_embeddings"]
     compared = {*PLAIN, "layer_types", "mlp_layer_types", "softmax_scale", "rope_local_base_freq"}
     assert {key: sparse.get(key) for key in compared} == {key: full.get(key) for key in compared}
 
@@ -47,3 +50,8 @@ def test_both_spellings_of_the_rotary_embedding_read_alike(name):
     assert "rope_theta" not in new
     assert read(new) == read({key: new[key] for key in new if key != "rope_parameters"} | old)
     assert read(new)["rope_theta"] == 5e4
+
+
+def test_a_familys_name_stands_in_for_an_unknown_model_type_only():
+    assert model_type_of({"model_type": "deepseek_v2"}, "deepseek_v3") is MODEL_TYPES["deepseek_v2"]
+    assert model_type_of({"model_type": "other"}, "deepseek_v3") is MODEL_TYPES["deepseek_v3"]
