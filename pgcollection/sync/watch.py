@@ -4,7 +4,7 @@ Trainers and engines replace, offload and free their tensors between runs. Readi
 thousands of tensors takes longer than copying it, so a run only compares a fingerprint.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ from pgcollection.sync.layout.modules import registries
 from pgcollection.sync.layout.regions import Geometry
 from pgcollection.sync.layout.values import PlainValues, dtype_of, is_plain, stored_parts
 from pgcollection.sync.models import LocalModel, chunks_of, local_part, read_model
-from pgcollection.sync.written import caching_modules, make_stay
+from pgcollection.sync.written import make_stay, refreshers_of
 
 #: Tensors to read in place of a model's, by name: one mapping, or one for each chunk.
 Weights = Mapping[str, torch.Tensor] | Sequence[Mapping[str, torch.Tensor]]
@@ -45,7 +45,7 @@ class WatchedModel:
         self.in_inference_mode = False  # engines often make their tensors in it
         self.is_pageable = False  # some tensors are in host memory that is not pinned
         self._sharded_modules: list[FSDPModule] = []
-        self._caching_modules: list[nn.Module] = []
+        self._refreshers: list[Callable[[], object]] = []
         self._fingerprint: _ModelSnapshot | None = None
         self._has_opaque = False
         self._origins: list[_Origin] = []
@@ -100,7 +100,7 @@ class WatchedModel:
     def make_stay(self, written: Sequence[torch.Tensor]) -> None:
         """Call it once the tensors of a target have been written."""
         if self.model and self.model.inventory.kind == "megatron":
-            make_stay(self._caching_modules, written)
+            make_stay(self._refreshers, written)
 
     def _read(self, need_memory: bool) -> list[torch.Tensor]:
         self._fingerprint = None
@@ -132,7 +132,7 @@ class WatchedModel:
                 return []
         self._describe(tensors)
         self.in_inference_mode = any(tensor.is_inference() for tensor in tensors)
-        self._caching_modules = caching_modules(modules)
+        self._refreshers = refreshers_of(modules)
         if not self._has_opaque:  # whose memory can move with no sign
             self._fingerprint = _ModelSnapshot(self._given, modules, model.tensors)
         return tensors

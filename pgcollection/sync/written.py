@@ -5,7 +5,8 @@ with an FP8 copy until the next step. Either would quietly bring the old weights
 """
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,23 +19,20 @@ _FP8_COPIES = Feature("Writing into a model that computes in FP8").needs(
 )
 
 
-def caching_modules(modules: Sequence[nn.Module]) -> list[nn.Module]:
-    """Those that keep state which they derive from their weights."""
-    methods = ("init_fp8_metadata", "refresh_cache")
-    return [module for module in modules if any(hasattr(type(module), name) for name in methods)]
+def refreshers_of(modules: Sequence[Any]) -> list[Callable[[], object]]:
+    """What redoes the state that these modules derive from their weights."""
+    in_fp8 = [module for module in modules if hasattr(type(module), "init_fp8_metadata")]
+    # Megatron's own hook, for its inference layers.
+    hooks = [module.refresh_cache for module in modules if hasattr(type(module), "refresh_cache")]
+    return [partial(_requantise, module) for module in in_fp8] + hooks
 
 
 @torch.no_grad()
-def make_stay(modules: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
-    """``modules`` are a Megatron model's `caching_modules`, and ``tensors`` were written."""
-    for module in modules:
-        if hasattr(type(module), "init_fp8_metadata"):  # a miss on an instance is slow
-            _requantise(module)
-        if hasattr(type(module), "refresh_cache"):  # Megatron's own hook, for its inference layers
-            module.refresh_cache()
-    trained = [
-        tensor for tensor in tensors if "main_grad" in vars(tensor) or "main_param" in vars(tensor)
-    ]
+def make_stay(refreshers: Sequence[Callable[[], object]], tensors: Sequence[torch.Tensor]) -> None:
+    """``tensors`` are those of a Megatron model that were written."""
+    for refresh in refreshers:
+        refresh()
+    trained = [t for t in tensors if "main_grad" in t.__dict__ or "main_param" in t.__dict__]
     if trained:
         _update_optimizers(set(trained))
 
