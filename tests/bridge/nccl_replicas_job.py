@@ -1,13 +1,8 @@
 """Run on 4 NCCL ranks: `check_replicas` and its GPU kernel."""
 
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 import torch.distributed as dist
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
 
 from launch import launch
 from pgcollection import (
