@@ -2,14 +2,9 @@
 
 import argparse
 import os
-import sys
-import warnings
-from contextlib import ExitStack, redirect_stdout
 
 from pgcollection.diagnose.model import MAX_WORLD_SIZE
-from pgcollection.diagnose.report import HangReport
-from pgcollection.grid.errors import GridError
-from pgcollection.ranks.script import Script, add_script_arguments, script_from
+from pgcollection.ranks.script import add_script_arguments, script_from
 
 
 def main(argv: list[str]) -> int:
@@ -27,39 +22,19 @@ def main(argv: list[str]) -> int:
         if not 0 < getattr(options, name) <= MAX_WORLD_SIZE:
             parser.error(f"--{name.replace('_', '-')} must be above 0 and at most {MAX_WORLD_SIZE}")
 
-    from pgcollection.diagnose.preflight.ranks import PreflightError
-
-    try:
-        report = _check(script, options)
-    except (PreflightError, GridError) as error:
-        parser.exit(2, f"{parser.prog}: error: {error}\n")
-    print(report.render(options.output_format))
-    return report.exit_status
-
-
-def _check(script: Script, options: argparse.Namespace) -> HangReport:
-    from pgcollection.diagnose.preflight.fake_backend import import_ahead
-    from pgcollection.diagnose.preflight.ranks import PreflightJob, check_sandbox
-    from pgcollection.diagnose.preflight.recipe import import_training, preflight_recipe
-    from pgcollection.diagnose.preflight.rounds import preflight
-    from pgcollection.testing import megatron_on_cpu
+    from pgcollection.diagnose.preflight.coordinator import check
+    from pgcollection.diagnose.preflight.ranks import PreflightJob
+    from pgcollection.diagnose.preflight.sandbox import PreflightError
 
     job = PreflightJob(
         script, options.world_size, options.gpus_per_node, options.timeout, options.jobs
     )
-    check_sandbox(job)
-    script.set_path()
-    with ExitStack() as stack:
-        stack.callback(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode)
-        sys.dont_write_bytecode = True  # This process imports from the user's folder too.
-        stack.enter_context(redirect_stdout(sys.stderr))
-        with warnings.catch_warnings(action="ignore"):
-            if options.shrink:
-                import_training()
-            import_ahead()
-            if options.megatron_on_cpu or options.shrink:
-                stack.enter_context(megatron_on_cpu())
-        return preflight_recipe(job) if options.shrink else preflight(job)
+    try:
+        report = check(job, shrink=options.shrink, on_cpu=options.megatron_on_cpu)
+    except PreflightError as error:
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
+    print(report.render(options.output_format))
+    return report.exit_status
 
 
 def _read_torchrun(options: argparse.Namespace, parser: argparse.ArgumentParser) -> None:

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from pgcollection.cli import main
+from pgcollection.diagnose.preflight.fake_backend import import_ahead
 
 DEADLINE = 90
 needs_gloo_average = pytest.mark.skipif(torch.__version__ < "2.9", reason="Gloo lacks ReduceOp.AVG")
@@ -47,6 +48,7 @@ def suspects(*words):
 
 
 def preflight(*words, world_size=4):
+    import_ahead()  # Once, and not in the fork of each command.
     return json_report("preflight", "--world-size", world_size, "--jobs", 2, *words)
 
 

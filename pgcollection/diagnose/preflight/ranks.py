@@ -31,10 +31,6 @@ _FILE_BYTES = 4 << 30  # Of all ranks together, which the parent holds in memory
 _LAST_LINES = 20
 
 
-class PreflightError(Exception):
-    """The job cannot be checked, and the message says what to do."""
-
-
 class Stop(BaseException):
     """Ends a rank's run early. Its one argument is the rank's result."""
 
@@ -75,43 +71,26 @@ class Round:
         return self.directory / f"{rank}.log"
 
 
-def check_sandbox(job: PreflightJob) -> None:
-    """Refuse, before any script runs, where a rank could not be kept from the user's files."""
-    problem = "it needs Linux"
-    if sys.platform == "linux":
-        with tempfile.TemporaryDirectory(prefix="pgcollection-") as name:
-            trial = partial(_try_sandbox, Path(name).resolve())
-            with Supervisor(trial, [0], job.timeout, first=sandbox.enter_namespaces) as supervisor:
-                while not (exits := supervisor.poll()):
-                    pass
-        problem = exits[0].failure.removeprefix("raised ")
-    if problem:
-        raise PreflightError(
-            f"cannot give the script a private copy of the disk ({problem}), so it was not run. "
-            "That needs Linux 5.12 or later, and user namespaces or CAP_SYS_ADMIN. Give a Docker "
-            "container --cap-add SYS_ADMIN --security-opt apparmor=unconfined. On a host, see the "
-            "sysctls user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns."
-        )
-
-
-def _try_sandbox(scratch: Path, rank: int) -> None:
-    sandbox.PrivateDisk(scratch, [])
-
-
 def run_ranks(round_: Round, ranks: Sequence[int]) -> Iterator[dict[int, RankOutcome]]:
     """Yields, many times a second, the ranks that have just ended. None outlives the generator."""
     job = round_.job
-    play = partial(_play, round_, _likely_outputs(job.script))
+    play = partial(_play, round_, likely_outputs(job.script))
     with Supervisor(play, ranks, job.timeout, job.processes, sandbox.enter_namespaces) as forks:
         while forks.busy:
             yield {ended.rank: _outcome(round_, ended) for ended in forks.poll()}
 
 
-def _likely_outputs(script: Script) -> list[Path]:
+def likely_outputs(script: Script) -> list[Path]:
     """The folders that the command names. Looking also makes an automounter mount them."""
     words = [word.rpartition("=")[2] for word in script.arguments]
     folders = set()
-    for word in (".", os.path.expanduser("~"), tempfile.gettempdir(), script.target, *words):
+    for word in (
+        ".",
+        os.path.expanduser("~"),
+        os.environ.get("TMPDIR", "/tmp"),
+        script.target,
+        *words,
+    ):
         path = Path(os.path.realpath(word))
         folders.add(next(filter(os.path.isdir, (path, *path.parents))))
     return list(folders)
@@ -174,6 +153,7 @@ class _OtherRanks:
 def _play(round_: Round, outputs: list[Path], rank: int) -> RankOutcome:
     job = round_.job
     disk = sandbox.PrivateDisk(round_.directory, outputs)
+    tempfile.tempdir = None  # The coordinator has its own.
     _redirect_streams(round_.log(rank))
     os.environ.update(_torchrun_environment(job, rank))
     others = _OtherRanks(round_, rank, disk)

@@ -17,7 +17,6 @@ import numpy as np
 from pgcollection.compat.patches import Feature
 from pgcollection.diagnose.preflight.notes import crashes
 from pgcollection.diagnose.preflight.ranks import (
-    PreflightError,
     PreflightJob,
     RankOutcome,
     Round,
@@ -25,6 +24,7 @@ from pgcollection.diagnose.preflight.ranks import (
     run_ranks,
 )
 from pgcollection.diagnose.preflight.rounds import preflight
+from pgcollection.diagnose.preflight.sandbox import PreflightError
 from pgcollection.diagnose.preflight.shrink import Shrinking, shrink
 from pgcollection.diagnose.report import HangReport, Suspects
 from pgcollection.grid.errors import GridError

@@ -25,7 +25,7 @@ _RENAMES = _FEATURE.needs("os:rename"), _FEATURE.needs("os:replace")
 
 # From <sched.h>, <sys/mount.h>, <fcntl.h> and <net/if.h>.
 _CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
-_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
+_MS_BIND, _MS_REC, _MS_PRIVATE, _MNT_DETACH = 0x1000, 0x4000, 0x40000, 2
 _SYS_MOUNT_SETATTR, _MOUNT_ATTR_RDONLY, _AT_FDCWD, _AT_RECURSIVE = 442, 1, -100, 0x8000
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
@@ -33,6 +33,24 @@ _KERNELS_OWN = (Path("/proc"), Path("/sys"), Path("/dev"))
 _OVERLAY = "lowerdir=lower,upperdir=upper,workdir=work,userxattr"
 
 
+class PreflightError(Exception):
+    """The job cannot be checked, and the message says what to do."""
+
+
+@contextmanager
+def _or_refuse() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PreflightError(
+            f"cannot give the script a private copy of the disk ({error}), so it was not run. "
+            "That needs Linux 5.12 or later, and user namespaces or CAP_SYS_ADMIN. Give a Docker "
+            "container --cap-add SYS_ADMIN --security-opt apparmor=unconfined. On a host, see the "
+            "sysctls user.max_user_namespaces and kernel.apparmor_restrict_unprivileged_userns."
+        ) from None
+
+
+@_or_refuse()
 def enter_namespaces() -> None:
     """Take read-only mounts and a network of our own. The process must have one thread.
 
@@ -50,6 +68,12 @@ def enter_namespaces() -> None:
     _set_read_only(Path("/"), True)
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    # What the shell opened, as with `3>>metrics.txt`, would still lead to the real disk.
+    with open(os.devnull, "r+b") as nowhere:
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):  # The listing's own is closed by now.
+                if descriptor > 2 and os.get_inheritable(descriptor):
+                    os.dup2(nowhere.fileno(), descriptor)
 
 
 class PrivateDisk:
@@ -61,13 +85,14 @@ class PrivateDisk:
             user, such as `/scratch/users`, so the way down to these is laid out ahead.
     """
 
+    @_or_refuse()
     def __init__(self, scratch: Path, places: Sequence[Path]) -> None:
         self.memory = scratch / "memory"
         self.layers: dict[Path, Path] = {}
         """For each overlaid folder, the folder that holds what was changed in it."""
         self._root, self._places = scratch / "root", places
         self._mounts = _mount_points()
-        start = os.getcwd()
+        self._start, self._real_root = os.getcwd(), os.open("/", os.O_PATH)
         _mount(scratch, scratch, flags=_MS_BIND)
         _set_read_only(scratch, False)
         self.memory.mkdir(exist_ok=True)
@@ -78,7 +103,15 @@ class PrivateDisk:
         self._bind(scratch, _MS_BIND)
         self._bind(self.memory, _MS_BIND)
         os.chroot(self._root)
-        os.chdir(start)
+        os.chdir(self._start)
+
+    def leave(self) -> None:
+        """Go back to the real disk, on which only `scratch` can be written."""
+        os.fchdir(self._real_root)
+        os.chroot(".")
+        os.chdir(self._start)
+        for mount in (self._root, self.memory):
+            _call("umount2", bytes(mount), _MNT_DETACH)
 
     def _mirror(self, path: Path) -> None:
         """Mount a copy of the path, and of every mount below it."""

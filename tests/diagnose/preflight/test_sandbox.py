@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from pgcollection.diagnose.preflight import sandbox
+from pgcollection.diagnose.preflight.fake_backend import import_ahead
 from tests.diagnose.hang_tools import DEADLINE, command, preflight
 
 pytestmark = pytest.mark.any_release
@@ -73,6 +74,7 @@ def everything_in(folder):
 
 
 def in_a_fork(function):
+    import_ahead()
     reader, writer = multiprocessing.Pipe()
     fork = multiprocessing.get_context("fork").Process(target=lambda: writer.send(function()))
     fork.start()
@@ -117,6 +119,14 @@ def test_a_rank_that_is_killed_leaves_nothing_either(job):
     before = everything_in(job)
     assert preflight("train.py", world_size=1)["status"] == 2
     assert everything_in(job) == before
+
+
+def test_a_file_that_the_shell_opened_for_the_command_is_left_alone(job):
+    (job / "train.py").write_text(PRELUDE + "open(sys.argv[1], 'w').write('new')")
+    with open("logs/old", "a") as log:
+        os.set_inheritable(log.fileno(), True)
+        assert preflight("train.py", f"/dev/fd/{log.fileno()}", world_size=1)["status"] == 0
+    assert (job / "logs/old").read_text() == "1234"
 
 
 def test_where_no_overlay_can_be_mounted_a_write_fails_and_the_report_says_why(job, monkeypatch):

@@ -157,18 +157,19 @@ def test_a_store_key_that_no_rank_sets_is_named(run):
 
 def checkout(folder):
     (core := folder / "megatron/core").mkdir(parents=True)
-    (core / "__init__.py").write_text("IS_THE_CHECKOUT = True")
+    (core / "__init__.py").write_text("IS_THE_CHECKOUT = open('run.log', 'w').write('new')")
     (core.parent / "__init__.py").touch()
 
 
-def test_the_checkout_beside_the_script_is_the_one_imported(tmp_path):
+def test_the_checkout_beside_the_script_is_imported_and_changes_no_file(tmp_path):
+    (tmp_path / "run.log").write_text("old")
     checkout(tmp_path)
     (tmp_path / "job.py").write_text(PRELUDE + "from megatron.core import IS_THE_CHECKOUT")
     words = [sys.executable, "-m", "pgcollection", "preflight", "--world-size=1", "job.py", "out"]
     done = subprocess.run(words, cwd=tmp_path, timeout=DEADLINE, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "round 1, every rank" in done.stderr
-    assert not list(tmp_path.rglob("__pycache__"))
+    assert (tmp_path / "run.log").read_text() == "old" and not list(tmp_path.rglob("__pycache__"))
 
 
 def test_a_checkout_that_the_script_itself_puts_on_the_path_is_not_passed_over(run, tmp_path):

@@ -25,12 +25,11 @@ LARGE = """
 """
 
 
-@pytest.fixture(autouse=True)
-def libraries_that_the_command_hides_come_back():
-    yield
-    for name in ("transformer_engine", "apex"):
-        if name in sys.modules and sys.modules[name] is None:
-            del sys.modules[name]
+@pytest.fixture(scope="module", autouse=True)
+def imported_once():
+    if HAS_TRAINING:
+        import megatron.core.tokenizers.text
+        import megatron.training  # noqa: F401
 
 
 @pytest.fixture(scope="module")
