@@ -42,9 +42,11 @@ def complete_report(
     written = [files_written(outcome.exchange.files) for outcome in outcomes.values()]
     report.files_written = sorted(set().union(*written))
     joined = any(trace.groups for trace in traces)
-    if not joined and not report.crashes:
-        report.notes.append("The script never called torch.distributed.init_process_group.")
-    report.complete = joined and not report.crashes and not doubtful
+    talked = joined and (len(traces) == 1 or any(trace.events for trace in traces))
+    if not talked and not report.crashes:
+        missing = "any collective, send or receive" if joined else "init_process_group"
+        report.notes.append(f"The script never called {missing} of torch.distributed.")
+    report.complete = talked and not report.crashes and not doubtful
     return report
 
 

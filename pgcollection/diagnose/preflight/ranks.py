@@ -25,7 +25,8 @@ from pgcollection.diagnose.sites import is_plumbing
 from pgcollection.ranks.fork import RankExit, Supervisor
 from pgcollection.ranks.script import Script, script_traceback
 
-_SLEEP = Feature("preflight").needs("time:sleep")
+_FEATURE = Feature("preflight")
+_SLEEP, _THREAD_FAILED = _FEATURE.needs("time:sleep"), _FEATURE.needs("threading:excepthook")
 _TRACE_BYTES = 1 << 30  # So that no call is dropped.
 _FILE_BYTES = 4 << 30  # Of all ranks together, which the parent holds in memory.
 _LAST_LINES = 20
@@ -159,12 +160,18 @@ def _play(round_: Round, outputs: list[Path], rank: int) -> RankOutcome:
     others = _OtherRanks(round_, rank, disk)
     outcome = RankOutcome(exchange=others.exchange)
     megatron_before = megatron_on_path()
+
+    def thread_failed(raised: threading.ExceptHookArgs) -> None:
+        if raised.exc_value is not None and raised.exc_type is not SystemExit:
+            outcome.failure = outcome.failure or script_traceback(raised.exc_value)
+
     try:
         with (
             on_fake_backend(rank, job.world_size, others.store),
             recording(round_.directory, _TRACE_BYTES, others),
             sandbox.renaming_by_copy(),
             _SLEEP.replace(others.sleep),
+            _THREAD_FAILED.replace(thread_failed),
             job.around(),
             taint.tracking(others.values.on_read),
         ):

@@ -70,7 +70,9 @@ def preflight_recipe(job: PreflightJob) -> HangReport:
         )
     shrinking: Shrinking = outcome.result
     around = partial(_shrunk, shrinking)
-    report = preflight(dataclasses.replace(job, world_size=shrinking.world_size, around=around))
+    small = dataclasses.replace(job, world_size=shrinking.world_size, around=around)
+    # Megatron reads reduced values in every step, and here even the real ones come from mock data.
+    report = preflight(small, follow_reads=False)
     report.notes += shrinking.notes()
     return report
 

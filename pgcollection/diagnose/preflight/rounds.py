@@ -1,8 +1,8 @@
 """Run the job until what it shows can be believed.
 
-One round is enough when it finds nothing, or when no rank received a made-up value. Otherwise the
-job runs again, each rank now receiving what the others sent, until that changes nothing. What
-is still wrong then must also survive a round in which the remaining values are made up differently.
+One round is enough when no made-up value can have mattered. Otherwise the job runs again, each rank
+now receiving what the others sent, until that changes nothing. What is still wrong then must also
+survive a round in which the remaining values are made up differently.
 """
 
 import dataclasses
@@ -64,10 +64,12 @@ class _Run:
             for outcome in self.outcomes.values()
         )
 
-    @property
-    def worth_repeating(self) -> bool:
-        late = any(outcome.timed_out for outcome in self.outcomes.values())
-        return (self.doubtful_findings or self.doubtful_crashes) and not late
+    def is_worth_repeating(self, *, for_reads: bool) -> bool:
+        """With `for_reads`, also where nothing is wrong but a made-up value may have hidden it."""
+        if any(outcome.timed_out for outcome in self.outcomes.values()):
+            return False
+        has_read = any(exchange.reads for exchange in self.exchanges.values())
+        return self.doubtful_findings or self.doubtful_crashes or (for_reads and has_read)
 
     @property
     def knowledge(self) -> dict[int, tuple[int, ...]]:
@@ -90,9 +92,10 @@ class _Run:
         return _Run(list(map(common_part, self.traces, other.traces)), self.outcomes)
 
 
-def preflight(job: PreflightJob) -> HangReport:
+def preflight(job: PreflightJob, *, follow_reads: bool = True) -> HangReport:
+    """Without `follow_reads`, a first round that finds nothing is the last."""
     runner = _Runner(job)
-    run = _settle(runner, time.monotonic() + job.timeout)
+    run = _settle(runner, time.monotonic() + job.timeout, follow_reads)
     suspected = len(run.report.findings)
     if run.doubtful_findings:
         run = run.agreeing_with(runner.run(run.exchanges, "with other values", varied=True))
@@ -100,10 +103,10 @@ def preflight(job: PreflightJob) -> HangReport:
     return complete_report(run.report, run.traces, run.outcomes, withdrawn=withdrawn)
 
 
-def _settle(runner: "_Runner", deadline: float) -> _Run:
+def _settle(runner: "_Runner", deadline: float, follow_reads: bool) -> _Run:
     run = runner.run({}, "every rank")
     quiet = 0
-    while run.worth_repeating:
+    while run.is_worth_repeating(for_reads=follow_reads and not quiet):
         earlier, run = run, runner.run(run.exchanges, "again, with the values sent")
         # What holds a time or a random name changes in every round, and so is no progress.
         run.changed = run.changed_messages(earlier)
@@ -155,6 +158,7 @@ class _Runner:
         if (path := trace_path(directory, rank)).exists():
             with path.open("rb") as lines:
                 trace, _ = read_trace(lines, self._table)
+        trace.error = ""  # A crash is reported as such: in a preflight it may be our own doing.
         if outcome.failure or trace.dropped:
             trace.ending = Ending.CUT
         elif trace.ending is not Ending.CUT:

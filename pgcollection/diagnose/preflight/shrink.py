@@ -208,14 +208,16 @@ def _narrow(args: Namespace, grid: dict[str, Any]) -> _Wanted:
 def _short(args: Namespace, given_replicas: int, replicas: int) -> _Wanted:
     """Keep the micro-batches that take the schedule through warm-up, steady state and cool-down."""
     given = max((args.global_batch_size or 0) // (args.micro_batch_size * given_replicas), 1)
-    count = args.pipeline_model_parallel_size + 1
+    group = args.pipeline_model_parallel_size
+    count = group + 1
     if any(getattr(args, name, None) for name in _MAY_INTERLEAVE):
-        group = getattr(args, "microbatch_group_size_per_vp_stage", None) or count - 1
+        group = getattr(args, "microbatch_group_size_per_vp_stage", None) or group
         count = 2 * group + given % group
     if not getattr(args, "step_batch_size_schedule", None):
         count = min(count, given)
     yield "micro_batch_size", 1, _LENGTH
     yield "global_batch_size", count * replicas, _LENGTH
+    yield "eval_global_batch_size", min(count, group) * replicas, _LENGTH
     yield "train_iters", STEPS, _LENGTH
     yield "log_interval", 1, _LENGTH
     yield "eval_iters", min(args.eval_iters, 1), _LENGTH

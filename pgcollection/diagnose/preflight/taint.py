@@ -17,6 +17,9 @@ _FEATURE = Feature("preflight")
 _HAS_STORAGE = _FEATURE.needs("torch._C:_has_storage").get()
 _TO_LIST, _TO_NUMPY = _FEATURE.needs("torch:Tensor.tolist"), _FEATURE.needs("torch:Tensor.numpy")
 _UNWATCHED_NUMPY = _FEATURE.needs("torch._C:TensorBase.numpy").get()
+_FEATURE.needs(
+    "torch.utils._python_dispatch:TorchDispatchMode._should_skip_dynamo", releases=">=2.13"
+)
 _SCHEMA = _FEATURE.needs("torch._ops:OpOverload._schema")
 
 Reader = Callable[[torch.Tensor], None]
@@ -69,6 +72,10 @@ class _Tracker(TorchDispatchMode):
     def __init__(self, on_read: Reader) -> None:
         TorchDispatchMode.__init__(self)
         self._on_read = on_read
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and torch's guard costs every operator time.
 
     def __torch_dispatch__(
         self,

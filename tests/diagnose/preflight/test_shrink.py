@@ -130,7 +130,7 @@ def test_a_call_that_only_one_replica_makes_is_found(tmp_path):
     )
     report = preflight("--shrink", *words, "--num-layers", 1, world_size=64)
     assert (report["status"], "world" in verdicts(report)[0][1]) == (1, True)
-    assert "7 float32" in str(report["findings"][0]["sides"])
+    assert "in forward_step" in str(report["findings"][0]["sides"])
 
 
 @needs_training

@@ -162,6 +162,21 @@ def test_a_real_fault_that_depends_on_a_received_value_is_found(run):
     ]
 
 
+def test_a_hang_that_made_up_values_would_hide_is_found(run):
+    report = run("""
+        dist.all_reduce(flag := torch.tensor([rank == 1]).int(), dist.ReduceOp.MAX)
+        if flag.item() and rank == 0:
+            dist.barrier()
+    """)
+    assert (report["status"], verdicts(report)[0][1]) == (1, ["world"])
+
+
+def test_a_thread_that_raises_is_a_crash(run):
+    report = run("import threading\ndist.barrier()\nthreading.Thread(target=[].pop).start()")
+    assert report["status"] == 2
+    assert report["crashes"][0]["traceback"].endswith("IndexError: pop from empty list")
+
+
 def test_a_crash_comes_with_its_traceback_and_is_no_missing_rank(run):
     report = run("if rank:\n    raise KeyError(rank)\ndist.barrier()")
     (crash,) = report["crashes"]
@@ -187,6 +202,7 @@ def test_a_device_mesh_may_start_the_job(tmp_path):
         "import os, torch.distributed.device_mesh as meshes\n"
         "del os.environ['MASTER_ADDR']  # So that no real rendezvous can begin.\n"
         "meshes.init_device_mesh('cpu', (2,))\n"
+        "import torch; torch.distributed.barrier()"
     )
     assert preflight(script, world_size=2)["status"] == 0
 
@@ -230,9 +246,10 @@ def test_the_script_gets_its_arguments_and_torchruns_environment(run, tmp_path):
     assert (report["status"], report["calls_analysed"]) == (0, 3)
 
 
-def test_a_script_that_never_joins_a_job_proves_nothing(tmp_path):
-    (tmp_path / "empty.py").touch()
-    report = preflight(tmp_path / "empty.py", world_size=1)
+@pytest.mark.parametrize("source", ["", PRELUDE], ids=["never joins", "makes no call"])
+def test_a_script_that_does_not_communicate_proves_nothing(tmp_path, source):
+    (tmp_path / "idle.py").write_text(source)
+    report = preflight(tmp_path / "idle.py", world_size=2)
     assert report["status"] == 2
     assert "never called" in report["notes"][0]
 
