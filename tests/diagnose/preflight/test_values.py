@@ -228,6 +228,7 @@ def test_a_script_that_exits_with_a_message_gets_that_message_and_nothing_else(r
 
 def test_a_whole_torchrun_command_gives_the_size_of_the_job(tmp_path):
     body = "assert (size, os.environ['LOCAL_WORLD_SIZE'], sys.argv[1]) == (2, '1', '--nnodes')"
+    body += "\ndist.barrier()"
     (script := tmp_path / "job.py").write_text(PRELUDE + body)
     launch = ["torchrun", "--nproc_per_node=1", "--nnodes", "1:2", "--master_addr", "127.0.0.1"]
     assert command("preflight", *launch, script, "--nnodes")[0] == 0
