@@ -73,6 +73,8 @@ class Accessor:
 
     def field_for(self, flags: Mapping[str, object]) -> str | None:
         """The group read under these arguments, by name; None if the combination has none."""
+        if not flags:
+            return self.field
         selectors = frozenset().union(*self.variants)
         flipped = frozenset(
             name

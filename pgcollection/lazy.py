@@ -14,7 +14,7 @@ def on_first_use(
 
     The one list of its names is the one that type checkers read: ``from module import a as a``.
     """
-    modules = {}
+    modules: dict[str, str] = {}
     for node in ast.walk(ast.parse(inspect.getsource(sys.modules[package]))):
         if isinstance(node, ast.ImportFrom):
             modules |= {name.name: node.module or "" for name in node.names if name.asname}

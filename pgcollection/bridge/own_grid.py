@@ -172,7 +172,8 @@ def _answer(
         return scope.model.virtual_size
     if name == _HAS_GRID:
         return bool(scope.fields.get("tp_dp_cp")) or proceed()
-    field = ACCESSORS[name].field_for(dict(zip(parameters, args, strict=False)) | kwargs) or ""
+    flags = dict(zip(parameters, args, strict=False), **kwargs) if args else kwargs
+    field = ACCESSORS[name].field_for(flags) or ""
     if field in SPANS_GTP:
         field, _ = SPANS_GTP[field]
     if field not in scope.fields:  # A hand-made collection may leave some to the global grid.

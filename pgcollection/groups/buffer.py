@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pgcollection.compat.megatron import release
@@ -67,12 +68,19 @@ def make_buffer_if_needed() -> None:
 def made_on_first_use() -> contextlib.ExitStack:
     """Give such a release that behaviour, until the result is closed."""
     with contextlib.ExitStack() as stack:
-        for function in (_GET, _SET):
+        for function, handler in ((_GET, _get_or_make), (_SET, _make_unless_there)):
             if _BUFFER.exists() and function.exists():
                 stock = release.stock_function(*function.locate())
-                stack.enter_context(intercept_function(stock, _get_or_make))
+                stack.enter_context(intercept_function(stock, handler))
         return stack.pop_all()
 
 
-def _get_or_make(proceed: object) -> GlobalMemoryBuffer:
-    return get_global_memory_buffer()
+def _get_or_make(proceed: Callable[[], GlobalMemoryBuffer]) -> GlobalMemoryBuffer:
+    try:  # Each layer asks, so the usual case looks nothing up.
+        return proceed() or get_global_memory_buffer()
+    except AssertionError:
+        return get_global_memory_buffer()
+
+
+def _make_unless_there(proceed: object) -> None:
+    get_global_memory_buffer()
