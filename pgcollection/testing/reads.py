@@ -1,6 +1,7 @@
 """See every read of Megatron's global grid, under whatever name the reader imported it."""
 
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -40,6 +41,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+_OUR_FILES = os.path.dirname(accessors.__file__) + os.sep
 
 
 def _megatrons_readers() -> dict[str, FunctionType]:
@@ -114,5 +116,9 @@ def _reader(frame: FrameType) -> FrameType | None:
     if _TP_IF_NONE.runs_in(frame):
         return frame.f_back  # It reads for whoever passed it None.
     # Our own code, such as a fallback or a patch, reads for its caller.
-    reader, _ = stack.first_caller(lambda f: stack.is_in(f, "pgcollection", "torch._dynamo"), frame)
-    return reader
+    return stack.first_caller(_is_ours, frame)[0]
+
+
+def _is_ours(frame: FrameType) -> bool:
+    """By its file, since a patched function's entry runs among Megatron's globals."""
+    return frame.f_code.co_filename.startswith(_OUR_FILES) or stack.is_in(frame, "torch._dynamo")

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.megatron.globals import read_fields
+from pgcollection.compat.megatron import globals as megatron_globals
+from pgcollection.compat.megatron import release
 from pgcollection.compat.patches import Feature
 
 if TYPE_CHECKING:
@@ -88,8 +89,14 @@ def safe_loss_reduction(
         track_names: Sequence[str] | None = None,
         pg_collection: ProcessGroupCollection | None = None,
     ) -> None:
-        if pg_collection is None:
-            pg_collection = SimpleNamespace(**read_fields(("pp", "dp", "tp_cp", "tp_dp_cp")) or {})
-        reduce(pg_collection, track_names)
+        reduce(_global_groups() if pg_collection is None else pg_collection, track_names)
 
     return nullcontext() if _TRACKER.exists() else _OLD_REDUCTION.intercept(handler)
+
+
+def _global_groups() -> SimpleNamespace:
+    """Through the accessors that stock calls, which raise if there is no grid."""
+    state = release.module("parallel_state")
+    pp, dp = state.get_pipeline_model_parallel_group(), state.get_data_parallel_group()
+    fields = megatron_globals.known_fields()
+    return SimpleNamespace(pp=pp, dp=dp, tp_cp=fields["tp_cp"], tp_dp_cp=fields["tp_dp_cp"])
