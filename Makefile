@@ -10,6 +10,7 @@ else
 MEGATRON ?= 0.21.0
 TORCH ?= 2.14.1
 endif
+JOBS ?= 2
 MARKERS ?= not slow
 TORCHES := 2.6.0 2.9.1
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
@@ -21,14 +22,16 @@ INSTALL := $(BIN)/python -m pip install --quiet
 INSTALL_EXTRA := $(INSTALL) --no-compile torch==$(TORCH) megatron-core==$(MEGATRON) --editable
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow lint docs test-releases test-torch benchmark-env
+.PHONY: demo env test test-slow lint docs test-releases test-torch benchmark-env
 .PHONY: vllm-example test-vllm test-vllm-gpu test-sync-gpu test-te-gpu coverage
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/two_grids.py
 
+env: $(VENV)/.test $(VENV)/.lint $(VENV)/.docs
+
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -m "$(MARKERS)" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -q -n $(JOBS) --dist loadfile -m "$(MARKERS)" $(PYTEST_ARGS)
 
 test-slow: $(VENV)/.test
 	$(BIN)/python -m pytest -q -m slow $(PYTEST_ARGS)

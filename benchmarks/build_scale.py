@@ -151,6 +151,7 @@ def main():
     path = parser.parse_args().plot
     for way in WAYS:  # Whatever is imported on first use is not the build's cost.
         run(way, 64, False)
+        dist.destroy_process_group()
     parallel_state.destroy_model_parallel()
 
     times = {way: {world: seconds(way, world) for world in WORLDS} for way in WAYS}

@@ -2,16 +2,18 @@
 
     python benchmarks/step_overhead.py
 
-One rank, on the CPU. The ways take turns, and each is given its fastest step. "Stock" has the hooks
-set but idle, since they cannot be taken out of a process again.
+One model, on one CPU rank. The ways take turns, and each step is compared with stock's of the same
+turn. "Stock" has the hooks set but idle, since they cannot be taken out of a process again.
 """
 
 import contextlib
+import statistics
 import sys
 import time
 from pathlib import Path
 
 from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
 from tabulate import tabulate
 
 from pgcollection import build_process_group_collection, patch_megatron, use_process_groups
@@ -20,33 +22,43 @@ from pgcollection.testing import megatron_on_cpu, run_on_ranks
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from tiny_gpt import Trainer
 
-TURNS, STEPS, LAYERS = 8, 10, 8
+TURNS, LAYERS = 60, 8
 
 
 def measure():
     parallel_state.initialize_model_parallel()
-    grid = build_process_group_collection()
+    groups = ProcessGroupCollection.use_mpu_process_groups()
+    trainer, other = Trainer(groups, num_layers=LAYERS), build_process_group_collection()
+    with use_process_groups(*other):
+        Trainer()  # For its seeding.
     ways = {
-        "stock": (contextlib.nullcontext, None),
-        "patched": (patch_megatron, None),
-        "in a block": (lambda: use_process_groups(*grid), None),
-        "patched, on its own collection": (patch_megatron, grid[0]),
+        "stock": list,
+        "patched": lambda: [patch_megatron()],
+        "in a block": lambda: [use_process_groups(groups)],
+        "patched, beside another grid": lambda: [patch_megatron(), use_process_groups(*other)],
     }
-    trainers, fastest = {}, dict.fromkeys(ways, float("inf"))
-    for name, (context, groups) in ways.items():
-        with context():
-            trainers[name] = Trainer(groups, num_layers=LAYERS)
+    seconds = {name: [] for name in ways}
     for _ in range(TURNS):
-        for name, (context, _) in ways.items():
-            with context():
-                for _ in range(STEPS):
-                    start = time.process_time()
-                    trainers[name].step()
-                    fastest[name] = min(fastest[name], time.process_time() - start)
-    return [[name, 1000 * seconds, seconds / fastest["stock"]] for name, seconds in fastest.items()]
+        for name, contexts in ways.items():
+            with contextlib.ExitStack() as stack:
+                for context in contexts():
+                    stack.enter_context(context)
+                trainer.step()
+                start = time.process_time()
+                trainer.step()
+                seconds[name].append(time.process_time() - start)
+    rows = []
+    for name, own in seconds.items():
+        ratios = [ours / stock for ours, stock in zip(own, seconds["stock"], strict=True)]
+        rows.append([name, 1000 * statistics.median(own), *statistics.quantiles(ratios)])
+    return rows
 
 
 if __name__ == "__main__":
     with megatron_on_cpu():
         (rows,) = run_on_ranks(measure, 1, timeout=600)
-    print(tabulate(rows, ["", "ms a step", "of stock's"], floatfmt=".3f"))
+    print(
+        tabulate(
+            rows, ["", "ms a step", "of stock's: lower quartile", "median", "upper"], floatfmt=".3f"
+        )
+    )

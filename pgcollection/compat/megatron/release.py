@@ -29,6 +29,7 @@ _SUCCESSORS = {
 }
 
 
+@functools.cache
 def module(name: str) -> types.ModuleType:
     """``megatron.core.<name>``."""
     return importlib.import_module(f"megatron.core.{name}")
