@@ -9,9 +9,9 @@ from functools import cache
 from itertools import product
 from multiprocessing import Process
 
+from pgcollection.collector import without_collector
 from pgcollection.sync.layout.boxes import Shape, all_of, length, share
 from pgcollection.sync.layout.inventory import Architecture, DType, GroupRank, Inventory, TensorInfo
-from pgcollection.sync.planning.collector import without_collector
 from pgcollection.sync.planning.plan import plan_transfer
 from pgcollection.sync.planning.routes import route_weights
 

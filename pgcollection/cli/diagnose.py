@@ -1,15 +1,13 @@
 """``pgcollection diagnose PATH... [grid flags]``"""
 
-import gc
 import itertools
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import cast
 
 from pgcollection.cli.grid_flags import Parser, grid_arguments
+from pgcollection.collector import without_collector
 from pgcollection.diagnose.analysis.conclude import analyse
 from pgcollection.diagnose.model import MAX_WORLD_SIZE, UnreadableError
 from pgcollection.diagnose.report import printable
@@ -30,7 +28,7 @@ def main(argv: list[str]) -> int:
     from pgcollection.diagnose.sources.evidence import read_evidence
 
     try:
-        with _collector_paused():
+        with without_collector():
             grid = cast(Arguments, grid_arguments(options))
             report = analyse(read_evidence(paths, options.world_size), grid)
     except (UnreadableError, GridError) as error:
@@ -68,15 +66,3 @@ def _hyphenated(word: str) -> str:
 
 def _is_path(word: str) -> bool:
     return word == "-" or not word.startswith("-")
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Python's cycle collector would walk all calls again and again as more are loaded."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

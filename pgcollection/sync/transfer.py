@@ -10,6 +10,7 @@ from types import MappingProxyType
 
 import torch
 
+from pgcollection.collector import without_collector
 from pgcollection.sync import agreement, backends
 from pgcollection.sync.backends.copies import Tensors, bucket_geometry, geometry_of, padding_views
 from pgcollection.sync.backends.protocol import Backend, RankContext, Unavailable
@@ -23,7 +24,6 @@ from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.layout.regions import Geometry, Memory
 from pgcollection.sync.planning import narrowing
-from pgcollection.sync.planning.collector import without_collector
 from pgcollection.sync.planning.narrowing import Need
 from pgcollection.sync.planning.placement import Location, place
 from pgcollection.sync.planning.plan import CUDA_IPC, TransferPlan, plan_transfer

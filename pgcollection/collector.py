@@ -1,4 +1,4 @@
-"""Keep Python's garbage collector out of planning."""
+"""Keep Python's garbage collector out of work that makes millions of objects."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_collector() -> Iterator[None]:
-    """A plan is millions of tuples with no cycle, and each collection would visit all of them."""
+    """A plan or a trace has no cycle, and each collection would visit all of its tuples."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
