@@ -2,6 +2,7 @@ import os
 import sys
 
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 # Most tests run on the CPU, and in this very process. The NCCL tests give their jobs the GPU back.
@@ -32,3 +33,6 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis also draws literals from whichever of our modules are loaded, so the examples would
+# depend on the tests that ran before.
+providers._get_local_constants = providers.Constants
