@@ -26,7 +26,6 @@ from pgcollection.grid.arguments import complete
 from pgcollection.grid.options import Options
 from pgcollection.groups.build import _statement
 from pgcollection.ranks.agreement import Peers
-from pgcollection.ranks.quick import QuickRounds
 
 TIMEOUT = timedelta(minutes=5)
 
@@ -47,8 +46,8 @@ def measure(world):
     statement = _statement(plan_grid(world), complete({}), Options())
 
     def check(rank, may_restart=False):
-        rounds = QuickRounds(stores[rank], rank, world, is_on=not may_restart)
-        peers = Peers(stores[rank], rank, world, TIMEOUT, quick_rounds=rounds)
+        meetings = {} if may_restart else {"all": 0}
+        peers = Peers(stores[rank], rank, world, TIMEOUT, next_meetings=meetings)
         peers.agree(statement)
         with peers.all_or_none("Nothing"):
             pass
@@ -86,5 +85,5 @@ if __name__ == "__main__":
     threading.stack_size(512 * 1024)
     rows = [measure(int(world)) for world in sys.argv[1:] or (256, 1024, 4096)]
     headers = ["ranks", "store CPU s", "wall s", "bytes a rank", "barrier's CPU s", "barriers"]
-    headers.append("barriers, if torchrun may restart the job")
+    headers.append("barriers, for a first build where torchrun may restart")
     print(tabulate(rows, headers, floatfmt=".4g"))

@@ -1,52 +1,54 @@
 """Ranks compare notes through a store, so that they all go on or all raise.
 
-In one round, each rank writes its vote and counts itself in. The last to arrive, or the first to
-run out of time, is the judge: it reads the votes and posts the one verdict that every rank reads.
-No communicator is needed, and the other ranks make a constant number of calls. They are ``set``,
-``get``, ``add``, ``check`` and ``wait``, which behave alike on every kind of store.
+In one round, each rank writes its vote and waits. The lowest rank is the judge: it reads the votes
+and posts the one verdict that every rank reads. A rank that fails or runs out of time judges in its
+place. No communicator is needed, and the other ranks make a constant number of calls. They are
+``set``, ``get``, ``add``, ``check`` and ``wait``, which behave alike on every kind of store.
 
 A store can outlive its ranks, as when torchrun restarts a job, and then hold the votes of dead
-processes in an open round. So the first vote of a `Peers` only closes whatever round it finds, and
-is cast again in a round that began while this process was alive.
-
-A large job first tries a `quick` round for `Peers.agree` and for the `Peers.all_or_none` after it.
+processes in its open round. So a judge counts only a round that began while it was alive. Any other
+it closes with "repeat", and the living vote again.
 """
-
-from __future__ import annotations
 
 import collections
 import contextlib
 import hashlib
+import itertools
 import json
+import os
 import sys
 import time
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch.distributed as dist
 
 from pgcollection.compat.torch import c10d
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.ranges import name_ranks
-from pgcollection.ranks import quick
 
 _Result = TypeVar("_Result")
 
 #: Each distinct value, with the ranks that gave it. The most common comes first.
 Votes = list[tuple[Any, list[int]]]
-#: One of ``{"result": ...}``, ``{"fault": text}`` and ``{"repeat": True}``.
+_Judge = Callable[[Votes], object]
+_Error = Callable[[str], Exception]
+#: ``{"result": ...}``, ``{"repeat": True}``, or ``{"fault": text}`` with any ``"absent"`` ranks.
 _Verdict = dict[str, Any]
 
-_GRACE = timedelta(seconds=10)
+# How torch's stores and etcd's time out or fail.
+_STORE_ERRORS = (RuntimeError, LookupError)
+_GRACE_SECONDS = 10
+# In a smaller job, no round costs the store 0.1 s, so nothing is given up to save it work.
+_MANY_RANKS = 128
 # How long a rank waits before it looks up. The store needs this long to serve every rank.
-_LEAST_SLICE = timedelta(seconds=10)
-_SLICE_PER_RANK = timedelta(microseconds=250)
+_LEAST_SLICE_SECONDS, _SLICE_SECONDS_PER_RANK = 10, 250e-6
 _MOST_VARIANTS_SHOWN = 8
 # A TCPStore takes at most 131,072 keys in one request, and 8 MiB in one value.
-_KEYS_AT_ONCE = 4096
-_BYTES_AT_ONCE = 4 << 20
+_KEYS_AT_ONCE, _BYTES_AT_ONCE = 4096, 4 << 20
 
 
 class Peers:
@@ -54,6 +56,9 @@ class Peers:
 
     Values and results travel as JSON, so a tuple arrives as a list. Every method raises ``error``
     on all ranks or on none, also when a rank does not arrive within ``timeout``.
+
+    The ranks meet in a sequence of rounds that all `Peers` of those ranks share, and go on in one
+    of their own. ``next_meetings`` is what this process knows of the shared ones in this store.
     """
 
     def __init__(
@@ -62,32 +67,33 @@ class Peers:
         rank: int,
         world_size: int,
         timeout: timedelta,
-        error: Callable[[str], Exception] = GridError,
+        error: _Error = GridError,
         *,
         ranks: Sequence[int] | None = None,
-        quick_rounds: quick.QuickRounds | None = None,
+        next_meetings: dict[str, int] | None = None,
     ) -> None:
         self.rank, self.timeout, self._error = rank, timeout, error
         self.ranks = range(world_size) if ranks is None else sorted(ranks)
         self._store: Any = store  # torch's stubs do not know that values may be bytes.
-        everyone = len(self.ranks) == world_size
-        self._prefix = f"pgcollection/{'all' if everyone else digest(str(self.ranks))}"
-        #: None until the ranks have found each other. Then they count their own rounds.
-        self._rounds: int | None = None
-        self._verdict_keys: list[str] = []  #: Those that this rank has read last.
-        self._slice = max(_LEAST_SLICE, _SLICE_PER_RANK * len(self.ranks))
-        self._quick, self._agreed_quickly = quick_rounds, False
-        #: How much of the timeout a quick round has used up.
-        self._waited = timedelta(0)
+        self._name = "all" if len(self.ranks) == world_size else digest(str(self.ranks))
+        self._next_meetings = {} if next_meetings is None else next_meetings
+        # Peers that remember must not share their rounds with others, which would not tell them.
+        sequence = "pgcollection" if next_meetings is None else "pgcollection/job"
+        self._prefix, self._number = f"{sequence}/{self._name}", 0
+        self._has_met = False
+        #: Whether the round began while this process was alive.
+        self._is_fresh = False
+        #: The keys of the last round that are this rank's to delete.
+        self._litter: list[str] = []
 
     @classmethod
     def of_job(
         cls,
         timeout: timedelta | None = None,
-        error: Callable[[str], Exception] = GridError,
+        error: _Error = GridError,
         *,
         own_connection: bool = False,
-    ) -> Peers:
+    ) -> Self:
         """All ranks of the job. The timeout defaults to the job's own.
 
         A communicator that is stuck while it starts holds the job's connection to the store. To
@@ -97,8 +103,6 @@ class Peers:
         if own_connection:
             with contextlib.suppress(AttributeError, RuntimeError):
                 peers._store = peers._store.clone()
-        else:
-            peers._quick = quick.of_job(peers._store)
         return peers
 
     @classmethod
@@ -106,45 +110,31 @@ class Peers:
         cls,
         ranks: Sequence[int] | None,
         timeout: timedelta | None = None,
-        error: Callable[[str], Exception] = GridError,
-    ) -> Peers:
+        error: _Error = GridError,
+    ) -> Self:
         """These global ranks. On the fake backend, where no other process exists, only this one."""
-        store, rank = c10d.default_store(), dist.get_rank()
+        store, rank, size = c10d.default_store(), dist.get_rank(), dist.get_world_size()
         if c10d.is_fake():
             store, ranks = dist.HashStore(), [rank]
-        timeout = timeout or c10d.job_timeout()
-        return cls(store, rank, dist.get_world_size(), timeout, error, ranks=ranks)
+        timeout, meetings = timeout or c10d.job_timeout(), _next_meetings_of_job(store)
+        return cls(store, rank, size, timeout, error, ranks=ranks, next_meetings=meetings)
 
     def decide(self, value: object, judge: Callable[[Votes], _Result]) -> _Result:
         """What ``judge``, which only one rank runs, makes of every rank's value.
 
         If it raises, every rank raises ``error`` with its message.
         """
-        with self._store_errors():
-            self._agreed_quickly = False
-            if self._rounds is None:
-                prefix, verdict = self._first_round(value, judge)
-            else:
-                prefix = self._next_round()
-                verdict = self._vote(prefix, value, judge)
-            if "fault" in verdict:
-                self._wait_for_readers(prefix)
-        if "fault" in verdict:
-            raise self._error(verdict["fault"])
-        result: _Result = verdict["result"]
+        result: _Result = self._decide(value, judge, expects_none=False)
         return result
 
     def barrier(self) -> None:
-        self.decide(None, lambda votes: None)
+        self.decide(None, _nothing)
 
     def leave(self) -> None:
         """A last barrier, after which even the rank that hosts the store may end."""
         with contextlib.suppress(Exception):
-            if self._rounds is None:
-                self.barrier()
-            prefix = self._next_round()
-            self._vote(prefix, None, lambda votes: None)
-            self._wait_for_readers(prefix)
+            self.barrier()
+            self._wait_for_readers(self._next_round(), len(self.ranks))
 
     def gather(self, value: object) -> list[Any]:
         """Every rank's value, in the order of the ranks. Equal values are one object."""
@@ -154,19 +144,12 @@ class Peers:
 
     def agree(self, settings: Mapping[str, str]) -> None:
         """Raise unless all ranks have the same settings, saying which differ and where."""
-        if self._quick and self._quick.is_on and self._rounds is None:
-            key = self._quick.next_key()
-            if self._is_unanimous(key, sorted(settings.items())):
-                self._prefix, self._rounds, self._agreed_quickly = key, 0, True
-                return
-        self._leave_quick_rounds()
-        self.decide({"settings": settings}, _compare)
+        self._compare({"settings": settings})
 
     def refuse(self, error: Exception) -> Exception:
         """Instead of `agree`: tell the others why this rank cannot go on. Returns what to raise."""
         try:
-            self._leave_quick_rounds()
-            self.decide({"error": str(error)}, _compare)
+            self._compare({"error": str(error)})
         except Exception as shared:
             if str(error) not in str(shared):
                 shared = self._error(f"{shared}\nOn this rank: {error}")
@@ -181,178 +164,205 @@ class Peers:
         A rank that fails waits for no other, since they may be stuck in a call that needs it.
         With ``keep_own_error``, the first to fail raises its own exception instead of ``error``.
         """
-        if self._rounds is None:
+        if not self._has_met:
             self.barrier()
-        prefix = self._next_round()
+        key = self._next_round()
         try:
             yield
         except BaseException as own:
-            ours = f"{what} failed on rank {self.rank}: {type(own).__name__}: {own}"
-            first = ours
-            with contextlib.suppress(RuntimeError, LookupError):
-                self._judge_once(prefix, lambda: {"fault": ours})
-                self._leave_quick_rounds()
-                first = self._read(prefix, _GRACE).get("fault", ours)
+            ours = first = f"{what} failed on rank {self.rank}: {type(own).__name__}: {own}"
+            with contextlib.suppress(*_STORE_ERRORS):
+                self._judge_once(key, lambda: {"fault": ours})
+                self._wait([f"{key}/verdict"], time.monotonic() + _GRACE_SECONDS)
+                first = self._read(key).get("fault", ours)
             if not isinstance(own, Exception) or (keep_own_error and first == ours):
                 raise
             raise self._error(first) from own
-        if self._agreed_quickly and self._is_unanimous(prefix, "done"):
-            return
         with self._store_errors():
-            verdict = self._vote(prefix, None, lambda votes: None)
+            verdict = self._vote(key, None, _nothing, expects_none=True)
         if "fault" in verdict:
             raise self._error(verdict["fault"])
 
-    def _is_unanimous(self, key: str, value: object) -> bool:
-        if self._quick is None or not self._quick.is_on:
-            return False
-        began = time.monotonic()
+    def _compare(self, statement: object) -> None:
+        """The statements themselves travel only if their digests differ."""
+        own = digest(json.dumps(statement, sort_keys=True))
+        if self._decide(own, lambda votes: len(votes) > 1 or None, expects_none=True):
+            self.decide(statement, _explain_disagreement)
+
+    def _decide(self, value: object, judge: _Judge, expects_none: bool) -> Any:
         with self._store_errors():
-            if self._quick.ask(key, digest(json.dumps(value)), self.timeout, self._slice):
-                return True
-        self._waited = timedelta(seconds=time.monotonic() - began)
-        return False
+            if self._has_met:
+                key = self._next_round()
+                verdict = self._vote(key, value, judge, expects_none)
+            else:
+                key, verdict = self._meet(value, judge, expects_none)
+        if "fault" in verdict:
+            self._wait_for_readers(key, len(self.ranks) - len(verdict.get("absent", ())))
+            raise self._error(verdict["fault"])
+        return verdict["result"]
 
-    def _leave_quick_rounds(self) -> None:
-        if self._quick is not None:
-            with self._store_errors():
-                self._quick.turn_off()
-
-    def _first_round(self, value: object, judge: Callable[[Votes], object]) -> tuple[str, _Verdict]:
-        """Vote in the store's open round until one counts. Later rounds get keys of their own."""
-        newcomer = True
+    def _meet(self, value: object, judge: _Judge, expects_none: bool) -> tuple[str, _Verdict]:
+        """Vote in the shared rounds until one counts. A rank that missed a call catches up here."""
+        self._is_fresh = self._name in self._next_meetings
+        if self._is_fresh:
+            self._number = self._next_meetings.pop(self._name)
+        else:
+            self._number = self._store.add(f"{self._prefix}/open", 0)
         while True:
-            # The counter may lag behind. A rank that missed a whole call catches up here.
-            number = self._store.add(f"{self._prefix}/open", 0)
-            while self._store.check([f"{self._prefix}/{number}/verdict"]):
-                number += 1
-            prefix = f"{self._prefix}/{number}"
-            verdict = self._vote(prefix, value, judge, newcomer=newcomer)
-            if "repeat" not in verdict:
+            key = f"{self._prefix}/{self._number}"
+            if self.rank == self.ranks[0] and not self._is_fresh:
+                verdict: _Verdict = {"repeat": True}
+                self._post(key, verdict)  # Without a claim, which a dead process may hold.
+            else:
+                verdict = self._vote(key, value, judge, expects_none and self._is_fresh)
+            self._number, self._is_fresh = self._number + 1, True
+            if "repeat" not in verdict and self.rank not in verdict.get("absent", ()):
                 break
-            newcomer = False
+        self._next_meetings[self._name] = self._number
         if "result" in verdict:
-            self._prefix, self._rounds = f"{prefix}/then", 0
-        return prefix, verdict
+            self._prefix, self._number, self._has_met = f"{key}/then", 0, True
+        return key, verdict
 
     def _next_round(self) -> str:
-        self._rounds = (self._rounds or 0) + 1
-        return f"{self._prefix}/{self._rounds}"
+        self._number += 1
+        return f"{self._prefix}/{self._number}"
 
-    def _vote(
-        self, prefix: str, value: object, judge: Callable[[Votes], object], newcomer: bool = False
-    ) -> _Verdict:
-        # A rank has one key for all its votes, so that a long job does not fill the store.
-        text = b"" if newcomer else _pack(value)
-        self._store.set(f"{self._prefix}/vote/{self.rank}", prefix.encode() + b" " + text)
-        arrived = self._store.add(f"{prefix}/arrived", 1)
-        if newcomer and arrived > len(self.ranks):  # The dead voted too, and one may be the judge.
-            self._post(prefix, {"repeat": True})
-        elif arrived == len(self.ranks):
-            repeat = {"repeat": True}
-            self._judge_once(prefix, lambda: repeat if newcomer else self._count(prefix, judge))
-        # After a quick round the others may need two more slices to get here.
-        patience = (
-            max(self.timeout - self._waited, 2 * self._slice) if self._waited else self.timeout
-        )
-        self._waited = timedelta(0)
+    def _vote(self, key: str, value: object, judge: _Judge, expects_none: bool) -> _Verdict:
+        deadline = time.monotonic() + self.timeout.total_seconds()
+        self._store.set(f"{key}/{self.rank}", _pack(value))
+        # A key that says it all leaves the store a third of the requests. The price is that any
+        # other verdict is seen only after a slice of the wait.
+        is_thrifty = expects_none and len(self.ranks) >= _MANY_RANKS
         try:
-            return self._read(prefix, patience)
-        except (RuntimeError, LookupError):  # How torch's stores and etcd's time out.
-            self._judge_once(prefix, lambda: self._count(prefix, judge, timed_out=True))
-            return self._read(prefix, max(self.timeout, _GRACE))
+            if self.rank == self.ranks[0]:
+                for keys in _batches(key, self.ranks):
+                    self._wait(keys, deadline)
+                self._judge_once(key, lambda: self._count(key, judge))
+            elif is_thrifty and self._wait([f"{key}/none"], deadline, unless=f"{key}/verdict"):
+                return {"result": None}
+            self._wait([f"{key}/verdict"], deadline)
+        except _STORE_ERRORS:
+            self._judge_once(key, lambda: self._name_absent(key) or self._count(key, judge))
+            patience = max(self.timeout.total_seconds(), _GRACE_SECONDS)
+            self._wait([f"{key}/verdict"], time.monotonic() + patience)
+        return self._read(key)
 
-    def _judge_once(self, prefix: str, verdict: Callable[[], _Verdict]) -> None:
-        if self._store.add(f"{prefix}/judges", 1) == 1:
-            reached = verdict()
-            if "result" in reached and self._rounds and self._rounds > 1:
-                self._delete_round(f"{self._prefix}/{self._rounds - 1}")
-            self._post(prefix, reached)
-            if self._rounds is None:
-                self._store.add(f"{self._prefix}/open", 1)
+    def _judge_once(self, key: str, reach_verdict: Callable[[], _Verdict]) -> None:
+        if self._store.add(f"{key}/claims", 1) > 1:
+            return
+        verdict = reach_verdict()
+        self._post(key, verdict)
+        if "fault" in verdict and self.rank != self.ranks[0]:
+            for rank in self.ranks:  # The lowest rank waits for the votes, and not for the verdict.
+                self._store.set(f"{key}/{rank}", b"-")
 
-    def _delete_round(self, prefix: str) -> None:
-        """Every rank has voted in the next, and so has read this one's verdict."""
-        with contextlib.suppress(RuntimeError):  # Not every store can.
-            read = [key for key in self._verdict_keys if key.startswith(f"{prefix}/verdict")]
-            for key in (f"{prefix}/arrived", f"{prefix}/judges", *read):
-                self._store.delete_key(key)
+    def _name_absent(self, key: str) -> _Verdict | None:
+        absent = [rank for rank in self.ranks if not self._store.check([f"{key}/{rank}"])]
+        if not absent:
+            return None
+        fault = (
+            f"After {self.timeout.total_seconds():g} s, {name_ranks(absent)} had not arrived. "
+            f"Every one of {name_ranks(self.ranks)} must make this call."
+        )
+        return {"fault": fault, "absent": absent}
 
-    def _count(
-        self, prefix: str, judge: Callable[[Votes], object], timed_out: bool = False
-    ) -> _Verdict:
-        keys = {rank: f"{self._prefix}/vote/{rank}" for rank in self.ranks}
-        if timed_out:
-            keys = {rank: key for rank, key in keys.items() if self._store.check([key])}
-        voters: dict[bytes, list[int]] = collections.defaultdict(list)
-        for rank, vote in zip(keys, self._get_all(list(keys.values())), strict=True):
-            its_round, _, text = vote.partition(b" ")
-            if its_round.decode() == prefix:
-                voters[text].append(rank)
-        if absent := set(self.ranks).difference(*voters.values()):
-            return {
-                "fault": f"After {self.timeout.total_seconds():g} s, {name_ranks(absent)} had not "
-                f"arrived. Every one of {name_ranks(self.ranks)} must make this call."
-            }
-        if b"" in voters:
+    def _count(self, key: str, judge: _Judge) -> _Verdict:
+        if not self._is_fresh:
             return {"repeat": True}
+        texts = itertools.chain.from_iterable(map(self._store.multi_get, _batches(key, self.ranks)))
+        voters: dict[bytes, list[int]] = collections.defaultdict(list)
+        for rank, text in zip(self.ranks, texts, strict=True):
+            voters[text].append(rank)
         votes = [(_unpack(text), ranks) for text, ranks in voters.items()]
         try:
             return {"result": judge(sorted(votes, key=lambda vote: -len(vote[1])))}
         except Exception as error:
             return {"fault": str(error)}
 
-    def _post(self, prefix: str, verdict: _Verdict) -> None:
+    def _post(self, key: str, verdict: _Verdict) -> None:
+        if not self._has_met:  # First, so that a newcomer never finds a round that has a verdict.
+            self._store.set(f"{self._prefix}/open", str(self._number + 1))
         data = _pack(verdict)
         starts = range(0, len(data), _BYTES_AT_ONCE)
         first, *rest = (data[start : start + _BYTES_AT_ONCE] for start in starts)
         for number, piece in enumerate(rest):
-            self._store.set(f"{prefix}/verdict/{number}", piece)
-        self._store.set(f"{prefix}/verdict", b"%d %b" % (len(rest), first))
+            self._store.set(f"{key}/verdict/{number}", piece)
+        self._store.set(f"{key}/verdict", b"%d %b" % (len(rest), first))
+        if verdict == {"result": None}:
+            self._store.set(f"{key}/none", b"-")
 
-    def _read(self, prefix: str, timeout: timedelta) -> _Verdict:
-        self._wait(f"{prefix}/verdict", timeout)
-        count, _, first = self._store.get(f"{prefix}/verdict").partition(b" ")
-        more = [f"{prefix}/verdict/{number}" for number in range(int(count))]
-        rest = [self._store.get(key) for key in more]
-        self._verdict_keys = [f"{prefix}/verdict", *more]
-        verdict: _Verdict = _unpack(b"".join([first, *rest]))
+    def _read(self, key: str) -> _Verdict:
+        count, _, first = self._store.get(f"{key}/verdict").partition(b" ")
+        more = [f"{key}/verdict/{number}" for number in range(int(count))]
+        verdict: _Verdict = _unpack(b"".join([first, *map(self._store.get, more)]))
+        if "result" in verdict:  # Every rank has voted, and so is done with the round before.
+            with contextlib.suppress(RuntimeError):  # Not every store can delete.
+                for litter in self._litter:
+                    self._store.delete_key(litter)
+            self._litter = [f"{key}/{self.rank}"]
+            if self.rank == self.ranks[0]:
+                self._litter += [f"{key}/claims", f"{key}/verdict", f"{key}/none", *more]
         return verdict
 
-    def _wait(self, key: str, timeout: timedelta) -> None:
+    def _wait(self, keys: list[str], deadline: float, unless: str | None = None) -> bool:
+        """True once the keys are there, or False once ``unless`` is. Raises at the deadline."""
         # A wait cannot be interrupted, and this restarter kills a rank that is a minute in
-        # answering. Other jobs wait in one piece, because torch logs the end of each.
-        while timeout > self._slice and "nvidia_resiliency_ext.inprocess" in sys.modules:
-            began = time.monotonic()
+        # answering. Other waits are in one piece, because torch logs the end of each.
+        in_slices = unless is not None or "nvidia_resiliency_ext.inprocess" in sys.modules
+        seconds = self._slice_seconds()
+        while in_slices and (began := time.monotonic()) + seconds < deadline:
             try:
-                self._store.wait([key], self._slice)
-                return
-            except (RuntimeError, LookupError):
-                if time.monotonic() - began < 0.9 * self._slice.total_seconds():
+                self._store.wait(keys, timedelta(seconds=seconds))
+                return True
+            except _STORE_ERRORS:
+                if time.monotonic() - began < 0.9 * seconds:
                     raise  # That was no timeout.
-            timeout -= self._slice
-        self._store.wait([key], timeout)
+            if unless is not None and self._store.check([unless]):
+                return False
+        # To torch, a timeout of 0 means none.
+        self._store.wait(keys, timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
+        return True
 
-    def _get_all(self, keys: list[str]) -> Iterator[bytes]:
-        for start in range(0, len(keys), _KEYS_AT_ONCE):
-            yield from self._store.multi_get(keys[start : start + _KEYS_AT_ONCE])
+    def _slice_seconds(self) -> float:
+        """At most half the timeout, so that a rank that learns late is in time afterwards."""
+        seconds = max(_LEAST_SLICE_SECONDS, _SLICE_SECONDS_PER_RANK * len(self.ranks))
+        return min(seconds, max(self.timeout.total_seconds() / 2, 0.01))
 
-    def _wait_for_readers(self, prefix: str) -> None:
+    def _wait_for_readers(self, key: str, readers: int) -> None:
         """Rank 0 may host the store, and is about to end: let the others read the verdict."""
-        with contextlib.suppress(RuntimeError, LookupError):
-            if self._store.add(f"{prefix}/read", 1) >= self._store.add(f"{prefix}/arrived", 0):
-                self._store.set(f"{prefix}/all read", "yes")
+        with contextlib.suppress(*_STORE_ERRORS):
+            if self._store.add(f"{key}/read", 1) >= readers:
+                self._store.set(f"{key}/all read", b"-")
             if self.rank == 0:
-                self._store.wait([f"{prefix}/all read"], _GRACE)
+                patience = timedelta(seconds=_GRACE_SECONDS + self._slice_seconds())
+                self._store.wait([f"{key}/all read"], patience)
 
     @contextlib.contextmanager
     def _store_errors(self) -> Iterator[None]:
         try:
             yield
-        except (RuntimeError, LookupError) as error:
+        except _STORE_ERRORS as error:
             raise self._error(
                 f"The store stopped answering; see the log of the process that hosts it. {error}"
             ) from error
+
+
+_jobs: weakref.WeakKeyDictionary[Any, dict[str, int]] = weakref.WeakKeyDictionary()
+_job_numbers = itertools.count()
+
+
+def _next_meetings_of_job(store: Any) -> dict[str, int]:
+    """A large job whose store can have seen no earlier attempt meets in round 0, without asking."""
+    job = dist.group.WORLD
+    if job not in _jobs:
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        # torchrun's agent keeps its store when it restarts the ranks.
+        is_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        may_be_old = is_agents and os.environ.get("TORCHELASTIC_MAX_RESTARTS") != "0"
+        is_new = next(_job_numbers) == 0 and isinstance(store, dist.TCPStore) and not may_be_old
+        _jobs[job] = {"all": 0} if is_new and dist.get_world_size() >= _MANY_RANKS else {}
+    return _jobs[job]
 
 
 def digest(text: str) -> str:
@@ -367,11 +377,17 @@ def _unpack(data: bytes) -> Any:
     return json.loads(zlib.decompress(data))
 
 
-def _compare(votes: Votes) -> None:
-    """The judge of `Peers.agree` and `Peers.refuse`."""
-    if len(votes) == 1:
-        return
-    lines: list[str] = []
+def _batches(key: str, ranks: Sequence[int]) -> Iterator[list[str]]:
+    for start in range(0, len(ranks), _KEYS_AT_ONCE):
+        yield [f"{key}/{rank}" for rank in ranks[start : start + _KEYS_AT_ONCE]]
+
+
+def _nothing(votes: Votes) -> None:
+    pass
+
+
+def _explain_disagreement(votes: Votes) -> None:
+    lines = ["The ranks disagree:"]
     stated: list[tuple[dict[str, str], list[int]]] = []
     for vote, ranks in votes[:_MOST_VARIANTS_SHOWN]:
         match vote:
@@ -390,5 +406,4 @@ def _compare(votes: Votes) -> None:
             lines.append(f"{name}: {'; '.join(variants)}")
     if len(votes) > _MOST_VARIANTS_SHOWN:
         lines.append(f"and {len(votes) - _MOST_VARIANTS_SHOWN} more variants")
-    if lines:  # The same settings in another order are no disagreement.
-        raise ValueError("\n  ".join(["The ranks disagree:", *lines]))
+    raise ValueError("\n  ".join(lines))

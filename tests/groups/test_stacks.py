@@ -317,10 +317,10 @@ from pgcollection.ranks.agreement import Peers
 attempt, rank = os.environ["TORCHELASTIC_RESTART_COUNT"], int(os.environ["RANK"])
 store, _, size = next(dist.rendezvous("env://"))
 peers = Peers(store, rank, size, dist.default_pg_timeout)
-if attempt == "0" and rank == 1:  # It dies once rank 0 has voted.
-    store.wait(["pgcollection/all/0/arrived"])
+if attempt == "0" and rank == 0:  # It dies once rank 1 has voted.
+    store.wait(["pgcollection/all/0/1"])
     os._exit(1)
-if attempt == "1" and rank == 0:  # Rank 1 arrives first, and finds that vote.
+if attempt == "1" and rank == 1:  # Rank 0 arrives first, and finds that vote.
     store.wait(["pgcollection/all/0/verdict"])
 print("gathered", peers.gather(attempt), flush=True)
 """

@@ -1,6 +1,8 @@
-"""A large job's agreement keeps every guarantee, in two quick rounds."""
+"""A large job saves the store most of its work, and keeps every guarantee."""
 
 import collections
+import itertools
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -9,7 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from pgcollection import GridError, build_process_group_collection
-from pgcollection.ranks import agreement, quick
+from pgcollection.ranks import agreement
 from pgcollection.ranks.agreement import Peers
 from pgcollection.testing import run_on_ranks
 from tests.groups.wiring import assert_grid_wired
@@ -28,15 +30,15 @@ class Counting:
 
 
 class Job:
-    def __init__(self):
+    def __init__(self, is_new=True):
         self.server = dist.TCPStore("127.0.0.1", 0, is_master=True)
         self.stores = [Counting(dist.TCPStore("127.0.0.1", self.server.port)) for _ in range(SIZE)]
-        self.rounds = [quick.QuickRounds(self.stores[r], r, SIZE) for r in range(SIZE)]
+        self.meetings = [{"all": 0} if is_new else {} for _ in range(SIZE)]
 
-    def build(self, settings=lambda rank: "1", work=lambda rank: None, ranks=range(SIZE), wait=60):
+    def build(self, settings=lambda rank: "1", work=int, after=int, ranks=range(SIZE), wait=60):
         def play(rank):
             timeout = timedelta(seconds=wait)
-            peers = Peers(self.stores[rank], rank, SIZE, timeout, quick_rounds=self.rounds[rank])
+            peers = Peers(self.stores[rank], rank, SIZE, timeout, next_meetings=self.meetings[rank])
             try:
                 if isinstance(own := settings(rank), Exception):
                     raise peers.refuse(own)
@@ -44,6 +46,7 @@ class Job:
                 with peers.all_or_none("Creating"):
                     work(rank)
             except GridError as error:
+                after(rank)
                 return str(error)
 
         with ThreadPoolExecutor(SIZE) as pool:
@@ -51,21 +54,42 @@ class Job:
         return outcome
 
 
-@pytest.fixture
-def job(monkeypatch):
-    monkeypatch.setattr(agreement, "_LEAST_SLICE", timedelta(seconds=1))
-    return Job()
+@pytest.fixture(autouse=True)
+def every_job_is_large(monkeypatch):
+    monkeypatch.setattr(agreement, "_MANY_RANKS", 2)
 
 
-def test_ranks_that_agree_wait_for_the_store_twice():
-    job = Job()
+@pytest.fixture(params=[True, False], ids=["new store", "old store"])
+def job(monkeypatch, request):
+    monkeypatch.setattr(agreement, "_LEAST_SLICE_SECONDS", 0.5)
+    return Job(is_new=request.param)
+
+
+@pytest.mark.parametrize("before", ["nothing", "a build", "a fault"])
+def test_ranks_that_agree_wait_for_the_store_twice(before):
+    job = Job(is_new=before == "nothing")
+    if before != "nothing":
+        job.build(lambda rank: str(before == "a fault" and rank), wait=4)
+    for store in job.stores:
+        store.calls.clear()
     assert job.build() is job.build() is None
-    assert [store.calls for store in job.stores[1:]] == [{"append": 4, "wait": 4}] * 3
+    assert [store.calls for store in job.stores[1:]] == [{"set": 4, "wait": 4}] * 3
 
 
 def test_a_slow_rank_is_waited_for(job):
-    assert job.build(work=lambda rank: time.sleep(2.5 * (rank == 2))) is None
-    assert all(rounds.is_on for rounds in job.rounds)
+    assert job.build(work=lambda rank: time.sleep(1.3 * (rank == 2))) is None
+
+
+def test_a_failure_reaches_the_judge_while_another_rank_is_stuck(job):
+    released = threading.Event()
+
+    def work(rank):
+        if rank == 1:
+            raise OSError("no sockets")
+        if rank == 2:
+            assert released.wait(30)
+
+    assert job.build(work=work, after=lambda rank: rank == 0 and released.set()).endswith("sockets")
 
 
 @pytest.mark.parametrize("odd", [0, 2])
@@ -88,13 +112,14 @@ def test_a_fault_is_explained_on_every_rank_and_the_next_build_works(job, odd, f
     assert job.build() is None
 
 
-@pytest.mark.parametrize(("restarts", "is_quick"), [("0", True), ("3", False)])
-def test_only_a_store_that_cannot_outlive_its_ranks_serves(monkeypatch, restarts, is_quick):
+@pytest.mark.parametrize(("restarts", "meetings"), [("0", 2), ("3", 3)])
+def test_only_a_store_that_cannot_outlive_its_ranks_is_trusted(monkeypatch, restarts, meetings):
     def rank():
+        """The launcher's barrier, the build, and the repeat where one is needed."""
         assert_grid_wired(build_process_group_collection(2)[1])
-        return dist.distributed_c10d._get_default_store().check(["pgcollection/quick/0/1/yes"])
+        return dist.distributed_c10d._get_default_store().add("pgcollection/job/all/open", 0)
 
-    monkeypatch.setattr(quick, "LEAST_RANKS", 2)
+    monkeypatch.setattr(agreement, "_job_numbers", itertools.count())
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", restarts)
-    assert run_on_ranks(rank, 2, timeout=200) == [is_quick] * 2
+    assert run_on_ranks(rank, 2, timeout=200) == [meetings] * 2
