@@ -4,8 +4,8 @@
     benchmarks/one_gpu.sh 2 benchmarks/diagnose_recorder.py              # NCCL
     python benchmarks/diagnose_recorder.py --fake                        # no communication
 
-Steps with and without the recorder take turns. Since that difference is near the noise, the
-recorder's own time is also measured directly, on the fake backend's free collectives.
+It first times single calls, recorded and not, on the fake backend's free collectives. Then steps
+with and without the recorder take turns.
 """
 
 import argparse
@@ -28,15 +28,16 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import tiny_gpt
 
 STACK_DEPTH = 40  # About that of a collective in a transformer layer.
+BURST = 20  # Calls timed at once: so few that most bursts keep their core.
 
 
 class Collective(torch.nn.Module):
-    def __init__(self, group) -> None:
+    def __init__(self, call) -> None:
         super().__init__()
-        self.group = group
+        self.call = call
 
     def forward(self, tensor):
-        return dist.all_reduce(tensor, group=self.group)
+        self.call(tensor)
 
 
 def seconds(step) -> float:
@@ -46,22 +47,39 @@ def seconds(step) -> float:
     return time.perf_counter() - start
 
 
-def cost_of_a_call(directory: str) -> float:
-    group, tensor = dist.new_group(backend="fake"), torch.ones(4)
-    # From inside nested modules, since finding the call site means walking the stack.
-    module = Collective(group)
+def cost_of_a_call(call, directory: str) -> tuple[float, float]:
+    """The median seconds of an unrecorded call, and what the recorder adds to it."""
+    # From inside nested modules, since finding the call site means looking up the stack.
+    module, tensor = Collective(call), torch.ones(4)
     for _ in range(STACK_DEPTH // 3):
         module = torch.nn.Sequential(module)
 
     def burst() -> float:
-        start = time.thread_time()
-        for _ in range(5000):
+        start = time.perf_counter()
+        for _ in range(BURST):
             module(tensor)
-        return (time.thread_time() - start) / 5000
+        return (time.perf_counter() - start) / BURST
 
-    plain = min(burst() for _ in range(3))
-    with record(directory):
-        return min(burst() for _ in range(3)) - plain
+    plain, recorded = [], []
+    for _ in range(10):
+        plain += [burst() for _ in range(10)]
+        with record(directory):
+            recorded += [burst() for _ in range(10)]
+    return statistics.median(plain), statistics.median(recorded) - statistics.median(plain)
+
+
+def report_calls(directory: str) -> None:
+    group, whole = dist.new_group(backend="fake"), torch.ones(4 * dist.get_world_size())
+    calls = {
+        "all_reduce": lambda tensor: dist.all_reduce(tensor, group=group),
+        "all_gather": lambda tensor: dist.all_gather_into_tensor(whole, tensor, group),
+        "reduce_scatter": lambda tensor: dist.reduce_scatter_tensor(tensor, whole, group=group),
+        "all_reduce and wait": lambda t: dist.all_reduce(t, group=group, async_op=True).wait(),
+    }
+    for name, call in calls.items():
+        plain, added = cost_of_a_call(call, directory)
+        if dist.get_rank() == 0:
+            print(f"{name}: {added * 1e6:.1f} µs added to an unrecorded {plain * 1e6:.1f} µs")
 
 
 def main() -> None:
@@ -69,13 +87,21 @@ def main() -> None:
     parser.add_argument("--hidden-size", type=int, default=512)
     parser.add_argument("--sequence-length", type=int, default=128)
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--pairs", type=int, default=20)
+    parser.add_argument("--pairs", type=int, default=20, help="of steps; 0 times only the calls")
     parser.add_argument("--fake", action="store_true", help="one rank, on the fake backend")
     options = parser.parse_args()
     if options.fake:
         dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
     else:
         dist.init_process_group("nccl" if torch.cuda.device_count() else "gloo")
+    with tempfile.TemporaryDirectory() as directory:
+        report_calls(directory)
+    if options.pairs:
+        report_steps(options)
+    dist.destroy_process_group()
+
+
+def report_steps(options: argparse.Namespace) -> None:
     tiny_gpt.SEQUENCE_LENGTH = options.sequence_length
     with megatron_on_cpu(), tempfile.TemporaryDirectory() as directory:
         parallel_state.initialize_model_parallel(2, create_gloo_process_groups=False)
@@ -95,7 +121,6 @@ def main() -> None:
                     trainer.step()  # A new recorder first has to learn the call sites.
                     times[recorded].append(seconds(trainer.step))
         calls = Path(directory, f"rank-{dist.get_rank()}.jsonl").read_text().count('["call"') // 2
-        each = cost_of_a_call(directory)
     if dist.get_rank() == 0:
         plain = statistics.median(times[False])
         extra = [b / a - 1 for a, b in zip(times[False], times[True], strict=True)]
@@ -104,8 +129,6 @@ def main() -> None:
             f"{dist.get_backend()}, {vars(options)}: {plain * 1e3:.0f} ms and {calls} calls a step"
         )
         print(f"paired steps: {middle:+.1%} (quartiles {low:+.1%} to {high:+.1%})")
-        print(f"directly: {each * 1e6:.0f} µs a call, {each * calls / plain:.1%} of a step")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

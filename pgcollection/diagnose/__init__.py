@@ -13,6 +13,6 @@ from typing import TYPE_CHECKING
 from pgcollection.lazy import on_first_use
 
 if TYPE_CHECKING:
-    from pgcollection.diagnose.recording.recorder import record as record
+    from pgcollection.diagnose.recording.hooks import record as record
 else:
     __getattr__, __dir__, __all__ = on_first_use(__name__)

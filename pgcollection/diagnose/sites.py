@@ -6,7 +6,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from enum import Enum
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 from pgcollection.compat.stack import frames as frames_from
 from pgcollection.diagnose.model import Frame, Site
@@ -18,8 +18,6 @@ _PLUMBING = re.compile(
 )
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/megatron/core/|/lib/python3\.\d+/")
 _USER_FRAMES = 2
-_CACHED_SITES = 1 << 14
-_TRIES = 8  # Beyond this, looking at remembered depths costs as much as a walk.
 
 
 class _Owner(Enum):
@@ -89,42 +87,29 @@ def _site_frames(start: FrameType) -> Iterator[tuple[int, Frame]]:
             others += owner is _Owner.LIBRARY
 
 
-class SiteCache:
-    """The current call site, without a walk up the stack, which is most of what a call costs.
-
-    A loop comes back with the same frames at the same depths, and `sys._getframe` jumps to a depth
-    at no cost. So it is enough to look at the depths where a site's frames were last time.
-    """
-
-    def __init__(self) -> None:
-        self._depths: dict[object, list[tuple[int, ...]]] = {}
-        self._sites: dict[tuple[object, ...], Site] = {}
-
-    def current(self, hint: object) -> Site:
-        """Calls with an equal `hint` come from few places, which are tried in turn."""
-        candidates = self._depths.get(hint, ())
-        for depths in candidates:
-            if (site := self._sites.get(_places(depths))) is not None:
-                return site
-        found = list(_site_frames(sys._getframe()))
-        site = site_of(frame for _, frame in found)
-        # `_places` counts from its own frame.
-        depths = tuple(depth + 1 for depth, frame in found if frame in site)
-        if len(self._sites) + len(self._depths) >= _CACHED_SITES:
-            self._sites.clear()
-            self._depths.clear()
-        if depths:
-            self._depths[hint] = [depths, *(each for each in candidates if each != depths)][:_TRIES]
-            self._sites[_places(depths)] = site
-        return site
+Marks = tuple[tuple[int, CodeType, int], ...]
+"""For each frame of a site: its depth below whoever asks, its code and its instruction."""
 
 
-def _places(depths: tuple[int, ...]) -> tuple[object, ...]:
-    places: tuple[object, ...] = depths
+def marked_site() -> tuple[Site, Marks]:
+    """The current site, and what lets the same caller recognise it again with `stands_at`."""
+    found = list(_site_frames(sys._getframe()))
+    site = site_of(frame for _, frame in found)
+    marks = []
+    for depth, frame in found:
+        if frame in site:
+            live = sys._getframe(depth)
+            marks.append((depth, live.f_code, live.f_lasti))
+    return site, tuple(marks)
+
+
+def stands_at(marks: Marks) -> bool:
+    """A loop comes back with the same frames at the same depths, so this needs no walk."""
     try:
-        for depth in depths:
+        for depth, code, instruction in marks:
             frame = sys._getframe(depth)
-            places += frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti
+            if frame.f_lasti != instruction or frame.f_code is not code:
+                return False
     except ValueError:  # The stack is not that deep.
-        return (None,)
-    return places
+        return False
+    return True

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from pgcollection.diagnose.model import POINT_TO_POINT, compact
-from pgcollection.diagnose.recording.live_calls import LiveCall, name_of
+from pgcollection.diagnose.recording.operators import LiveCall
 
 
 class Channel(NamedTuple):
@@ -34,7 +34,7 @@ class Progress:
         if call.group not in self._members:
             self._members[call.group] = compact(dist.get_process_group_ranks(call.group))
         members = self._members[call.group]
-        channel = Channel(world, name_of(call.group), members)
+        channel = Channel(world, call.group.group_name, members)
         if call.op in POINT_TO_POINT:
             peer = None if call.peer is None else members[call.peer]
             ends = (self.rank, peer) if call.op == "send" else (peer, self.rank)

@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pgcollection.compat.patches import Feature
 from pgcollection.diagnose.preflight import sandbox, taint
 from pgcollection.diagnose.preflight.fake_backend import megatron_on_path, on_fake_backend
@@ -19,14 +21,15 @@ from pgcollection.diagnose.preflight.files import SharedFiles
 from pgcollection.diagnose.preflight.progress import Progress
 from pgcollection.diagnose.preflight.store import ReplayedStore
 from pgcollection.diagnose.preflight.values import Exchange, MadeUpValues
-from pgcollection.diagnose.recording.live_calls import LiveCall
-from pgcollection.diagnose.recording.recorder import recording
+from pgcollection.diagnose.recording.hooks import recording
+from pgcollection.diagnose.recording.operators import LiveCall
 from pgcollection.diagnose.sites import is_plumbing
 from pgcollection.ranks.fork import RankExit, Supervisor
 from pgcollection.ranks.script import Script, script_traceback
 
 _FEATURE = Feature("preflight")
 _SLEEP, _THREAD_FAILED = _FEATURE.needs("time:sleep"), _FEATURE.needs("threading:excepthook")
+_WORK_FROM_FUTURE = _FEATURE.needs("torch._C:_distributed_c10d._create_work_from_future")
 _TRACE_BYTES = 1 << 30  # So that no call is dropped.
 _FILE_BYTES = 4 << 30  # Of all ranks together, which the parent holds in memory.
 _LAST_LINES = 20
@@ -131,15 +134,18 @@ class _OtherRanks:
         self.store = ReplayedStore(rank, stores, self._progress.counts.total, self._wait)
         self.exchange = self.values.exchange
         self.exchange.store, self.exchange.files = self.store.own, self.files.changes
-        self.inspect = self.values.inspect
         self._sleep = _SLEEP.get()
 
-    def perform(self, call: LiveCall) -> None:
+    def perform(self, call: LiveCall) -> object:
+        self.values.inspect(call)
         self.files.note_changes()
         key = self._progress.advance(call)
         self.values.perform(call, key)
         if call.op != "send":
             self.files.meet(*key)
+        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        future.set_result(list(call.outputs))
+        return _WORK_FROM_FUTURE.get()(future).boxed()
 
     def sleep(self, seconds: float) -> None:
         self._sleep(seconds)
@@ -168,7 +174,7 @@ def _play(round_: Round, outputs: list[Path], rank: int) -> RankOutcome:
     try:
         with (
             on_fake_backend(rank, job.world_size, others.store),
-            recording(round_.directory, _TRACE_BYTES, others),
+            recording(round_.directory, _TRACE_BYTES, others.perform),
             sandbox.renaming_by_copy(),
             _SLEEP.replace(others.sleep),
             _THREAD_FAILED.replace(thread_failed),

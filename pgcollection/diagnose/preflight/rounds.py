@@ -158,6 +158,8 @@ class _Runner:
         if (path := trace_path(directory, rank)).exists():
             with path.open("rb") as lines:
                 trace, _ = read_trace(lines, self._table)
+        for call in trace.calls():
+            call.judged &= (call.op, call.site) not in outcome.exchange.unjudged
         trace.error = ""  # A crash is reported as such: in a preflight it may be our own doing.
         if outcome.failure or trace.dropped:
             trace.ending = Ending.CUT

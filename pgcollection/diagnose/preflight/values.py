@@ -18,7 +18,7 @@ from pgcollection.diagnose.preflight import taint
 from pgcollection.diagnose.preflight.files import FileChange
 from pgcollection.diagnose.preflight.progress import Channel
 from pgcollection.diagnose.preflight.store import StoreWrites
-from pgcollection.diagnose.recording.live_calls import LiveCall, name_of
+from pgcollection.diagnose.recording.operators import LiveCall
 from pgcollection.diagnose.sites import current_site
 
 # Scripts decide by integers and a few floats. Activations must not use up the room for those.
@@ -63,6 +63,7 @@ class Exchange:
     made_up_receipts: int = 0
     reads: Counter[Site] = field(default_factory=Counter)
     """Where made-up values reached Python, and so could steer the script."""
+    unjudged: set[tuple[str, Site]] = field(default_factory=set)
     store: StoreWrites = field(default_factory=StoreWrites)
     files: list[FileChange] = field(default_factory=list)
 
@@ -92,7 +93,8 @@ class MadeUpValues:
         if call.op in ("all_gather", "reduce_scatter", "all_to_all"):
             for tensors in (call.inputs, call.outputs):
                 lists += [[len(t) for t in tensors if t.dim()]] if len(tensors) > 1 else []
-        call.judged = not any(rows and self._integers_read.issuperset(rows) for rows in lists)
+        if any(rows and self._integers_read.issuperset(rows) for rows in lists):
+            self.exchange.unjudged.add((call.op, current_site()))
 
     def perform(self, call: LiveCall, key: Key) -> None:
         if not call.inputs and not call.outputs:
@@ -132,7 +134,7 @@ class MadeUpValues:
         tensor = payload[0]
         if tensor.is_floating_point() or tensor.numel() > _FEW_FLOATS:
             return []
-        kind = name_of(call.group), tensor.dtype, tensor.shape
+        kind = call.group.group_name, tensor.dtype, tensor.shape
         if call.op == "send":
             self._latest[kind] = tensor.clone()
         return [self._latest[kind]] if kind in self._latest else []

@@ -1,7 +1,9 @@
 """The recorder on real Gloo ranks."""
 
+import io
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -10,7 +12,6 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 import torch
@@ -21,8 +22,7 @@ from torch.distributed import destroy_process_group
 
 from pgcollection.cli import main
 from pgcollection.diagnose import record
-from pgcollection.diagnose.recording.kernels import OPERATORS
-from pgcollection.diagnose.recording.trace_writer import TraceWriter
+from pgcollection.diagnose.recording.operators import OPERATORS
 from pgcollection.testing import run_on_ranks
 from tests.diagnose.hang_tools import (
     DEADLINE,
@@ -192,9 +192,15 @@ def test_a_full_disk_ends_the_recording_and_not_the_job(tmp_path):
         total = torch.ones(1)
         with record(tmp_path):
             dist.all_reduce(total)
-            with mock.patch.object(TraceWriter, "_write", side_effect=OSError("full")):
-                dist.all_reduce(total) if dist.get_rank() else None
-            dist.all_reduce(total) if not dist.get_rank() else None
+            if dist.get_rank() == 1:
+                limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+                size = (tmp_path / "rank-1.jsonl").stat().st_size
+                resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+            sys.stderr = io.StringIO()
+            dist.all_reduce(total)
+        if dist.get_rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            assert "stopped: [Errno 27] File too large" in sys.stderr.getvalue()
         return total.item()
 
     assert run_on_ranks(rank, 2, timeout=DEADLINE) == [4, 4]
@@ -333,6 +339,22 @@ def test_a_call_that_was_refused_and_handled_is_no_finding(tmp_path):
 
     run_on_ranks(rank, 2, timeout=DEADLINE)
     assert (diagnose(tmp_path)["status"], len(lines(tmp_path, "refused", 1))) == (0, 1)
+
+
+@any_release
+def test_traces_line_up_after_refused_calls_were_dropped(tmp_path):
+    def rank():
+        options = dist.BroadcastOptions()
+        options.rootRank = 9
+        with record(tmp_path, max_bytes=4096):
+            for _ in range(100):
+                if dist.get_rank() == 1:
+                    with pytest.raises((RuntimeError, ValueError)):
+                        dist.group.WORLD.broadcast([torch.ones(1)], options)
+                dist.all_reduce(torch.ones(2))
+
+    run_on_ranks(rank, 2, timeout=DEADLINE)
+    assert lines(tmp_path, "dropped", 1) and diagnose(tmp_path)["findings"] == []
 
 
 @any_release
