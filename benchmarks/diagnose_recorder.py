@@ -28,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import tiny_gpt
 
 STACK_DEPTH = 40  # About that of a collective in a transformer layer.
-BURST = 20  # Calls timed at once: so few that most bursts keep their core.
+BURST = 50  # Calls timed at once: so few that some bursts keep their core.
 
 
 class Collective(torch.nn.Module):
@@ -48,7 +48,7 @@ def seconds(step) -> float:
 
 
 def cost_of_a_call(call, directory: str) -> tuple[float, float]:
-    """The median seconds of an unrecorded call, and what the recorder adds to it."""
+    """The seconds of an unrecorded call, and what the recorder adds, in the best burst of each."""
     # From inside nested modules, since finding the call site means looking up the stack.
     module, tensor = Collective(call), torch.ones(4)
     for _ in range(STACK_DEPTH // 3):
@@ -65,7 +65,7 @@ def cost_of_a_call(call, directory: str) -> tuple[float, float]:
         plain += [burst() for _ in range(10)]
         with record(directory):
             recorded += [burst() for _ in range(10)]
-    return statistics.median(plain), statistics.median(recorded) - statistics.median(plain)
+    return min(plain), min(recorded) - min(plain)
 
 
 def report_calls(directory: str) -> None:
