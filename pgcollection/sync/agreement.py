@@ -1,6 +1,7 @@
 """What the ranks of a transfer tell each other. Every function here is collective."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -55,6 +56,17 @@ def collect(peers: Peers, text: str | None) -> list[str]:
 def refuse_together(peers: Peers, problem: str | None) -> None:
     if lines := collect(peers, problem):
         raise LayoutError(listing("The weights cannot be moved; nothing was written:", lines))
+
+
+@contextmanager
+def refusing_together(peers: Peers) -> Iterator[None]:
+    """Raise LayoutError on every rank if the block, which is not collective, raises on any."""
+    problem = None
+    try:
+        yield
+    except Exception as error:
+        problem = str(error) if isinstance(error, LayoutError) and str(error) else repr(error)
+    refuse_together(peers, problem)
 
 
 def attempt(step: Callable[[], _T]) -> tuple[_T | None, str | None]:

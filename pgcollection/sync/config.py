@@ -5,11 +5,12 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pgcollection.sync.comparison import rope
-from pgcollection.sync.comparison.model_types import model_type_of
-from pgcollection.sync.comparison.table import CONFIG_KEYS
+from pgcollection.sync.config_keys import CONFIG_KEYS, Settings
 from pgcollection.sync.errors import LayoutError
+from pgcollection.sync.families import model_type_of
 
+#: Settings of their own that a config keeps among those of the rotary scaling.
+WITH_SCALING = ("mrope_section", "mrope_interleaved", "llama_4_scaling_beta")
 #: Appended to the name of an fp8 tensor, it names the tensor of its scales.
 SCALE_SUFFIX = "_scale_inv"
 
@@ -26,6 +27,7 @@ _FUSED = {
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
     "in_proj_ba": ("in_proj_b", "in_proj_a"),
 }
+_FP8 = {"activation_scheme": "dynamic", "fmt": "e4m3", "expert_dtype": "fp8", "store_dtype": "fp8"}
 
 
 class BlockScaling(NamedTuple):
@@ -92,14 +94,15 @@ class HuggingFaceConfig(NamedTuple):
 def read_config(config: object) -> HuggingFaceConfig:
     """Raises LayoutError for a quantisation that cannot be produced."""
     fields = fields_of(config)
-    text = fields_of(fields.get("text_config"))
+    own = fields_of(fields.get("text_config"))
+    text = own or fields
     quantization = fields.get("quantization_config") or text.get("quantization_config")
     return HuggingFaceConfig(
         _typed(fields, "model_type", str) or None,
-        _typed(text, "model_type", str) or None,
-        _typed(text or fields, "vocab_size", int),
+        _typed(own, "model_type", str) or None,
+        _typed(text, "vocab_size", int),
         _is_tied(fields, text),
-        _block_scaling(fields_of(quantization), text or fields),
+        _block_scaling(fields_of(quantization), text),
         stated_settings(fields),
     )
 
@@ -120,43 +123,53 @@ def stated_settings(config: object) -> str:
     fields = fields_of(config)
     if not _typed(fields, "model_type", str):
         return ""
-    text = rope.flattened(fields_of(fields.get("text_config")) or fields)
+    text = flattened(fields_of(fields.get("text_config")) or fields)
     stated = {key: value for key, value in text.items() if key in CONFIG_KEYS}
     stated["model_type"] = text.get("model_type") or fields["model_type"]
     return json.dumps(stated | {"is_whole": is_whole(fields)}, sort_keys=True, default=repr)
 
 
-def is_whole(fields: Mapping[str, Any]) -> bool:
+def is_whole(fields: Settings) -> bool:
     """A key that transformers did not write has its default. One that a user left out is open."""
     return "transformers_version" in fields or "architectures" in fields
 
 
-def fields_of(config: object) -> dict[str, Any]:
+def fields_of(config: object) -> Settings:
     if hasattr(config, "to_dict"):
         return dict(config.to_dict())
     return dict(config if isinstance(config, Mapping) else getattr(config, "__dict__", {}))
 
 
-def _is_tied(fields: dict[str, Any], text: dict[str, Any]) -> bool | None:
+def flattened(fields: Settings) -> Settings:
+    """transformers 5's ``rope_parameters`` as the separate keys of 4, which both releases read."""
+    flat = dict(fields)
+    parameters = flat.pop("rope_parameters", None) or {}
+    if "full_attention" in parameters:
+        if local_base := (parameters.get("sliding_attention") or {}).get("rope_theta"):
+            flat["rope_local_base_freq"] = local_base
+        parameters = parameters["full_attention"] or {}
+    if scaling := {**parameters, **(flat.get("rope_scaling") or {})}:
+        flat |= {key: scaling[key] for key in WITH_SCALING if key in scaling}
+        flat |= {k: scaling.pop(k) for k in ("rope_theta", "partial_rotary_factor") if k in scaling}
+        flat["rope_scaling"] = scaling
+    return flat
+
+
+def _is_tied(fields: Settings, text: Settings) -> bool | None:
     for own in (fields, text):
         if isinstance(tied := own.get("tie_word_embeddings"), bool):
             return tied
-    kind = model_type_of(text or fields, None) if is_whole(fields) else None
-    return kind.defaults.get("tie_word_embeddings", False) if kind else None
+    if is_whole(fields) and (kind := model_type_of(text.get("model_type"))):
+        return bool(kind.defaults.get("tie_word_embeddings"))
+    return None
 
 
-def _block_scaling(quantization: dict[str, Any], text: dict[str, Any]) -> BlockScaling | None:
+def _block_scaling(quantization: Settings, text: Settings) -> BlockScaling | None:
     if not quantization:
         return None
     method, block = quantization.get("quant_method"), quantization.get("weight_block_size")
-    supported = {
-        "activation_scheme": "dynamic",
-        "fmt": "e4m3",
-        "expert_dtype": "fp8",
-        "store_dtype": "fp8",
-    }
     options = {"expert_dtype": text.get("expert_dtype")} | quantization
-    others = [key for key, value in supported.items() if options.get(key) not in (None, value)]
+    others = [key for key, value in _FP8.items() if options.get(key) not in (None, value)]
     if method != "fp8" or not block or others:
         because = "".join(f", as its {key} is {options[key]!r}" for key in others)
         raise LayoutError(
@@ -169,5 +182,5 @@ def _block_scaling(quantization: dict[str, Any], text: dict[str, Any]) -> BlockS
     return BlockScaling(rows, columns, options.get("scale_fmt") == "ue8m0", tuple(left_out))
 
 
-def _typed(fields: Mapping[str, Any], key: str, kind: type) -> Any:
+def _typed(fields: Settings, key: str, kind: type) -> Any:
     return fields[key] if type(fields.get(key)) is kind else None

@@ -1,42 +1,17 @@
-"""A family says which Megatron weights each Hugging Face name holds. Here is how to write one."""
+"""`Family`, in which a user describes a model, and the spelling of Megatron's names."""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Flag, auto
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 LAYOUT_DIMS = {"column": 0, "row": 1, "replicated": None}
 
-_NUMBER = re.compile(r"(?<![^.])[0-9]+(?![^.])")
 # Activation checkpointing, torch.compile, FSDP and LoRA put one of these into a tensor's name.
 _WRAPPER = re.compile(
     r"(?<![^.])(_checkpoint_wrapped_module|_orig_mod|_fsdp_wrapped_module|to_wrap|base_layer)\."
 )
-
-
-class Form(Flag):
-    """How a tensor differs from its weights stacked along their rows."""
-
-    TRANSPOSED = auto()
-    INTERLEAVED = auto()  # they take turns row by row
-    BY_HEAD = auto()  # they take turns head by head
-    SWAPPED_HALVES = auto()  # of the columns
-    UNSQUEEZED = auto()  # it has a further first dim, of size one
-    PLUS_ONE = auto()  # it holds the scale of a zero-centred norm
-    STACKED_ON_DISK = auto()  # checkpoints have this stack, and no tensor for each expert
-    TURNED_ON_DISK = auto()  # checkpoints have it transposed, and live models do not
-    OWN = auto()  # the user wrote this row, so it holds whatever a converter says
-
-
-class Row(NamedTuple):
-    weights: tuple[str, ...]
-    forms: Form = Form(0)
-
-
-#: From each Hugging Face name to the Megatron weights that it holds.
-Table = dict[str, Row]
-Names = Mapping[str, str | Sequence[str] | Row]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,20 +70,21 @@ class Family:
         if self.convert is not None and not callable(self.convert):
             raise ValueError(f"convert must be a function, not {type(self.convert).__name__}")
         # Copies in a fixed order: ranks compare them, and later edits must not reach a plan.
-        object.__setattr__(self, "names", {k: _as_tuple(v) for k, v in self.names.items()})
+        object.__setattr__(self, "names", {k: as_tuple(v) for k, v in self.names.items()})
         object.__setattr__(self, "layouts", dict(self.layouts))
         for option in ("transposed", "interleaved"):
-            names = tuple(sorted(_as_tuple(getattr(self, option))))
+            names = tuple(sorted(as_tuple(getattr(self, option))))
             if unknown := [name for name in names if name not in self.names]:
                 raise ValueError(f"{unknown[0]}: it is in {option}, so it must be in names too")
             object.__setattr__(self, option, names)
+        for name in chain(self.layouts, self.names, *self.names.values()):
+            pattern, numbers = split_numbers(name)
+            if numbers:
+                raise ValueError(f"{name}: write * for each number, as in {pattern}")
         for name, layout in self.layouts.items():
-            _check_pattern(name)
             if layout not in LAYOUT_DIMS:
                 raise ValueError(f"{name}: layout {layout!r} is none of {', '.join(LAYOUT_DIMS)}")
         for name, weights in self.names.items():
-            for pattern in (name, *weights):
-                _check_pattern(pattern)
             if {weight.count("*") - name.count("*") for weight in weights} not in ({0}, {1}):
                 raise ValueError(
                     f"{name}: it needs one or more weights, all with as many * as it has, or all "
@@ -130,19 +106,6 @@ def family_from_json(value: Any) -> Family | str | None:
     return Family(**value) if isinstance(value, dict) else value
 
 
-def table_of(family: Family, prefix: str) -> Table:
-    """A family may spell Megatron's names as ``named_parameters`` does."""
-    rows = {}
-    for name, weights in family.names.items():
-        forms = Form.OWN
-        if name in family.transposed:
-            forms |= Form.TRANSPOSED
-        if name in family.interleaved:
-            forms |= Form.INTERLEAVED
-        rows[name] = Row(tuple(plain_name(weight, prefix) for weight in weights), forms)
-    return rows
-
-
 def plain_name(name: str, prefix: str = "") -> str:
     """A tensor's name without the language model's ``prefix`` and the wrappers around modules."""
     name = _WRAPPER.sub("", name.removeprefix(prefix))
@@ -162,61 +125,5 @@ def with_numbers(pattern: str, numbers: Iterable[str]) -> str:
     return pattern
 
 
-def table(names: Names, hugging_face: str = "", megatron: str = "") -> Table:
-    """Rows that are written without these two prefixes."""
-    rows = {}
-    for name, weights in names.items():
-        row = weights if isinstance(weights, Row) else Row(_as_tuple(weights))
-        rows[hugging_face + name] = Row(tuple(megatron + w for w in row.weights), row.forms)
-    return rows
-
-
-def in_layers(names: Names) -> Table:
-    """Rows written within one layer, as rows of the whole model."""
-    return table(names, "model.layers.*.", "decoder.layers.*.")
-
-
-def stored(forms: Form, *weights: str) -> Row:
-    return Row(weights, forms)
-
-
-def linears(modules: Mapping[str, str | Sequence[str]]) -> Table:
-    """A row for the weight and one for the bias of each module. ``:part`` names a fused part."""
-    rows = {}
-    for module, sources in modules.items():
-        split = [source.partition(":") for source in _as_tuple(sources)]
-        for leaf in ("weight", "bias"):
-            weights = tuple(f"{name}.{leaf}{colon}{part}" for name, colon, part in split)
-            rows[f"{module}.{leaf}"] = Row(weights)
-    return rows
-
-
-def gated_mlp(hugging_face: str, megatron: str) -> Table:
-    """The rows of an MLP with ``gate_proj``, ``up_proj`` and ``down_proj``."""
-    gate, up = f"{megatron}.linear_fc1:gate", f"{megatron}.linear_fc1:up"
-    return linears(
-        {
-            f"{hugging_face}.gate_proj": gate,
-            f"{hugging_face}.up_proj": up,
-            f"{hugging_face}.gate_up_proj": [gate, up],
-            f"{hugging_face}.down_proj": f"{megatron}.linear_fc2",
-        }
-    )
-
-
-def zero_centered(rows: Table) -> Table:
-    """The same rows for a model whose norms store their scale minus one."""
-    centered = dict(rows)
-    for name, row in rows.items():
-        if row.weights[0].endswith("norm.weight"):
-            centered[name] = Row((f"{row.weights[0]}:zero_centered",), row.forms)
-    return centered
-
-
-def _as_tuple(names: str | Iterable[str]) -> tuple[str, ...]:
+def as_tuple(names: str | Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _check_pattern(pattern: str) -> None:
-    if _NUMBER.search(pattern):
-        raise ValueError(f"{pattern}: write * for each number, as in {split_numbers(pattern)[0]}")

@@ -1,5 +1,7 @@
 """Block-scaled fp8, as DeepSeek-V3's checkpoint has it: a weight is its fp8 value times a scale."""
 
+from collections.abc import Callable
+
 import torch
 from torch.nn.functional import pad
 
@@ -23,10 +25,12 @@ def quantise(weight: torch.Tensor, scaling: BlockScaling) -> tuple[torch.Tensor,
 
 
 def dequantise(
-    values: torch.Tensor, scales: torch.Tensor, index: tuple[slice, ...], scaling: BlockScaling
+    values: torch.Tensor,
+    scales: torch.Tensor,
+    scaling: BlockScaling,
+    part_of: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.detach,
 ) -> torch.Tensor:
-    """``values`` are ``tensor[index]``, and ``scales`` those of the whole tensor."""
-    *stack, rows, columns = index
-    row_blocks = torch.arange(rows.start, rows.stop, device="cpu") // scaling.rows
-    column_blocks = torch.arange(columns.start, columns.stop, device="cpu") // scaling.columns
-    return values.float() * scales[tuple(stack)].float()[..., row_blocks[:, None], column_blocks]
+    """``part_of`` cuts what is wanted from any tensor with the shape of ``values``."""
+    *stack, rows, columns = (torch.arange(size, device="cpu") for size in values.shape)
+    blocks = torch.meshgrid(*stack, rows // scaling.rows, columns // scaling.columns, indexing="ij")
+    return part_of(values).float() * scales.float()[tuple(map(part_of, blocks))]

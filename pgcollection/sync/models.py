@@ -1,13 +1,11 @@
 """Read what the user gave as a source or a target into an inventory and its live tensors."""
 
-from __future__ import annotations
-
 import inspect
 import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import translate
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,16 +18,8 @@ from pgcollection.sync.config import SCALE_SUFFIX, stated_settings
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.family import plain_name
 from pgcollection.sync.layout import modules, sharding
-from pgcollection.sync.layout.inventory import (
-    Architecture,
-    GroupRank,
-    Inventory,
-    TensorInfo,
-)
+from pgcollection.sync.layout.inventory import Architecture, GroupRank, Inventory, TensorInfo
 from pgcollection.sync.layout.values import dtype_of, is_opaque, is_plain
-
-if TYPE_CHECKING:
-    from megatron.core.transformer.module import MegatronModule
 
 NamedTensors = list[tuple[str, torch.Tensor]]
 Loader = Callable[[NamedTensors], object]
@@ -194,7 +184,7 @@ def _megatron_infos(
     return infos
 
 
-def _megatron_places(role: str, model: MegatronModule, groups: object) -> list[GroupRank]:
+def _megatron_places(role: str, model: Any, groups: object) -> list[GroupRank]:
     """Another grid's groups would put every shard in the wrong place, so check them."""
 
     def checked(field: str, option: str) -> GroupRank:
@@ -215,7 +205,7 @@ def _megatron_places(role: str, model: MegatronModule, groups: object) -> list[G
     return [*dense, checked("ep", "expert_model"), checked("expt_tp", "expert_tensor")]
 
 
-def _architecture(model: MegatronModule) -> Architecture:
+def _architecture(model: Any) -> Architecture:
     config, hybrid = model.config, _hybrid_kind(model)
     return Architecture(
         heads=config.num_attention_heads,
@@ -231,7 +221,7 @@ def _architecture(model: MegatronModule) -> Architecture:
     )
 
 
-def _hybrid_kind(model: MegatronModule) -> Literal["paired", "unpaired"] | None:
+def _hybrid_kind(model: Any) -> Literal["paired", "unpaired"] | None:
     if not modules.is_a(model, "HybridModel", "MambaModel"):
         return None
     pattern = vars(model).get("hybrid_layer_pattern") or vars(model).get("hybrid_override_pattern")

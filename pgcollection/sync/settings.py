@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pgcollection import __version__
 from pgcollection.grid.ranges import name_ranks
-from pgcollection.sync.comparison.table import named_by, problems_of
+from pgcollection.sync.config_keys import named_by, problems_of
 from pgcollection.sync.families import family_problem
 from pgcollection.sync.family import Family, family_from_json, family_to_json
 from pgcollection.sync.planning.plan import BACKENDS

@@ -3,24 +3,18 @@
 import os
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from pgcollection.compat.torch import c10d
-from pgcollection.sync.agreement import (
-    JobModels,
-    attempt,
-    exchange_models,
-    peers_of_grid,
-    refuse_together,
-)
+from pgcollection.sync.agreement import exchange_models, peers_of_grid, refusing_together
 from pgcollection.sync.checkpoint.contents import SaveContents
 from pgcollection.sync.checkpoint.writer import CheckpointWriter
 from pgcollection.sync.config import read_given_config
@@ -119,7 +113,8 @@ class ExportedWeights:
         settings: SyncSettings,
     ) -> None:
         self._peers = peers_of_grid("source_groups", groups, usable_timeout(settings.timeout))
-        refuse_together(self._peers, attempt(lambda: read_given_config(config))[1])
+        with refusing_together(self._peers):
+            read_given_config(config)
         self._source = WatchedModel("source", source, groups, skip)
         self._read_whole = partial(read_model, "source", source, groups, skip=())
         if len(self._peers.ranks) > _MOST_RANKS_FOR_DIRECT:
@@ -176,58 +171,35 @@ class ExportedWeights:
         """
         peers, writes = self._peers, self._peers.rank == self._peers.ranks[0]
         arrived: NamedTensors = []
-        with ExitStack() as stack:
-            transfer = self._transfer_to(arrived.extend if writes else None)
-            stack.callback(transfer.close)
-            peers.timeout = transfer.watchdog.timeout
-            job = self._without_skip()
-            open_files = stack.enter_context(ExitStack())
+        transfer = self._transfer_to(arrived.extend if writes else None)
 
-            def prepare() -> tuple[CheckpointWriter, SaveContents, dict[str, Any]]:
-                contents = SaveContents(_described(transfer), job, self._config, self._settings)
-                contents.gather(Path(folder), None if base is None else Path(base), open_files)
-                return CheckpointWriter(Path(folder)), contents, contents.config()
-
-            prepared, problem = attempt(prepare) if writes else (None, None)
-            refuse_together(peers, problem)
-            batches = []
-            with self._saving(transfer):
-                if prepared:
-                    writer, contents, config = prepared
-                    stack.enter_context(writer)
-                    batches = contents.batches()
-            for number in range(max(peers.gather(len(batches)))):
-                with self._saving(transfer):
-                    if writes:
-                        writer.add(contents.read(batches[number]))
-            open_files.close()
-            for _ in transfer.steps():
-                with self._saving(transfer):
-                    if arrived:
-                        writer.add(arrived)
-                arrived.clear()
-            with self._saving(transfer):
+        def on_first_rank(step: Callable[[], object]) -> None:
+            """Agreeing on each file keeps every wait short, however long the whole save takes."""
+            with peers.all_or_none("Saving the checkpoint"):
                 if writes:
-                    writer.commit(config)
+                    step()
+            transfer.watchdog.restart()
+
+        with closing(transfer), ExitStack() as stack:
+            with refusing_together(peers):  # without skip=, it shows what a checkpoint must hold
+                whole = Converter(self._read_whole(), self._settings.family).model
+            job = exchange_models(peers, whole, None, self._config)
+            with refusing_together(peers):
+                if writes:
+                    contents = SaveContents(_described(transfer), job, self._config, self._settings)
+                    config = contents.gather(Path(folder), None if base is None else Path(base))
+            writer = CheckpointWriter(Path(folder))
+            on_first_rank(lambda: stack.enter_context(writer))
+            while any(peers.gather(writes and bool(contents.kept))):
+                on_first_rank(lambda: writer.add(contents.take_kept()))
+            for _ in transfer.steps():
+                on_first_rank(lambda: writer.add(arrived))
+                arrived.clear()
+            on_first_rank(lambda: writer.commit(config))
 
     def close(self) -> None:
         """Free the export's communicator. Every rank calls it; a second call does nothing."""
         self._transfer.close()
-
-    def _without_skip(self) -> JobModels:
-        """The whole model, which shows what a checkpoint must hold."""
-        family = self._settings.family
-        model, problem = attempt(lambda: Converter(self._read_whole(), family).model)
-        refuse_together(self._peers, problem)
-        return exchange_models(self._peers, model, None, self._config)
-
-    @contextmanager
-    def _saving(self, transfer: Transfer) -> Iterator[None]:
-        """Agreeing on each file keeps every wait short, however long the whole save takes."""
-        self._peers.timeout = transfer.watchdog.timeout
-        with self._peers.all_or_none("Saving the checkpoint"):
-            yield
-        transfer.watchdog.restart()
 
     def _transfer_to(self, loader: Loader | None) -> Transfer:
         target, store = WatchedModel("target", loader, None, ()), c10d.default_store()

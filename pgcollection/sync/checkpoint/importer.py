@@ -2,28 +2,25 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from pgcollection.sync import agreement
-from pgcollection.sync.backends.copies import RegionViews, padding_views
 from pgcollection.sync.checkpoint.folder import REDUNDANT, Checkpoint
 from pgcollection.sync.comparison.differences import same_model
-from pgcollection.sync.config import SCALE_SUFFIX, read_given_config
+from pgcollection.sync.config import SCALE_SUFFIX
 from pgcollection.sync.errors import LayoutError
-from pgcollection.sync.family import Family
-from pgcollection.sync.fp8 import dequantise
-from pgcollection.sync.layout.boxes import Box
+from pgcollection.sync.family import Family, as_tuple
+from pgcollection.sync.fp8 import FP8, dequantise
 from pgcollection.sync.layout.converter import Converter
-from pgcollection.sync.layout.inventory import DType, Inventory, TensorInfo
+from pgcollection.sync.layout.inventory import Inventory, TensorInfo
 from pgcollection.sync.layout.pieces import EMBEDDING, OUTPUT, Layout, Piece, Roles
-from pgcollection.sync.layout.regions import Memory
-from pgcollection.sync.layout.values import write
+from pgcollection.sync.layout.values import dtype_of, read, view_of, write
 from pgcollection.sync.models import Model, without_skipped
 from pgcollection.sync.planning.routes import Routing, route_weights
 from pgcollection.sync.settings import TIMEOUT, SyncSettings, usable_timeout
@@ -32,14 +29,7 @@ from pgcollection.sync.watch import WatchedModel
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
-_ROWS_AT_ONCE = 4096
-_FLOATS = {
-    "F64": DType("float64", 8),
-    "F32": DType("float32", 4),
-    "F16": DType("float16", 2),
-    "BF16": DType("bfloat16", 2),
-    "F8_E4M3": DType("float8_e4m3fn", 1),
-}
+_ROLES = Roles("model", "checkpoint")
 
 
 def import_weights(
@@ -99,132 +89,83 @@ def import_weights(
     agreement.agree_on_settings(peers, settings)
     model = WatchedModel("target", target, target_groups, skip)
     model.finish_parameter_gather()
-    with ExitStack() as open_files:
-
-        def prepare() -> tuple[list[torch.Tensor], Converter, _CheckpointReader]:
-            tensors = model.tensors()
-            if model.model is None or model.model.inventory.kind != "megatron":
-                raise LayoutError(f"target must be a Megatron model, not {type(target).__name__}")
-            patterns = [skip] if isinstance(skip, str) else skip
-            reader = _CheckpointReader(Checkpoint(Path(checkpoint), open_files), patterns)
-            return tensors, Converter(model.model, family, invertible=True), reader
-
-        prepared, problem = agreement.attempt(prepare)
-        agreement.refuse_together(peers, problem)
-        assert prepared is not None
-        tensors, converter, reader = prepared
-        job = agreement.exchange_models(peers, converter.model, None, reader.raw_config)
-        with same_model(*job, family, allow_different):
-            routing, problem = agreement.attempt(lambda: reader.match(job.sources, settings))
-            agreement.refuse_together(peers, problem)
-        assert routing is not None
-        share = peers.ranks.index(peers.rank), len(peers.ranks)
-        _, problem = agreement.attempt(lambda: reader.check_tied(routing, *share))
-        agreement.refuse_together(peers, problem)
-        with peers.all_or_none("Loading the checkpoint"), torch.no_grad():
-            layout, memory = routing.sources[peers.rank], Memory()
-            memory.add(layout.pieces, dict(enumerate(model.geometry)))
-            reader.fill(memory, dict(enumerate(tensors)), layout, *routing.targets.values())
-            model.make_stay(tensors)
-
-
-class _CheckpointReader:
-    def __init__(self, checkpoint: Checkpoint, skip: Sequence[str]) -> None:
-        self._slices, self.raw_config = checkpoint.slices, checkpoint.fields
-        self._config = read_given_config(self.raw_config)
-        kept = without_skipped(((name, name) for name in self._slices), skip)
-        self._stored_names = {
-            plain: name
-            for plain, name in kept
-            if not (REDUNDANT.fullmatch(name) or name.endswith(SCALE_SUFFIX))
-        }
-
-    def match(self, models: dict[int, Inventory], settings: SyncSettings) -> Routing:
-        """As if the model were exported to the checkpoint. The copies then run the other way."""
-        inventory = Inventory("hugging_face", tuple(map(self._describe, self._stored_names)))
-        roles = Roles("model", "checkpoint")
-        return route_weights(
-            models, {0: inventory}, self._config, settings.family, settings.vocab_size, roles
+    with agreement.refusing_together(peers):
+        tensors = model.tensors()
+        if model.model is None or model.model.inventory.kind != "megatron":
+            raise LayoutError(f"target must be a Megatron model, not {type(target).__name__}")
+        stored = _StoredWeights(Path(checkpoint), as_tuple(skip))
+        traced = Converter(model.model, family, invertible=True).model
+    job = agreement.exchange_models(peers, traced, None, stored.fields)
+    # They are matched as for an export to the checkpoint, and the copies then run the other way.
+    with same_model(*job, family, allow_different), agreement.refusing_together(peers):
+        routing = route_weights(
+            job.sources, {0: stored.inventory}, job.config, family, vocab_size, _ROLES
         )
+        stored.check_tied(routing, peers.ranks.index(peers.rank), len(peers.ranks))
+    with peers.all_or_none("Loading the checkpoint"), torch.no_grad():
+        stored.fill(tensors, routing.sources[peers.rank], routing.targets[0])
+        model.make_stay(tensors)
+
+
+class _StoredWeights(Checkpoint):
+    """The tensors of a checkpoint that an import reads, under their plain names."""
+
+    def __init__(self, folder: Path, skip: Sequence[str]) -> None:
+        super().__init__(folder)
+        stored, kept = self.tensors.items(), []
+        self.tensors = dict(without_skipped(stored, ()))
+        for name, tensor in without_skipped(stored, skip):
+            if not (REDUNDANT.fullmatch(name) or name.endswith(SCALE_SUFFIX)):
+                kept.append(_described(name, tensor, self.tensors.get(name + SCALE_SUFFIX)))
+        self.inventory = Inventory("hugging_face", tuple(kept))
 
     def check_tied(self, routing: Routing, rank: int, ranks: int) -> None:
         """Some tied checkpoints store both matrices. Each rank compares its share of the rows."""
-        if OUTPUT not in routing.routes or not all(own.tied for own in routing.sources.values()):
+        layout = routing.targets[0]
+        if OUTPUT not in layout.weights or not all(own.tied for own in routing.sources.values()):
             return
-        if self._config.tie_word_embeddings and EMBEDDING in routing.routes:
-            names = (routing.targets[0].name_of(weight) for weight in (EMBEDDING, OUTPUT))
-            embedding, output = (self._slices[self._stored_names[name]] for name in names)
-            rows = routing.routes[OUTPUT].shape[0]
-            starts = range(rank * _ROWS_AT_ONCE, rows, ranks * _ROWS_AT_ONCE)
-            spans = (slice(start, min(start + _ROWS_AT_ONCE, rows)) for start in starts)
-            if all(torch.equal(embedding[span].float(), output[span].float()) for span in spans):
+        if self.config.tie_word_embeddings and EMBEDDING in layout.weights:
+            rows = layout.weights[OUTPUT].shape[0]
+            own = slice(rows * rank // ranks, rows * (rank + 1) // ranks)
+            embedding, output = (self.tensors[layout.name_of(name)] for name in (EMBEDDING, OUTPUT))
+            if torch.equal(embedding[own], output[own]):
                 return
         raise LayoutError(
             "the model ties its output layer to the embedding, but the checkpoint has one of "
             "its own. Build the model with share_embeddings_and_output_weights=False"
         )
 
-    def fill(
-        self, memory: Memory, tensors: dict[int, torch.Tensor], own: Layout, stored: Layout
-    ) -> None:
-        def read_into(to: dict[int, torch.Tensor], weights: Iterable[str]) -> None:
-            for weight in weights:
-                for piece in stored.pieces.get(weight, ()):
-                    index = piece.view.tensor
-                    name = self._stored_names[stored.inventory.tensors[index].name]
-                    plus_one = index in stored.buffered and stored.buffered[index].plus_one
-                    for box, region in memory.find(weight, piece.box):
-                        values = self._read(name, piece, box)
-                        values = values.double() - 1 if plus_one else values
-                        RegionViews([region], memory).of(to)[0].copy_(values)
+    def fill(self, tensors: Sequence[torch.Tensor], own: Layout, stored: Layout) -> None:
+        pieces_in = defaultdict(list)
+        for pieces in own.pieces.values():
+            for piece in pieces:
+                pieces_in[piece.view.tensor].append(piece)
+        for number, pieces in pieces_in.items():
+            plain = read(tensors[number])  # a copy, if the tensor is quantised as a whole
+            for piece in pieces:
+                for theirs in stored.pieces.get(piece.weight, ()):
+                    if (part := theirs.within(piece.box)) and (place := piece.within(part.box)):
+                        view_of(place, plain).copy_(self._read(part, stored))
+            if plain is not tensors[number]:
+                write(tensors[number], plain)
+        for piece in own.padding:
+            view_of(piece, tensors[piece.view.tensor]).zero_()
 
-        plain, weights_in = [], defaultdict(list)
-        for weight in own.weights:
-            if holders := own.bucket([weight]):
-                weights_in[next(iter(holders))].append(weight)
-            else:
-                plain.append(weight)
-        read_into(tensors, plain)
-        for index, weights in weights_in.items():  # these are quantised as a whole
-            tensor = tensors[index]
-            whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-            read_into({index: whole}, weights)
-            write(tensor, whole)
-        for padding in padding_views(own, memory).of(tensors):
-            padding.zero_()
+    def _read(self, piece: Piece, stored: Layout) -> torch.Tensor:
+        info = stored.buffered.get(piece.view.tensor) or self.inventory.tensors[piece.view.tensor]
+        tensor = self.tensors[info.name]
+        if info.scale_shape and self.config.fp8:
+            scales = self.tensors[info.name + SCALE_SUFFIX]
+            return dequantise(tensor, scales, self.config.fp8, partial(view_of, piece))
+        return view_of(piece, tensor).double() - 1 if info.plus_one else view_of(piece, tensor)
 
-    def _describe(self, name: str) -> TensorInfo:
-        stored = self._slices[self._stored_names[name]]
-        dtype, scales = (
-            stored.get_dtype(),
-            self._slices.get(self._stored_names[name] + SCALE_SUFFIX),
-        )
-        obstacle = None if dtype in _FLOATS else f"it is stored as {dtype}, which is not supported"
-        if dtype == "F8_E4M3" and scales is None:
-            obstacle = f"it is fp8 without block scales ({name}{SCALE_SUFFIX})"
-        return TensorInfo(
-            name,
-            tuple(stored.get_shape()) or (1,),
-            _FLOATS.get(dtype, DType(dtype, 1)),
-            obstacle=obstacle,
-            scale_shape=None if scales is None else tuple(scales.get_shape()),
-        )
 
-    def _read(self, name: str, piece: Piece, box: Box) -> torch.Tensor:
-        stored, view = self._slices[name], piece.view
-        if not stored.get_shape():
-            return stored[...]  # type: ignore[no-any-return]
-        (start, stop), *others = piece.locate(box)
-        first, last = (view.first_row + row * view.row_step for row in (start, stop - 1))
-        spans = [(first, last + 1), *others]
-        if view.transposed:
-            spans.reverse()
-        if view.expert is not None:
-            spans.insert(0, (view.expert, view.expert + 1))
-        index = tuple(slice(*span) for span in spans)
-        values: torch.Tensor = stored[index]
-        if self._config.fp8 and (scales := self._slices.get(name + SCALE_SUFFIX)) is not None:
-            values = dequantise(values, scales[:], index, self._config.fp8)
-        if view.expert is not None:
-            values = values[0]
-        return (values.T if view.transposed else values)[:: view.row_step]
+def _described(name: str, tensor: torch.Tensor, scales: torch.Tensor | None) -> TensorInfo:
+    info = TensorInfo(name, tuple(tensor.shape) or (1,), dtype_of(tensor.dtype))
+    if scales is not None:
+        return info._replace(scale_shape=tuple(scales.shape))
+    if tensor.dtype == FP8:
+        return info._replace(obstacle=f"it is fp8 without block scales ({name}{SCALE_SUFFIX})")
+    if tensor.itemsize == 1 or not tensor.is_floating_point():
+        return info._replace(obstacle=f"it is stored as {info.dtype.name}, which is not supported")
+    return info

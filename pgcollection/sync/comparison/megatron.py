@@ -13,8 +13,9 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pgcollection.compat.patches import Feature
-from pgcollection.sync.comparison.rope import yarn_mscale
-from pgcollection.sync.comparison.table import EXTRAS, OPTIONAL_TENSORS, PLAIN, SETTINGS, Settings
+from pgcollection.sync.comparison.hugging_face import yarn_mscale
+from pgcollection.sync.config_keys import EXTRAS, PLAIN, SETTINGS, Settings
+from pgcollection.sync.layout.modules import numbered_layer, saved_tensors
 
 _HOOKS = Feature("The comparison of settings").needs("torch.nn:Module._forward_hooks")
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -25,56 +26,48 @@ _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "relu": F.relu,
     "relu2": lambda x: F.relu(x) ** 2,
 }
-# Settings that are one field of the TransformerConfig, whose name is their option.
 _OF_EVERY_MODEL = (
     "hidden_size num_attention_heads attn_output_gate gated_linear_unit swiglu_limit "
     "glu_linear_offset activation_func_tanh_clamp_scale normalization rms_norm_eps softmax_type "
     "apply_residual_connection_post_layernorm attn_logit_softcapping qk_l2_norm"
 )
-_OF_LATENT_ATTENTION = "q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim v_head_dim"
-_OF_LINEAR_ATTENTION = (
-    "linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim linear_num_key_heads "
-    "linear_num_value_heads"
-)
-_OF_EXPERTS = (
-    "num_experts moe_intermediate_size moe_latent_size num_experts_per_tok scoring_func "
-    "moe_apply_probs_on_input"
-)
+# Megatron has no option for these.
+_LLAMA3 = {
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 # Each is read once: a trainer that offloads may later unmap the memory of any tensor.
 _frequencies = WeakIdKeyDictionary()
 
 
 def read_settings(chunks: Sequence[Any]) -> str:
     """What this rank's chunks tell, as JSON. `differences.models_of` joins the ranks'."""
-    model = chunks[0]
-    config = model.config
-    settings = _fields(config, _OF_EVERY_MODEL)
-    settings |= {key: getattr(config, key, plain) for key, plain in EXTRAS.items()}
-    settings |= _attention(config) | _experts(config) | _multipliers(chunks)
-    settings["hidden_act"] = _activation(config)
+    model, config = chunks[0], chunks[0].config
+    settings = _fields(config, *_OF_EVERY_MODEL.split(), *EXTRAS)
+    settings |= _attention(config) | _experts(config) | _multipliers(model)
+    settings |= _positions(model, getattr(model, "rotary_pos_emb", None))
+    settings["hidden_act"] = _name_of(config.activation_func)
+    is_fused = config.bias_activation_fusion or config.use_te_activation_func
+    if is_fused and settings["hidden_act"] == "gelu":
+        settings["hidden_act"] = "gelu_pytorch_tanh"  # what those kernels compute
     # This one is not compared. It completes a saved config.
     settings["max_position_embeddings"] = getattr(model, "max_sequence_length", None)
-    settings |= _positions(model, getattr(model, "rotary_pos_emb", None))
     blocks, names = {}, set()
-    for number, layer in _layers(chunks):
-        blocks[number] = list(_blocks(model, number, layer, settings))
-        names |= {f".{name}" for name, _ in (*layer.named_parameters(), *layer.named_buffers())}
+    for chunk in chunks:
+        for layer in getattr(getattr(chunk, "decoder", None), "layers", ()):
+            if found := numbered_layer(layer):
+                blocks[found[1]] = list(_blocks(model, found[1], layer, settings))
+                names |= {f".{name}" for name, _ in saved_tensors(layer)}
     text = "\n".join(names)
-    tensors = [name for name, pattern in OPTIONAL_TENSORS.items() if re.search(pattern, text)]
+    tensors = {n: bool(re.search(row.tensors, text)) for n, row in SETTINGS.items() if row.tensors}
     local = {"layers": config.num_layers, "blocks": blocks, "tensors": tensors}
     return json.dumps({"settings": settings, **local}, default=repr)
 
 
-def _fields(config: Any, names: str) -> Settings:
-    """A field that this release of Megatron lacks has its plain value."""
-    options = {name: str(SETTINGS[name].option) for name in names.split()}
-    return {name: getattr(config, option, PLAIN.get(name)) for name, option in options.items()}
-
-
-def _activation(config: Any) -> str:
-    name = _name_of(config.activation_func)
-    is_fused = config.bias_activation_fusion or config.use_te_activation_func
-    return "gelu_pytorch_tanh" if name == "gelu" and is_fused else name  # what those kernels do
+def _fields(config: Any, *names: str) -> Settings:
+    """Settings that are one field of the config. One that this Megatron lacks is plain."""
+    return {name: getattr(config, SETTINGS[name].option or name, PLAIN.get(name)) for name in names}
 
 
 @lru_cache(maxsize=8)
@@ -91,11 +84,12 @@ def _name_of(activation: Callable[[torch.Tensor], torch.Tensor]) -> str:
 
 def _attention(config: Any) -> Settings:
     if config.multi_latent_attention:
-        settings = _fields(config, _OF_LATENT_ATTENTION)
+        settings = _fields(config, "q_lora_rank", "kv_lora_rank")
+        settings |= _fields(config, "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
         if epsilon := getattr(config, "attention_latent_norm_epsilon", None):
             settings["attention_latent_norm_epsilon"] = epsilon
     else:
-        settings = _fields(config, "num_key_value_heads head_dim")
+        settings = _fields(config, "num_key_value_heads", "head_dim")
         settings["softmax_scale"] = config.softmax_scale or config.kv_channels**-0.5
     if config.experimental_attention_variant == "dsa":
         settings |= _fields(config, "index_topk")
@@ -105,28 +99,28 @@ def _attention(config: Any) -> Settings:
 def _experts(config: Any) -> Settings:
     if not config.num_moe_experts:
         return {}
-    settings, top_k = _fields(config, _OF_EXPERTS), config.moe_router_topk
+    settings = _fields(config, "num_experts", "moe_intermediate_size", "moe_latent_size")
+    settings |= _fields(config, "num_experts_per_tok", "scoring_func", "moe_apply_probs_on_input")
     settings["shared_expert_intermediate_size"] = config.moe_shared_expert_intermediate_size or 0
     settings["routed_scaling_factor"] = config.moe_router_topk_scaling_factor or 1.0
-    is_softmax = settings["scoring_func"] == "softmax"
+    top_k, is_softmax = config.moe_router_topk, settings["scoring_func"] == "softmax"
     settings["norm_topk_prob"] = not config.moe_router_pre_softmax if is_softmax else top_k > 1
     if config.moe_router_load_balancing_type == "sinkhorn":
         settings |= {"scoring_func": "softmax" if top_k > 1 else "sigmoid", "norm_topk_prob": False}
     groups, kept = config.moe_router_num_groups, config.moe_router_group_topk
     if not kept or kept >= groups:
         return settings | {"n_group": 1, "topk_group": 1}
-    scoring = top_k // kept
-    return settings | {"n_group": groups, "topk_group": kept, "experts_that_score_a_group": scoring}
+    settings["experts_that_score_a_group"] = top_k // kept
+    return settings | {"n_group": groups, "topk_group": kept}
 
 
-def _multipliers(chunks: Sequence[Any]) -> Settings:
-    config, embedding = chunks[0].config, getattr(chunks[0], "embedding", None)
-    uses_mup = getattr(config, "use_mup", False)
+def _multipliers(model: Any) -> Settings:
+    config, uses_mup = model.config, getattr(model.config, "use_mup", False)
     settings = {"mup_output_mult": config.mup_output_mult if uses_mup else 1.0}
     # Gemma's embedding is scaled by a subclass or a hook, and then the factor cannot be read.
-    modules = [chunks[0], *embedding.modules()] if embedding else []
-    has_hooks = any(_HOOKS.of(module) for module in modules)
-    if embedding and not has_hooks and _is_stock(embedding) and _is_stock(chunks[0]):
+    embedding = getattr(model, "embedding", None)
+    has_hooks = embedding and any(map(_HOOKS.of, (model, *embedding.modules())))
+    if embedding and not has_hooks and _is_stock(model) and _is_stock(embedding):
         settings["embedding_multiplier"] = config.mup_embedding_mult if uses_mup else 1.0
     return settings
 
@@ -135,59 +129,50 @@ def _is_stock(module: nn.Module) -> bool:
     return getattr(module.forward, "__module__", "").startswith("megatron.core.")
 
 
-def _layers(chunks: Sequence[Any]) -> Iterator[tuple[int, nn.Module]]:
-    for chunk in chunks:
-        for entry in getattr(getattr(chunk, "decoder", None), "layers", ()):
-            numbers = (vars(module).get("layer_number") for module in entry.modules())
-            if number := next(filter(None, numbers), None):
-                yield number, entry
-
-
 def _blocks(model: Any, number: int, layer: nn.Module, settings: Settings) -> Iterator[str]:
     """The kind of the layer's attention, then of its MLP. Adds what they tell to ``settings``."""
     from megatron.core.transformer.utils import is_layer_window_attention
 
     for path, module in layer.named_modules():
         name = path.rpartition(".")[2]
-        if name not in ("self_attention", "mixer", "mlp") or not any(
-            True for _ in module.parameters()
-        ):
+        if name not in ("self_attention", "mixer", "mlp") or not list(module.parameters()):
             continue
-        if name == "mlp":
-            if not hasattr(module, "router"):
-                settings["intermediate_size"] = model.config.ffn_hidden_size
-            yield "sparse" if hasattr(module, "router") else "dense"
+        if name == "mlp" and hasattr(module, "router"):
+            yield "sparse"
+        elif name == "mlp":
+            settings["intermediate_size"] = model.config.ffn_hidden_size
+            yield "dense"
         elif hasattr(module, "core_attention"):
             if model.config.multi_latent_attention and hasattr(module, "rotary_pos_emb"):
                 settings |= _positions(model, module.rotary_pos_emb)
                 settings["softmax_scale"] = module.softmax_scale
             config = getattr(module.core_attention, "config", model.config)
-            slides = is_layer_window_attention(
-                config.window_size, config.window_attn_skip_freq, number
-            )
-            if slides:
+            if is_layer_window_attention(config.window_size, config.window_attn_skip_freq, number):
                 settings["sliding_window"] = config.window_size[0] + 1  # the token itself counts
-            yield "sliding_attention" if slides else "full_attention"
+                yield "sliding_attention"
+            else:
+                yield "full_attention"
         else:
             if hasattr(module, "d_state"):
                 settings |= {"mamba_num_heads": module.nheads, "mamba_head_dim": module.headdim}
                 settings |= {"ssm_state_size": module.d_state, "n_groups": module.ngroups}
                 settings["conv_kernel"] = module.d_conv
             elif _is_stock(module):
-                settings |= _fields(model.config, _OF_LINEAR_ATTENTION)
+                settings |= _fields(model.config, *(n for n in SETTINGS if n.startswith("linear_")))
             yield "linear_attention"
 
 
 def _positions(model: Any, rotary: Any) -> Settings:
     """Latent attention has rotary embeddings of its own, whatever the model's option says."""
     config, kind = model.config, getattr(model, "position_embedding_type", None)
+    is_latent = config.multi_latent_attention
     if rotary is None:
-        is_known = kind in ("none", "learned_absolute") and not config.multi_latent_attention
+        is_known = kind in ("none", "learned_absolute") and not is_latent
         return {"position_embedding_type": kind} if is_known else {}
     without = config.no_rope_freq or ()
     settings = {
         "position_embedding_type": "rope",
-        "rope_interleave": config.rotary_interleaved or config.multi_latent_attention,
+        "rope_interleave": config.rotary_interleaved or is_latent,
         "no_rope_layers": [1 - flag for flag in without] if any(without) else None,
     }
     if kind == "mrope":
@@ -197,30 +182,25 @@ def _positions(model: Any, rotary: Any) -> Settings:
     if hasattr(rotary, "inv_freq_inter"):
         return settings | _yarn(rotary)
     if frequencies := _read_frequencies(rotary):
-        size = config.qk_pos_emb_head_dim if config.multi_latent_attention else config.kv_channels
+        size = config.qk_pos_emb_head_dim if is_latent else config.kv_channels
         settings["partial_rotary_factor"] = 2 * len(frequencies) / size
-        is_llama3 = getattr(model, "rotary_scaling", False) and not config.multi_latent_attention
-        read = _llama3 if is_llama3 else _linear
-        settings |= read(frequencies, _declared_base(model))
-        settings["has_one_base"] = type(rotary).__module__.startswith("megatron.core.")
+        declared = getattr(model, "rotary_base", None)
+        declared = float(declared) if isinstance(declared, int | float) else 0.0
+        is_llama3 = getattr(model, "rotary_scaling", False) and not is_latent
+        settings |= _llama3(frequencies, declared) if is_llama3 else _linear(frequencies, declared)
+        if "rope_theta" in settings and type(rotary).__module__.startswith("megatron.core."):
+            settings["only_rope_theta"] = settings["rope_theta"]  # a subclass may have a second
     return settings
-
-
-def _declared_base(model: Any) -> float:
-    base = getattr(model, "rotary_base", None)
-    return float(base) if isinstance(base, int | float) else 0.0
 
 
 def _read_frequencies(rotary: Any) -> list[float]:
     tensor = getattr(rotary, "inv_freq", None)
     if tensor is None:
         return []
-    if tensor not in _frequencies:
-        if tensor.is_meta or not tensor.untyped_storage().nbytes():
-            return []
+    if tensor not in _frequencies and not tensor.is_meta and tensor.untyped_storage().nbytes():
         _frequencies[tensor] = tensor.tolist()
     stretch = getattr(rotary, "seq_len_interpolation_factor", None) or 1
-    return [frequency / stretch for frequency in _frequencies[tensor]]
+    return [frequency / stretch for frequency in _frequencies.get(tensor, ())]
 
 
 def _linear(frequencies: list[float], declared: float) -> Settings:
@@ -229,32 +209,30 @@ def _linear(frequencies: list[float], declared: float) -> Settings:
     settings: Settings = {"rope_scaling": {"rope_type": "linear", "factor": _rounded(1 / first)}}
     if count > 1:
         base = (first / frequencies[-1]) ** (count / (count - 1))
-        settings["rope_theta"] = declared if _close([base], [declared]) else _rounded(base)
         if not _close(frequencies, [first * base ** (-n / count) for n in range(count)]):
             return {"rope_scaling": {"rope_type": "custom"}}
+        settings["rope_theta"] = declared if _close([base], [declared]) else _rounded(base)
     return settings
 
 
 def _llama3(frequencies: list[float], base: float) -> Settings:
     """Each frequency is a blend of the plain one and the scaled one. The lowest tells most."""
-    scaling = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    scaling["original_max_position_embeddings"] = original = (
-        8192  # Megatron has no option for these
-    )
+    low, high, original = _LLAMA3.values()
     plain = [base ** (-n / len(frequencies)) for n in range(len(frequencies))]
-    blends = [min(max((original * frequency / math.tau - 1) / 3, 0), 1) for frequency in plain]
+    blends = [min(max((original * f / math.tau - low) / (high - low), 0), 1) for f in plain]
     if blends[-1] == 1:
         return _linear(frequencies, base)
     factor = (1 - blends[-1]) / (frequencies[-1] / plain[-1] - blends[-1])
     scaled = [f * (blend + (1 - blend) / factor) for f, blend in zip(plain, blends, strict=True)]
     if not _close(frequencies, scaled):
         return {"rope_scaling": {"rope_type": "custom"}}
-    return {"rope_theta": base, "rope_scaling": scaling | {"factor": _rounded(factor)}}
+    scaling = {"rope_type": "llama3", "factor": _rounded(factor), **_LLAMA3}
+    return {"rope_theta": base, "rope_scaling": scaling}
 
 
 def _yarn(rotary: Any) -> Settings:
     factor, mscales = rotary.scaling_factor, (rotary.mscale, rotary.mscale_all_dim)
-    numerator, denominator = (1, 0) if None in mscales else mscales
+    above, below = (1, 0) if None in mscales else mscales
     scaling = {
         "rope_type": "yarn",
         "factor": float(factor),
@@ -263,16 +241,15 @@ def _yarn(rotary: Any) -> Settings:
         "beta_slow": float(rotary.beta_slow),
         "truncate": rotary.correction_range_round_to_int,
     }
-    if numerator and denominator:
-        scaling |= {"mscale": float(numerator), "mscale_all_dim": float(denominator)}
-    elif (numerator, denominator) != (1, 0):
-        scaling["attention_factor"] = yarn_mscale(factor, numerator) / yarn_mscale(
-            factor, denominator
-        )
+    if above and below:
+        scaling |= {"mscale": float(above), "mscale_all_dim": float(below)}
+    elif (above, below) != (1, 0):
+        scaling["attention_factor"] = yarn_mscale(factor, above) / yarn_mscale(factor, below)
     return {"rope_theta": rotary.rotary_base, "rope_scaling": scaling, "partial_rotary_factor": 1.0}
 
 
 def _close(ours: list[float], theirs: list[float]) -> bool:
+    """Megatron computes the frequencies in float32, as powers."""
     return all(math.isclose(a, b, rel_tol=1e-4) for a, b in zip(ours, theirs, strict=True))
 
 

@@ -1,30 +1,43 @@
-"""Llama and Mistral, whose rows most other families build on."""
+"""Llama and Mistral, whose parts most other families build on."""
 
-from pgcollection.sync.family import gated_mlp, in_layers, linears, table
+from pgcollection.sync.model_type import linears, names, reads
 
-OUTSIDE_LAYERS = table(
+#: The keys that nearly every model type has.
+COMMON = reads(
+    "hidden_size num_hidden_layers num_attention_heads num_key_value_heads head_dim "
+    "intermediate_size hidden_act rms_norm_eps rope_theta rope_scaling"
+)
+OUTSIDE_LAYERS = COMMON | names(
     {
         "model.embed_tokens.weight": "embedding.word_embeddings.weight",
         "model.norm.weight": "decoder.final_layernorm.weight",
         "lm_head.weight": "output_layer.weight",
     }
 )
-NORMS = table(
+NORMS = names(
     {
         "input_layernorm.weight": "input_layernorm.weight",
         "post_attention_layernorm.weight": "pre_mlp_layernorm.weight",
     }
 )
+_Q, _K, _V = "linear_qkv:q", "linear_qkv:k", "linear_qkv:v"
 ATTENTION = linears(
-    {
-        "self_attn.q_proj": "self_attention.linear_qkv:q",
-        "self_attn.k_proj": "self_attention.linear_qkv:k",
-        "self_attn.v_proj": "self_attention.linear_qkv:v",
-        "self_attn.qkv_proj": [f"self_attention.linear_qkv:{part}" for part in "qkv"],
-        "self_attn.o_proj": "self_attention.linear_proj",
-    }
+    {"q_proj": _Q, "k_proj": _K, "v_proj": _V, "qkv_proj": [_Q, _K, _V], "o_proj": "linear_proj"}
 )
-LAYER = NORMS | ATTENTION | gated_mlp("mlp", "mlp")
-LLAMA = OUTSIDE_LAYERS | in_layers(LAYER)
+_GATE, _UP = "linear_fc1:gate", "linear_fc1:up"
+FUSED_MLP = linears({"gate_up_proj": [_GATE, _UP]})
+MLP = linears({"gate_proj": _GATE, "up_proj": _UP, "down_proj": "linear_fc2"}) | FUSED_MLP
 
-FAMILIES = dict.fromkeys(("llama", "mistral", "ministral3"), LLAMA)
+_BEFORE_MLP = NORMS | ATTENTION.under("self_attn.", "self_attention.")
+LAYER = _BEFORE_MLP | MLP.under("mlp.", "mlp.")
+WITHOUT_MLP = OUTSIDE_LAYERS | _BEFORE_MLP.in_layers()
+DENSE = OUTSIDE_LAYERS | LAYER.in_layers()
+
+_YARN = {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 16384}
+FAMILIES = {
+    "llama": DENSE | reads("attention_bias mlp_bias"),
+    "mistral": DENSE | reads(sliding_window=4096, num_key_value_heads=8),
+    "ministral3": DENSE
+    | reads("sliding_window", head_dim=128, rms_norm_eps=1e-5, llama_4_scaling_beta=0.1)
+    | reads(rope_theta=1e6, rope_scaling=_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}),
+}

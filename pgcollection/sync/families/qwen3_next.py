@@ -3,65 +3,56 @@
 The norm inside GatedDeltaNet is zero-centred in Megatron alone.
 """
 
-from pgcollection.sync.families.llama import LLAMA
-from pgcollection.sync.families.qwen import EXPERTS, QK_NORMS, SHARED_EXPERT
-from pgcollection.sync.family import (
-    Form,
-    Names,
-    Row,
-    Table,
-    in_layers,
-    linears,
-    stored,
-    table,
-    zero_centered,
-)
+from pgcollection.sync.families.qwen import MIXTURE, QWEN3, SHARED_EXPERT
+from pgcollection.sync.model_type import ModelType, Names, Row, always, linears, names, reads
 
 _Q, _GATE, _K, _V = (f"self_attention.linear_qkv:{part}" for part in ("q", "output_gate", "k", "v"))
 _GATED = linears({"self_attn.q_proj": [_Q, _GATE], "self_attn.qkv_proj": [_Q, _GATE, _K, _V]})
-_DELTA_NET: Names = {
-    "conv1d.weight": "conv1d.weight",
-    "dt_bias": "dt_bias",
-    "A_log": "A_log",
-    "norm.weight": stored(Form.PLUS_ONE, "out_norm.weight"),
-    "out_proj.weight": "out_proj.weight",
-}
+_DELTA_NET = names(
+    {name: name for name in ("conv1d.weight", "dt_bias", "A_log", "out_proj.weight")}
+)
+_DELTA_NET |= names({"norm.weight": Row(["out_norm.weight"], plus_one=True)})
 _MTP = {
     "mtp.fc.weight": "mtp.layers.0.eh_proj.weight",
     "mtp.pre_fc_norm_embedding.weight": "mtp.layers.0.enorm.weight",
     "mtp.pre_fc_norm_hidden.weight": "mtp.layers.0.hnorm.weight",
     "mtp.norm.weight": "mtp.layers.0.final_layernorm.weight",
 }
+_SETTINGS = (
+    reads("layer_types", head_dim=256, partial_rotary_factor=0.25, full_attention_interval=4)
+    | reads("linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim")
+    | reads("linear_num_key_heads linear_num_value_heads")
+    | always(attn_output_gate=True)
+)
 
-
-def _in_proj(*sections: str) -> list[str]:
-    return [f"in_proj.weight:{section}" for section in sections]
-
-
-_GROUPED_BY_KEY_HEAD: Names = {
-    "in_proj_qkvz.weight": stored(Form.BY_HEAD, *_in_proj("query", "key", "value", "z")),
-    "in_proj_ba.weight": stored(Form.BY_HEAD, *_in_proj("beta", "alpha")),
+_QKV = ["in_proj.weight:query", "in_proj.weight:key", "in_proj.weight:value"]
+_Z, _BETA, _ALPHA = "in_proj.weight:z", "in_proj.weight:beta", "in_proj.weight:alpha"
+_GROUPED_BY_KEY_HEAD = {
+    "in_proj_qkvz.weight": Row([*_QKV, _Z], by_head=True),
+    "in_proj_ba.weight": Row([_BETA, _ALPHA], by_head=True),
 }
 _APART: Names = {
-    "in_proj_qkv.weight": _in_proj("query", "key", "value"),
-    "in_proj_z.weight": _in_proj("z"),
-    "in_proj_b.weight": _in_proj("beta"),
-    "in_proj_a.weight": _in_proj("alpha"),
+    "in_proj_qkv.weight": _QKV,
+    "in_proj_z.weight": _Z,
+    "in_proj_b.weight": _BETA,
+    "in_proj_a.weight": _ALPHA,
 }
 
 
-def _family(projections: Names, mlp: Table) -> Table:
-    delta_net = table({**_DELTA_NET, **projections}, "linear_attn.", "self_attention.")
-    rows = LLAMA | QK_NORMS | in_layers(_GATED | delta_net) | mlp
-    for name, row in list(rows.items()):
+def _family(base: ModelType, projections: Names) -> ModelType:
+    delta_net = (_DELTA_NET | names(projections)).under("linear_attn.", "self_attention.")
+    decoder = base | (_GATED | delta_net).in_layers()
+    mtp_layers = {}
+    for name, row in decoder.rows.items():
         if name.startswith("model.layers."):
-            weights = tuple(weight.replace("decoder.", "mtp.", 1) for weight in row.weights)
-            rows[name.replace("model.", "mtp.", 1)] = Row(weights, row.forms)
-    return zero_centered(rows | table(_MTP))
+            weights = [weight.replace("decoder.", "mtp.", 1) for weight in row.weights]
+            mtp_layers[name.replace("model.", "mtp.", 1)] = row._replace(weights=weights)
+    return (decoder | names(mtp_layers) | names(_MTP) | _SETTINGS).zero_centered()
 
 
+_MOE = QWEN3 | MIXTURE | SHARED_EXPERT
 FAMILIES = {
-    "qwen3_next": _family(_GROUPED_BY_KEY_HEAD, EXPERTS | SHARED_EXPERT),
-    "qwen3_5_text": _family(_APART, {}),
-    "qwen3_5_moe_text": _family(_APART, EXPERTS | SHARED_EXPERT),
+    "qwen3_next": _family(_MOE | reads("norm_topk_prob mlp_only_layers"), _GROUPED_BY_KEY_HEAD),
+    "qwen3_5_text": _family(QWEN3, _APART),
+    "qwen3_5_moe_text": _family(_MOE, _APART),
 }

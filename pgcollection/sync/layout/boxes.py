@@ -1,6 +1,8 @@
 """Arithmetic on ranges of a tensor. A span is ``(start, stop)``; a box has one span per dim."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 Span = tuple[int, int]
 Box = tuple[Span, ...]
@@ -72,13 +74,20 @@ def share(spans: Sequence[Span], rank: int, size: int, stride: int = 1) -> tuple
 
 def select(spans: Sequence[Span], positions: Sequence[Span]) -> tuple[Span, ...]:
     """The indices at these positions of the spans laid end to end."""
-    return tuple(span for start, stop in positions for span in _take(spans, start, stop))
+    return tuple(span for _, span, _ in runs(spans, positions))
 
 
-def _take(spans: Sequence[Span], start: int, stop: int) -> Iterator[Span]:
-    position = 0
-    for first, last in spans:
-        low, high = max(start - position, 0), min(stop - position, last - first)
-        if low < high:
-            yield first + low, first + high
-        position += last - first
+def runs(spans: Sequence[Span], positions: Sequence[Span]) -> Iterator[tuple[int, Span, int]]:
+    """Each run that `select` takes from one span: its number, the run, and its place in the result.
+
+    >>> list(runs([(10, 14), (20, 24)], positions=[(3, 6)]))
+    [(0, (13, 14), 0), (1, (20, 22), 1)]
+    """
+    tops, place = list(accumulate((stop - start for start, stop in spans), initial=0)), 0
+    for start, stop in positions:
+        for number in range(bisect_right(tops, start) - 1, bisect_left(tops, stop)):
+            low, high = max(start, tops[number]), min(stop, tops[number + 1])
+            if low < high:
+                shift = spans[number][0] - tops[number]
+                yield number, (low + shift, high + shift), place
+                place += high - low

@@ -5,27 +5,23 @@ those only move elements, it runs on row numbers and on column numbers, whose re
 where. Layers that get the same operations share that trace. Anything else is computed in each run.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from itertools import product
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pgcollection.sync.family import Family, as_family
-from pgcollection.sync.layout import values
-from pgcollection.sync.layout.boxes import Shape, Span, all_of, share
-from pgcollection.sync.layout.inventory import Converted, DType, GroupRank, TensorInfo
+from pgcollection.sync.layout.boxes import Shape, Span, length, share
+from pgcollection.sync.layout.inventory import Converted, TensorInfo
 from pgcollection.sync.layout.megatron import Matrix, MegatronReader
 from pgcollection.sync.layout.pieces import Piece, PlacementError, held_boxes
-from pgcollection.sync.layout.regions import Geometry, region_of
-
-if TYPE_CHECKING:
-    from pgcollection.sync.models import LocalModel
+from pgcollection.sync.layout.values import dtype_of, read, view_of
+from pgcollection.sync.models import LocalModel, NamedTensors
 
 _aten = torch.ops.aten
 # Besides views, the operations that only move elements. Any other is taken for arithmetic.
@@ -33,8 +29,6 @@ _MOVES = {
     *(_aten.cat, _aten.stack, _aten.clone, _aten._to_copy, _aten._unsafe_view, _aten.unsafe_split),
     *(_aten.index, _aten.index_select, _aten.flip, _aten.roll, _aten.repeat),
 }
-
-_Outputs = list[tuple[str, torch.Tensor]]
 #: The fields of `Converted` that say where an output's elements come from.
 _Arrangement = dict[str, Any]
 
@@ -51,29 +45,27 @@ class Converter:
         #: With the traces, and with an obstacle for each tensor that the function fails on.
         self.model = model
         self._computed: list[tuple[Matrix, list[Converted]]] = []
-        self._traces: dict[Hashable, list[_Arrangement] | None] = {}
+        self._traces: dict[str, list[_Arrangement] | None] = {}
         family = as_family(family)
         if model is None or family.convert is None:
             return
-        self._convert: Callable[[str, torch.Tensor], Any] = family.convert
-        self._inventory = inventory = model.inventory
-        self._invertible = invertible
-        reader = MegatronReader(inventory, family.layouts)
+        self._convert, self._invertible = family.convert, invertible
+        self._reader = MegatronReader(model.inventory, family.layouts)
         tensors, converted = [], []
-        for index, info in enumerate(inventory.tensors):
+        for index, info in enumerate(model.inventory.tensors):
             try:
-                for matrix in () if info.obstacle else reader.matrices(index, info):
+                for matrix in () if info.obstacle else self._reader.matrices(index, info):
                     converted += self._trace(matrix, info)
             except PlacementError as reason:
                 info = info._replace(obstacle=str(reason))
             tensors.append(info)
-        inventory = inventory._replace(tensors=tuple(tensors), converted=tuple(converted))
+        inventory = model.inventory._replace(tensors=tuple(tensors), converted=tuple(converted))
         self.model = model._replace(inventory=inventory)
 
     @property
     def gathers(self) -> bool:
         """Whether `compute` uses the model's tensor-parallel groups."""
-        return any(self._is_cut(matrix) for matrix, _ in self._computed)
+        return any(_is_cut(matrix) for matrix, _ in self._computed)
 
     @torch.no_grad()
     def compute(
@@ -82,63 +74,50 @@ class Converter:
         """This rank's rows of each computed tensor. ``poll`` waits until its argument says so."""
         results = []
         for matrix, outputs in self._computed:
-            whole = _place_in_whole(matrix, values.read(tensors[matrix.view.tensor]))
-            if self._is_cut(matrix):
-                group = groups.expt_tp if self._is_expert(matrix) else groups.tp
-                if "nccl" in dist.get_backend(group):
-                    whole = whole.cuda()
-                # Each byte is zero on the ranks that lack it, so this loses no bit.
-                work = dist.all_reduce(
-                    whole.view(torch.uint8), dist.ReduceOp.MAX, group, async_op=True
-                )
-                poll(work.is_completed)
-                work.wait()
+            local, cut = read(tensors[matrix.view.tensor]), matrix.cut
+            whole = local.new_zeros(cut.shape)
+            for _, box, origin in held_boxes(((0, len(whole)),), cut.held):
+                part = view_of(Piece("", box, matrix.view, origin), local)
+                whole[tuple(slice(*span) for span in box)] = part
+            if _is_cut(matrix):
+                whole = _gathered(whole, getattr(groups, cut.group), poll)
             made = self._call(matrix, whole)
-            if _described(made) != [(own.name, own.shape, own.dtype) for own in outputs]:
+            if _described(matrix, made) != [own._replace(rows=()) for own in outputs]:
                 raise ValueError(f"convert gave other tensors for {matrix.stored_name} than before")
             for (_, tensor), output in zip(made, outputs, strict=True):
                 start, stop = output.rows[0] if output.rows else (0, 0)
-                own = tensor.reshape(output.shape)[start:stop].to(whole.device)
-                results.append(own.clone(memory_format=torch.contiguous_format))
+                rows = tensor.reshape(output.shape)[start:stop]
+                results.append(rows.to(whole.device).clone(memory_format=torch.contiguous_format))
         return results
 
     def _trace(self, matrix: Matrix, info: TensorInfo) -> list[Converted]:
-        dtype = getattr(torch, info.dtype.name)
-        probe = torch.empty(matrix.cut.shape, dtype=dtype, device="meta")
+        shape, dtype = matrix.cut.shape, getattr(torch, info.dtype.name)
+        probe = torch.empty(shape, dtype=dtype, device="meta")
         try:
             with _Operations() as log:
                 outputs = self._call(matrix, probe)
-            only_moves = log.only_moves and all(tensor.is_meta for _, tensor in outputs)
         except PlacementError:  # it may need values, as a quantiser does
             device = "cuda" if torch.cuda.is_initialized() else "cpu"
-            outputs = self._call(matrix, torch.ones(matrix.cut.shape, dtype=dtype, device=device))
-            only_moves = False
-        arrangements = None
-        if only_moves:
-            key = repr((matrix.cut.shape, log.calls, log.spelled([t for _, t in outputs])))
+            outputs = self._call(matrix, torch.ones(shape, dtype=dtype, device=device))
+        if log.only_moves and all(tensor.is_meta for _, tensor in outputs):
+            key = repr((shape, matrix.cut.padded, log.calls, log.spelled([t for _, t in outputs])))
             if key not in self._traces:
                 self._traces[key] = self._arrangements(matrix, dtype)
-            arrangements = self._traces[key]
-        if arrangements and not _reorders_vocabulary(matrix, arrangements):
-            pairs = zip(_described(outputs), arrangements, strict=True)
-            return [Converted(out[0], matrix.name, *out[1:], **how) for out, how in pairs]
-        return self._as_computed(matrix, outputs)
-
-    def _as_computed(self, matrix: Matrix, outputs: _Outputs) -> list[Converted]:
-        """The ranks that share the input also share the rows of each output."""
+            if arrangements := self._traces[key]:
+                pairs = zip(_described(matrix, outputs), arrangements, strict=True)
+                return [output._replace(computed=False, **how) for output, how in pairs]
         if self._invertible:
             raise PlacementError(
                 "convert does more than rearrange its rows and columns, which an import cannot undo"
             )
-        assert self._inventory.architecture is not None
-        if self._inventory.architecture.tied and matrix.cut.padded:
+        if self._reader.model.tied and matrix.cut.padded:
             raise PlacementError("convert changes its values, but it is a tied embedding")
-        converted = []
-        for name, shape, dtype in _described(outputs):
-            rows = share([(0, shape[0])], *self._place(matrix))
-            converted.append(Converted(name, matrix.name, shape, dtype, rows, computed=True))
-        self._computed.append((matrix, converted))
-        return converted
+        # The ranks that share the input also share the rows of each output.
+        place, computed = getattr(self._reader.inventory, matrix.cut.group), []
+        for output in _described(matrix, outputs):
+            computed.append(output._replace(rows=share([(0, output.shape[0])], *place)))
+        self._computed.append((matrix, computed))
+        return computed
 
     def _arrangements(self, matrix: Matrix, dtype: torch.dtype) -> list[_Arrangement] | None:
         """None unless each output is some rows and some columns of the input."""
@@ -147,13 +126,15 @@ class Converter:
         column_numbers = torch.arange(prod(rest), device="cpu").view(rest)
         from_rows = self._call_on_numbers(matrix, row_numbers, dtype)
         from_columns = self._call_on_numbers(matrix, column_numbers, dtype)
-        found = list(map(partial(_arrangement, shape), from_rows, from_columns))
-        if not all(found):
-            return None
-        arrangements = [how for how in found if how]
-        if not (matrix.cut.padded or _cover(shape, arrangements)):
+        found = []
+        for origins in zip(from_rows, from_columns, strict=True):
+            how = _arrangement(shape, *origins)
+            if how is None or (matrix.cut.padded and not _is_from_the_top(how)):
+                return None
+            found.append(how)
+        if not (matrix.cut.padded or _cover(rows, prod(rest), found)):
             raise PlacementError("convert leaves out some of its elements")
-        return arrangements
+        return found
 
     def _call_on_numbers(
         self, matrix: Matrix, numbers: torch.Tensor, dtype: torch.dtype
@@ -171,7 +152,7 @@ class Converter:
         totals = (reduce(torch.add, parts) for parts in zip(*results, strict=True))
         return [total.expand(t.shape) for total, (_, t) in zip(totals, outputs, strict=True)]
 
-    def _call(self, matrix: Matrix, whole: torch.Tensor) -> _Outputs:
+    def _call(self, matrix: Matrix, whole: torch.Tensor) -> NamedTensors:
         try:
             outputs = [(name, tensor) for name, tensor in self._convert(matrix.stored_name, whole)]
         except Exception as error:
@@ -181,15 +162,6 @@ class Converter:
         if not all(isinstance(n, str) and isinstance(t, torch.Tensor) for n, t in outputs):
             raise PlacementError("convert must give a list of (name, tensor)")
         return outputs
-
-    def _is_cut(self, matrix: Matrix) -> bool:
-        return self._place(matrix).size > 1 and matrix.cut.held != all_of(matrix.cut.shape)
-
-    def _is_expert(self, matrix: Matrix) -> bool:
-        return bool(self._inventory.tensors[matrix.view.tensor].experts)
-
-    def _place(self, matrix: Matrix) -> GroupRank:
-        return self._inventory.expt_tp if self._is_expert(matrix) else self._inventory.tp
 
 
 class _Operations(TorchDispatchMode):
@@ -231,8 +203,25 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-def _described(outputs: _Outputs) -> list[tuple[str, Shape, DType]]:
-    return [(name, tuple(t.shape) or (1,), values.dtype_of(t.dtype)) for name, t in outputs]
+def _is_cut(matrix: Matrix) -> bool:
+    return tuple(map(length, matrix.cut.held)) != matrix.cut.shape
+
+
+def _gathered(whole: torch.Tensor, group: Any, poll: Callable[[Any], None]) -> torch.Tensor:
+    """Each byte is zero on the ranks that lack it, so their maximum loses no bit."""
+    if "nccl" in dist.get_backend(group):
+        whole = whole.cuda()
+    work = dist.all_reduce(whole.view(torch.uint8), dist.ReduceOp.MAX, group, async_op=True)
+    poll(work.is_completed)
+    work.wait()
+    return whole
+
+
+def _described(matrix: Matrix, outputs: NamedTensors) -> list[Converted]:
+    return [
+        Converted(name, matrix.name, tuple(t.shape) or (1,), dtype_of(t.dtype), (), computed=True)
+        for name, t in outputs
+    ]
 
 
 def _arrangement(shape: Shape, rows: torch.Tensor, columns: torch.Tensor) -> _Arrangement | None:
@@ -248,10 +237,10 @@ def _arrangement(shape: Shape, rows: torch.Tensor, columns: torch.Tensor) -> _Ar
         row_order, column_order = rows[(slice(None), *[slice(1)] * (rows.ndim - 1))], columns[:1]
         if not (_repeats(rows, row_order) and _repeats(columns, column_order)):
             continue
-        own = _runs(column_order)
+        own = _spans_of(column_order)
         in_place = rows.shape[1:] == shape[1:] and own == ((0, column_order.numel()),)
         if in_place or len(shape) == 2:
-            how = {"rows": _runs(row_order), "columns": () if in_place else own}
+            how = {"rows": _spans_of(row_order), "columns": () if in_place else own}
             return how | {"transposed": transposed, "unsqueezed": unsqueezed}
     return None
 
@@ -265,7 +254,7 @@ def _repeats(numbers: torch.Tensor, line: torch.Tensor) -> bool:
     return torch.equal(*torch.broadcast_tensors(_stored(numbers), line))
 
 
-def _runs(numbers: torch.Tensor) -> tuple[Span, ...]:
+def _spans_of(numbers: torch.Tensor) -> tuple[Span, ...]:
     """``[4, 5, 0, 1]`` gives ``((4, 6), (0, 2))``."""
     spans: list[Span] = []
     for number in numbers.flatten().tolist():
@@ -274,35 +263,15 @@ def _runs(numbers: torch.Tensor) -> tuple[Span, ...]:
     return tuple(spans)
 
 
-def _cover(shape: Shape, arrangements: Sequence[_Arrangement]) -> bool:
-    """Whether each element is in some output. A gap begins at column 0, or where a span ends."""
-    everything = ((0, prod(shape[1:])),)
-    boxes = [(how["rows"], how["columns"] or everything) for how in arrangements]
-    for column in {0, *(stop for _, columns in boxes for _, stop in columns)} - {everything[0][1]}:
-        covered = torch.zeros(shape[0], dtype=torch.bool, device="cpu")
-        for rows, columns in boxes:
-            for start, stop in rows if any(a <= column < b for a, b in columns) else ():
-                covered[start:stop] = True
-        if not covered.all():
-            return False
-    return True
+def _cover(rows: int, columns: int, arrangements: Sequence[_Arrangement]) -> bool:
+    """Whether each element is in some output."""
+    covered = torch.zeros(rows, columns, dtype=torch.bool, device="cpu")
+    for how in arrangements:
+        for down, across in product(how["rows"], how["columns"] or [(0, columns)]):
+            covered[slice(*down), slice(*across)] = True
+    return bool(covered.all())
 
 
-def _reorders_vocabulary(matrix: Matrix, arrangements: Sequence[_Arrangement]) -> bool:
+def _is_from_the_top(how: _Arrangement) -> bool:
     """Rows of a vocabulary are matched from the top, for each side has its own padding."""
-    if not matrix.cut.padded:
-        return False
-    return any(
-        len(how["rows"]) > 1 or how["rows"][0][0] or how["unsqueezed"] for how in arrangements
-    )
-
-
-def _place_in_whole(matrix: Matrix, tensor: torch.Tensor) -> torch.Tensor:
-    """The unsharded tensor, with this rank's part in it and zeros elsewhere."""
-    whole = tensor.new_zeros(matrix.cut.shape)
-    geometry = Geometry(tensor.shape, tensor.stride() or (1,), None)
-    for _, box, origin in held_boxes(((0, len(whole)),), matrix.cut.held):
-        _, offset, shape, strides = region_of(Piece("", box, matrix.view, origin), geometry)
-        part = tensor.as_strided(shape, strides, tensor.storage_offset() + offset)
-        whole[tuple(slice(*span) for span in box)] = part
-    return whole
+    return len(how["rows"]) == 1 and how["rows"][0][0] == 0 and not how["unsqueezed"]

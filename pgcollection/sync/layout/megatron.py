@@ -9,18 +9,12 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from pgcollection.sync.family import LAYOUT_DIMS, plain_name, split_numbers
-from pgcollection.sync.layout.boxes import Box, Held, Shape, all_of, length, share
-from pgcollection.sync.layout.inventory import (
-    Architecture,
-    Converted,
-    GroupRank,
-    Inventory,
-    Sections,
-    TensorInfo,
-)
+from pgcollection.sync.layout.boxes import Box, Held, Shape, Span, all_of, length, runs, share
+from pgcollection.sync.layout.inventory import Converted, GroupRank, Inventory, Sections, TensorInfo
 from pgcollection.sync.layout.pieces import (
     EMBEDDING,
     OUTPUT,
@@ -32,7 +26,6 @@ from pgcollection.sync.layout.pieces import (
     TensorView,
     Weight,
     held_boxes,
-    rows_in,
 )
 
 _USUAL_NAMES = {
@@ -46,9 +39,9 @@ _USUAL_NAMES = {
     # Mamba's convolution is a module in some releases.
     ".mixer.conv1d_": ".mixer.conv1d.",
 }
-_DECODER_LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
-_SEQUENTIAL_EXPERT = re.compile(r"(.*\.experts)\.local_experts\.\d+\.(.*)")
-_GROUPED_EXPERTS = re.compile(r"(.*\.experts)\.(?:weight([12])|(.*?)\d*)")
+_LAYER_NUMBER = re.compile(r"(?<=^decoder\.layers\.)\d+")
+# The forms are local_experts.0.linear_fc1.weight, weight1, and linear_fc1.weight with or without 0.
+_EXPERTS = re.compile(r"(.*\.experts)\.(?:local_experts\.\d+\.(.*)|weight([12])|(.*?)\d*)")
 
 
 class Cut(NamedTuple):
@@ -56,14 +49,12 @@ class Cut(NamedTuple):
 
     shape: Shape  # unsharded
     held: Held
+    group: str  # the field of the collection that may shard it
+    padded: bool  # its rows are a vocabulary
     #: These three call each weight by its suffix alone.
     weights: Mapping[str, Weight]
     stack: Sequence[RowRange]
-    boxes: Sequence[tuple[str, Box, Shape]]  # each that is held, with its origin
-
-    @property
-    def padded(self) -> bool:
-        return any(weight.padded for weight in self.weights.values())
+    boxes: Sequence[tuple[int, Box, Shape]]  # as `held_boxes` gives them
 
 
 class Matrix(NamedTuple):
@@ -75,12 +66,6 @@ class Matrix(NamedTuple):
     cut: Cut
 
 
-class _Sharding(NamedTuple):
-    shape: Shape
-    held: Held
-    sections: Sections = ()
-
-
 def megatron_layout(
     inventory: Inventory, layouts: Mapping[str, str], *, converted: bool = False
 ) -> Layout:
@@ -90,19 +75,19 @@ def megatron_layout(
     """
     reader = MegatronReader(inventory, layouts)
     layout = Layout(inventory, reader.model.tied)
-    outputs: dict[str, list[tuple[int, Converted]]] = defaultdict(list)
+    outputs_of: dict[str, list[tuple[int, Converted]]] = defaultdict(list)
     number = len(inventory.tensors)  # computed tensors follow the model's own
-    for output in inventory.converted or () if converted else ():
-        outputs[output.tensor].append((number, output))
+    for output in (converted and inventory.converted) or ():
+        outputs_of[output.tensor].append((number, output))
         number += output.computed
 
     def add_tensor(index: int, info: TensorInfo) -> None:
         for matrix in reader.matrices(index, info):
-            own = outputs.get(matrix.name, ())
-            if own and own[0][1].computed:
-                _add_computed(layout, matrix, own)
+            outputs = outputs_of.get(matrix.name, ())
+            if outputs and outputs[0][1].computed:
+                _add_computed(layout, matrix, outputs)
             else:
-                _add_stored(layout, matrix, own)
+                _add_stored(layout, matrix, outputs)
         if info.opaque:
             layout.buffered[index] = info
 
@@ -120,26 +105,37 @@ class MegatronReader:
 
     def matrices(self, index: int, info: TensorInfo) -> list[Matrix]:
         """Raises PlacementError if it is not known how the tensor is sharded."""
-        stored = _paired(info.name) if self.model.hybrid == "paired" else info.name
+        stored = info.name
+        if self.model.hybrid == "paired":
+            stored = _LAYER_NUMBER.sub(lambda number: str(int(number[0]) // 2), stored)
         if not info.experts:
             is_taken = _usual_name(info.name) in self._stored_names  # a norm before a fused one
             name = stored if is_taken else _usual_name(stored)
-            return [Matrix(name, stored, TensorView(index), self._cut(_pattern(name), info))]
-        owner, rest, is_sequential = _expert_parts(stored)
-        cut, matrices = self._cut(_pattern(f"{owner}.0.{rest}"), info), []
+            return [Matrix(name, stored, TensorView(index), self._cut(name, info))]
+        match = _EXPERTS.fullmatch(stored)
+        if match is None:
+            raise PlacementError("it holds experts, but lies in no module that is named experts")
+        owner, sequential, fc, grouped = match.groups()
+        rest = sequential or grouped or f"linear_fc{fc}.weight"
+        cut, matrices = self._cut(f"{owner}.0.{rest}", info), []
         for position, expert in enumerate(info.experts):
-            stored = f"local_experts.{expert}.{rest}" if is_sequential else f"{rest}{expert}"
-            view = _view(index, info, position)
+            stored = f"local_experts.{expert}.{rest}" if sequential else f"{rest}{expert}"
+            view = TensorView(index, position if len(info.shape) > len(info.held) else None)
+            if info.transposed:
+                rows, columns = map(length, info.held)
+                view = TensorView(index, position, (len(info.experts), columns, rows), True)
             matrices.append(Matrix(f"{owner}.{expert}.{rest}", f"{owner}.{stored}", view, cut))
         return matrices
 
-    def _cut(self, pattern: str, info: TensorInfo) -> Cut:
+    def _cut(self, name: str, info: TensorInfo) -> Cut:
+        pattern = _pattern(name)
         key = pattern, info[1:-1]  # all but its name and its experts
         if key in self._cuts:
             return self._cuts[key]
-        declared = self._layouts.get(pattern)
-        shape, held, sections = self._sharding(info, declared)
-        padded = pattern in (EMBEDDING, OUTPUT) and self._is_vocabulary(pattern, shape, declared)
+        declared, group = self._layouts.get(pattern), "expt_tp" if info.experts else "tp"
+        shape, held, sections = _sharding(info, declared, getattr(self.inventory, group))
+        padded = pattern == EMBEDDING or self.model.vocabulary in (None, shape[0])
+        padded = pattern in (EMBEDDING, OUTPUT) and (declared == "column" if declared else padded)
         if padded and info.opaque:
             raise PlacementError("a quantised embedding or output layer is not supported")
         weights, stack = {}, []
@@ -147,67 +143,34 @@ class MegatronReader:
             weights[part] = Weight((stop, *shape[1:]), info.dtype, heads, padded)  # the last counts
             stack.append(RowRange(part, start, stop))
         boxes = held_boxes(tuple(rows[1:] for rows in stack), held)
-        named = [(stack[position].weight, box, origin) for position, box, origin in boxes]
-        return self._cuts.setdefault(key, Cut(shape, held, weights, stack, named))
+        return self._cuts.setdefault(key, Cut(shape, held, group, padded, weights, stack, boxes))
 
-    def _sharding(self, info: TensorInfo, declared: str | None) -> _Sharding:
-        """Megatron's account, unless the family has one and Megatron's names no sections."""
-        if info.global_shape and info.sections:
-            return _Sharding(info.global_shape, info.held, info.sections)
-        place = self.inventory.expt_tp if info.experts else self.inventory.tp
-        if declared:
-            return _declared_sharding(info, LAYOUT_DIMS[declared], place)
-        if info.global_shape is None:
-            raise PlacementError(
-                "its module's sharded_state_dict() leaves it out, so it is not known how it is "
-                "sharded. Leave it out with skip=, or say how in Family(layouts=...)"
-            )
-        cut = _cut_dim(info.global_shape, info.held)
-        if cut is None and info.marked_dim is not None and place.size > 1:
-            raise PlacementError(
-                f"its attributes say that it is cut along dim {info.marked_dim}, but its module's "
-                "sharded_state_dict() that it is whole. Say which in Family(layouts=...)"
-            )
-        has_host_rows = info.global_shape[0] == _rows(info.host_sections)
-        if has_host_rows and (cut == 0 or place.size == 1):
-            return _declared_sharding(info, 0, place)
-        if cut is not None and info.marked_stride > 1:
-            return _declared_sharding(info, cut, place)
-        return _Sharding(info.global_shape, info.held)
-
-    def _is_vocabulary(self, name: str, shape: Shape, declared: str | None) -> bool:
-        if declared:
-            return declared == "column"
-        return name == EMBEDDING or self.model.vocabulary in (None, shape[0])
-
-    def _parts(
-        self, name: str, rows: int, sections: Sections
-    ) -> Sequence[tuple[str, int, int, int | None]]:
+    def _parts(self, name: str, rows: int, sections: Sections) -> list[tuple[str, int, int, int]]:
         """From the top, each range of rows: its weight's suffix, its rows there, and the heads."""
         model = self.model
         if sections:
-            heads = model.linear_heads if ".self_attention." in name else None
-            return [(f":{part}", 0, size, heads) for part, size in sections]
-        if ".linear_qkv." in name and rows == _qkv_rows(model):
-            return _qkv_parts(model)
+            key_heads = model.linear_heads if ".self_attention." in name else 0
+            return [(f":{part}", 0, size, key_heads) for part, size in sections]
+        heads = {":q": model.heads, ":output_gate": model.heads * model.output_gate}
+        heads |= {":k": model.kv_heads, ":v": model.kv_heads}
+        qkv_rows = sum(heads.values()) * model.head_dim
+        if ".linear_qkv." in name and rows == qkv_rows:
+            parts = []  # Each KV head follows the query heads that use it: q0 q1 k0 v0 q2 q3 k1 v1.
+            for group, part in product(range(model.kv_heads), filter(heads.get, heads)):
+                size = heads[part] // model.kv_heads * model.head_dim
+                parts.append((part, group * size, (group + 1) * size, heads[part]))
+            return parts
         if name.endswith(".linear_qkv.weight") and name.startswith(("decoder.", "mtp.")):
-            raise PlacementError(
-                f"it has {rows} rows, but the config's attention heads make {_qkv_rows(model)}"
-            )
+            raise PlacementError(f"it has {rows} rows, but the config's heads make {qkv_rows}")
         if model.zero_centered_norms and name.endswith("norm.weight") and ".mixer." not in name:
             # It holds the scale minus one, so it must not match a norm that holds the scale.
-            return [(":zero_centered", 0, rows, None)]
-        return [("", 0, rows, None)]
+            return [(":zero_centered", 0, rows, 0)]
+        return [("", 0, rows, 0)]
 
 
 @lru_cache(maxsize=4096)
 def _pattern(name: str) -> str:
     return split_numbers(name)[0]
-
-
-def _paired(name: str) -> str:
-    match = _DECODER_LAYER.match(name)
-    return f"decoder.layers.{int(match[1]) // 2}.{name[match.end() :]}" if match else name
 
 
 @lru_cache(maxsize=4096)
@@ -217,87 +180,76 @@ def _usual_name(name: str) -> str:
     return name
 
 
-@lru_cache(maxsize=4096)
-def _expert_parts(name: str) -> tuple[str, str, bool]:
-    """The experts' module, the name within one expert, and whether each is a module of its own."""
-    if match := _SEQUENTIAL_EXPERT.fullmatch(name):
-        return match[1], match[2], True
-    if match := _GROUPED_EXPERTS.fullmatch(name):
-        return match[1], match[3] or f"linear_fc{match[2]}.weight", False
-    raise PlacementError("it holds experts, but lies in no module that is named experts")
+def _sharding(
+    info: TensorInfo, declared: str | None, place: GroupRank
+) -> tuple[Shape, Held, Sections]:
+    """Megatron's account, unless the family has one and Megatron's names no sections."""
+    shape, held = info.global_shape, info.held
+    if shape and info.sections:
+        return shape, held, info.sections
+    if declared:
+        return _cut_along(LAYOUT_DIMS[declared], info, place)
+    if shape is None:
+        raise PlacementError(
+            "its module's sharded_state_dict() leaves it out, so it is not known how it is "
+            "sharded. Leave it out with skip=, or say how in Family(layouts=...)"
+        )
+    dim = next((dim for dim, spans in enumerate(held) if length(spans) != shape[dim]), None)
+    if dim is None and info.marked_dim is not None and place.size > 1:
+        raise PlacementError(
+            f"its attributes say that it is cut along dim {info.marked_dim}, but its module's "
+            "sharded_state_dict() that it is whole. Say which in Family(layouts=...)"
+        )
+    if shape[0] == sum(rows for _, rows in info.host_sections) and (dim == 0 or place.size == 1):
+        return _cut_along(0, info, place)
+    if dim is not None and info.marked_stride > 1:
+        return _cut_along(dim, info, place)
+    return shape, held, ()
 
 
-def _view(index: int, info: TensorInfo, position: int) -> TensorView:
-    if info.transposed:
-        rows, columns = map(length, info.held)
-        return TensorView(index, position, (len(info.experts), columns, rows), transposed=True)
-    return TensorView(index, position if len(info.shape) > len(info.held) else None)
-
-
-def _cut_dim(shape: Shape, held: Held) -> int | None:
-    return next((dim for dim, spans in enumerate(held) if length(spans) != shape[dim]), None)
-
-
-def _rows(sections: Sections) -> int:
-    return sum(rows for _, rows in sections)
-
-
-def _declared_sharding(info: TensorInfo, dim: int | None, place: GroupRank) -> _Sharding:
+def _cut_along(dim: int | None, info: TensorInfo, place: GroupRank) -> tuple[Shape, Held, Sections]:
     """A tensor with the rows of the fused linear that it is in, as LoRA's B, has its sections."""
-    shape = list(map(length, info.held) if info.held else info.shape)
+    local = tuple(map(length, info.held)) or info.shape
     if dim is None:
-        return _Sharding(tuple(shape), all_of(tuple(shape)))
-    if dim >= len(shape):
-        raise PlacementError(f"its shape {shape} has no dim {dim} to shard")
-    shape[dim] *= place.size
-    held = list(all_of(tuple(shape)))
-    if dim != 0 or shape[0] != _rows(info.host_sections):
+        return local, all_of(local), ()
+    if dim >= len(local):
+        raise PlacementError(f"its shape {list(local)} has no dim {dim} to shard")
+    shape = (*local[:dim], local[dim] * place.size, *local[dim + 1 :])
+    held, tops = list(all_of(shape)), [0, *accumulate(rows for _, rows in info.host_sections)]
+    if shape[dim] != tops[-1]:
         held[dim] = share(held[dim], *place, info.marked_stride)
-        if dim and shape[dim] == _rows(info.host_sections):
-            raise PlacementError(
-                f"its shape {list(info.shape)} spans the outputs of a fused linear, which can be "
-                'put in order only where they are its rows, with the layout "column"'
-            )
-        return _Sharding(tuple(shape), tuple(held))
-    held[0], top = (), 0
-    for _, rows in info.host_sections:
-        held[0] += share([(top, top + rows)], *place)
-        top += rows
-    is_fused = len(info.host_sections) > 1
-    return _Sharding(tuple(shape), tuple(held), info.host_sections if is_fused else ())
-
-
-def _qkv_rows(model: Architecture) -> int:
-    return (model.heads * (1 + model.output_gate) + 2 * model.kv_heads) * model.head_dim
-
-
-@lru_cache(maxsize=8)
-def _qkv_parts(model: Architecture) -> list[tuple[str, int, int, int | None]]:
-    """Each KV head follows the query heads that use it: ``q0 q1 k0 v0 q2 q3 k1 v1``."""
-    heads = {":q": model.heads, ":output_gate": model.heads, ":k": model.kv_heads}
-    heads[":v"] = model.kv_heads
-    if not model.output_gate:
-        del heads[":output_gate"]
-    parts: list[tuple[str, int, int, int | None]] = []
-    for group in range(model.kv_heads):
-        for part, count in heads.items():
-            rows = count // model.kv_heads * model.head_dim
-            parts.append((part, group * rows, (group + 1) * rows, count))
-    return parts
+        return shape, tuple(held), ()
+    if dim != 0:
+        raise PlacementError(
+            f"its shape {list(info.shape)} spans the outputs of a fused linear, which can be "
+            'put in order only where they are its rows, with the layout "column"'
+        )
+    held[0] = tuple(span for section in pairwise(tops) for span in share([section], *place))
+    return shape, tuple(held), info.host_sections if len(info.host_sections) > 1 else ()
 
 
 def _add_stored(layout: Layout, matrix: Matrix, outputs: Sequence[tuple[int, Converted]]) -> None:
     name, _, view, cut = matrix
     for part, weight in cut.weights.items():
         layout.weights[name + part] = weight
-    for part, box, origin in cut.boxes:
-        layout.pieces.setdefault(name + part, []).append(Piece(name + part, box, view, origin))
+    for position, box, origin in cut.boxes:
+        weight_name = name + cut.stack[position].weight
+        layout.pieces.setdefault(weight_name, []).append(Piece(weight_name, box, view, origin))
     for _, output in outputs:
-        stack = [
-            rows._replace(weight=name + rows.weight) for rows in rows_in(cut.stack, output.rows)
-        ]
+        stack = _rows_in(matrix, output.rows)
         contents = Contents([stack], output.unsqueezed, output.transposed, columns=output.columns)
         layout.converted.append((output.name, contents))
+
+
+def _rows_in(matrix: Matrix, spans: Sequence[Span]) -> list[RowRange]:
+    """These rows of a whole tensor, in as few ranges as can be."""
+    stack, taken = matrix.cut.stack, list[RowRange]()
+    for position, (start, stop), _ in runs([rows[1:] for rows in stack], spans):
+        weight = matrix.name + stack[position].weight
+        if taken and (taken[-1].weight, taken[-1].stop) == (weight, start):
+            start = taken.pop().start
+        taken.append(RowRange(weight, start, stop))
+    return taken
 
 
 def _add_computed(layout: Layout, matrix: Matrix, outputs: Sequence[tuple[int, Converted]]) -> None:

@@ -1,9 +1,8 @@
 """A live model's tensors, and the state that Megatron and torch keep around them."""
 
-from __future__ import annotations
-
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,12 +10,10 @@ from torch import nn
 from pgcollection.compat.patches import Feature
 from pgcollection.sync.layout.boxes import Held, all_of, length, share
 
-if TYPE_CHECKING:
-    from megatron.core.transformer.module import MegatronModule
-
 _WIDEN_BIAS = Feature("Syncing a router's expert bias").needs(
     "megatron.core.transformer.moe.router:TopKRouter._maintain_float32_expert_bias"
 )
+_IN_LAYER = re.compile(r"(.+?\.layers)\.(\d+)\.(.*)")
 _Registry = Mapping[str, torch.Tensor | nn.Module | None]
 
 
@@ -25,7 +22,7 @@ def is_a(model: nn.Module, *classes: str) -> bool:
     return any(base.__name__ in classes for base in type(model).__mro__)
 
 
-def language_model(model: nn.Module) -> tuple[str, MegatronModule] | None:
+def language_model(model: nn.Module) -> tuple[str, Any] | None:
     """The Megatron model in a module, with the prefix of its tensors; None if there is none."""
     for path, module in model.named_modules():
         if is_a(module, "LanguageModule"):
@@ -33,45 +30,33 @@ def language_model(model: nn.Module) -> tuple[str, MegatronModule] | None:
     return ("", model) if is_a(model, "MegatronModule") else None
 
 
-def saved_tensors(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+def saved_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """The parameters and persistent buffers. Unlike ``state_dict``, this runs no hooks."""
-    yield from _own_tensors(model, prefix)
-    for name, child in model._modules.items():
-        if child is not None:
-            yield from saved_tensors(child, f"{prefix}{name}.")
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                yield f"{path}.{name}".removeprefix("."), tensor
 
 
-def megatron_tensors(
-    model: nn.Module, pipelined: bool, prefix: str = ""
-) -> Iterator[tuple[str, torch.Tensor]]:
+def megatron_tensors(model: nn.Module, pipelined: bool) -> Iterator[tuple[str, torch.Tensor]]:
     """As `saved_tensors`, with layers under their global numbers and out of their wrappers."""
-    yield from _own_tensors(model, prefix)
-    is_stack = isinstance(model, nn.ModuleList) and prefix.endswith(".layers.")
-    for name, child in model._modules.items():
-        if child is not None and is_stack:
-            yield from _layer_tensors(child, name, pipelined, prefix)
-        elif child is not None:
-            yield from megatron_tensors(child, pipelined, f"{prefix}{name}.")
+    for name, tensor in saved_tensors(model):
+        if match := _IN_LAYER.fullmatch(name):
+            stack, position, rest = match.groups()
+            if found := numbered_layer(model.get_submodule(f"{stack}.{position}")):
+                name = f"{stack}.{found[1] - 1}.{rest.removeprefix(f'{found[0]}.')}"
+            elif pipelined and f".{stack}".endswith((".decoder.layers", ".mtp.layers")):
+                # On a later stage its position is not its number, so this name is refused.
+                name = f"{stack}.unnumbered_{position}.{rest}"
+        yield name, tensor
 
 
-def _layer_tensors(
-    entry: nn.Module, position: str, pipelined: bool, prefix: str
-) -> Iterator[tuple[str, torch.Tensor]]:
-    # On a later stage a layer's position is not its number, so it gets a name that is refused.
-    is_staged = pipelined and f".{prefix}".endswith((".decoder.layers.", ".mtp.layers."))
-    number, path = (f"unnumbered_{position}" if is_staged else position), ""
-    for inner_path, module in entry.named_modules():
-        if isinstance(layer_number := vars(module).get("layer_number"), int):
-            number, path = str(layer_number - 1), inner_path
-            break
-    for name, tensor in saved_tensors(entry):
-        yield f"{prefix}{number}.{name.removeprefix(f'{path}.')}", tensor
-
-
-def _own_tensors(module: nn.Module, prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-        if tensor is not None and name not in module._non_persistent_buffers_set:
-            yield prefix + name, tensor
+def numbered_layer(entry: nn.Module) -> tuple[str, int] | None:
+    """The path of the layer inside its wrappers, and its number, which counts from one."""
+    for path, module in entry.named_modules():
+        if isinstance(number := vars(module).get("layer_number"), int):
+            return path, number
+    return None
 
 
 def registries(modules: Sequence[nn.Module]) -> tuple[list[_Registry], list[_Registry]]:
@@ -106,7 +91,7 @@ def dtensor_part(tensor: Any) -> Held | None:
     return tuple(held)
 
 
-def widen_router_biases(core: MegatronModule) -> None:
+def widen_router_biases(core: Any) -> None:
     """Float16Module narrows them, and a router widens its own only in its first forward pass."""
     if getattr(core.config, "moe_router_enable_expert_bias", False):
         for module in core.modules():

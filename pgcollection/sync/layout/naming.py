@@ -2,11 +2,12 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import product
 
-from pgcollection.sync.family import Form, Row, split_numbers, with_numbers
-from pgcollection.sync.layout.boxes import Shape, length
+from pgcollection.sync.family import split_numbers, with_numbers
+from pgcollection.sync.layout.boxes import Shape, Span, length
 from pgcollection.sync.layout.inventory import Architecture, TensorInfo
 from pgcollection.sync.layout.pieces import (
     OUTPUT,
@@ -15,14 +16,17 @@ from pgcollection.sync.layout.pieces import (
     Roles,
     RowRange,
     Weight,
-    part_of,
     tensor_of,
 )
+from pgcollection.sync.model_type import Row
 
 _MTP_LAYER = re.compile(r"mtp\.layers\.(\d+)\.(?:\w+_layer\.(?:layers\.\d+\.)?)?(.*)")
-_RENUMBERED_MTP = "decoder.layers.*.enorm.weight"
 _ONLY_NORM = re.compile(r"(decoder\.layers\.\d+)\.(?:pre_mlp_layernorm|norm)\.(.*)")
-_ZERO_CENTERED = "a norm that stores its scale minus one (layernorm_zero_centered_gamma)"
+_CENTERED = ":zero_centered"
+_ONE_IS_CENTERED = (
+    "this norm stores its scale minus one (layernorm_zero_centered_gamma) in only one of the model "
+    "and its family"
+)
 
 
 class Naming:
@@ -36,34 +40,38 @@ class Naming:
         model: Architecture,
         roles: Roles,
     ) -> None:
+        self.converted = converted
         self._rows, self._weights, self._model, self._roles = rows, weights, model, roles
-        self._renumber_mtp = any(_RENUMBERED_MTP in row.weights for row in rows.values())
+        #: From each pattern of weights to those of the names that hold them, the best first.
+        self._holders: dict[str, list[str]] = {}
+        for name, row in sorted(rows.items(), key=_is_second_choice):
+            for part in row.weights:
+                self._holders.setdefault(split_numbers(part)[0], []).append(name)
         #: From the name by which the table knows a weight or a fused tensor, to its weights.
         self._parts: dict[str, list[str]] = defaultdict(list)
-        for name in weights:
-            for alias in self._aliases(name):
-                self._parts[alias].append(name)
-                tensor, _, part = alias.partition(":")
-                if part and part != "zero_centered":
-                    self._parts[tensor].append(name)
-        self._stacks: dict[str, Contents] = {}  # each rank's target asks for the same ones
-        self._converted = converted
+        for weight in weights:
+            for alias in self._aliases(weight):
+                self._parts[alias].append(weight)
+                if ":" in alias and not alias.endswith(_CENTERED):
+                    self._parts[tensor_of(alias)].append(weight)
         # Where the converter agrees with the table, the table's other spellings hold too.
         self._overruled: set[str] = set()
-        differing = [own for name, own in converted.items() if own != self._listed_or_none(name)]
-        self._overruled = {weight for own in differing for weight in own.weights}
+        differing = dict(converted)
+        for name, contents in converted.items():
+            with suppress(PlacementError):
+                if contents == self._listed(name):
+                    del differing[name]
+        self._overruled = {weight for own in differing.values() for weight in own.weights}
+        self._known = dict(converted)  # each rank's target asks for the same ones
 
     def contents(self, name: str, shape: Shape | None = None) -> Contents:
         """Raises PlacementError if the family lacks the name, or the model one of its weights.
 
         ``shape`` is that of a tensor with this name, if there is one.
         """
-        if name in self._converted:
-            return self._converted[name]
-        contents = self._stacks.get(name) or self._listed(name)
-        if contents.stacked:
-            self._stacks[name] = contents
-        if contents.transposed and Form.TURNED_ON_DISK in self._rows[split_numbers(name)[0]].forms:
+        contents = self._known.get(name) or self._known.setdefault(name, self._listed(name))
+        is_listed_as_transposed = contents.transposed and name not in self.converted
+        if is_listed_as_transposed and self._rows[split_numbers(name)[0]].turned_on_disk:
             *_, rows, columns = self.whole_shape(contents)
             is_turned = rows != columns and (shape is None or shape[-2:] == (rows, columns))
             return contents._replace(transposed=is_turned)
@@ -76,44 +84,34 @@ class Naming:
         except PlacementError:
             return []
 
-    def is_converted(self, name: str) -> bool:
-        return name in self._converted
-
     def whole_shape(self, contents: Contents) -> Shape:
         stack = contents.matrices[0]
         rows = sum(stop - start for _, start, stop in stack)
         shape = rows, *self._weights[stack[0].weight].shape[1:]
         if contents.columns:
-            shape = shape[0], length(contents.columns)
+            shape = rows, length(contents.columns)
         if contents.transposed:
             shape = shape[::-1]
         return (len(contents.matrices), *shape) if contents.stacked else shape
 
     def checkpoint(self, wanted: Sequence[str]) -> tuple[list[TensorInfo], list[str]]:
         """The whole tensors of a checkpoint that has these weights, and what stands in its way."""
-        patterns, converted = defaultdict(list), defaultdict(list)
-        for name, row in sorted(self._rows.items(), key=_is_second_choice):
-            for part in row.weights:
-                patterns[split_numbers(part)[0]].append(name)
-        for name, contents in self._converted.items():
+        converted_from = defaultdict(list)
+        for name, contents in self.converted.items():
             for weight in contents.weights:
-                converted[weight].append((name, contents))
-        chosen: dict[str, Contents] = {}
-        problems: list[str] = []
-        named: set[str] = set()
+                converted_from[weight].append(name)
+        chosen, problems, named = list[str](), [], set[str]()
         for weight in wanted:
-            if weight in converted:
-                chosen.update(converted[weight])
+            if weight in converted_from:
+                chosen += converted_from[weight]
+            elif weight not in named and (found := self._best_name(weight, named)):
+                chosen.append(found)
+                named.update(held := self.weights_of(found))
+                if len({(self._weights[w].dtype, self._weights[w].shape[1:]) for w in held}) > 1:
+                    problems.append(f"{found}: it stacks weights that differ in dtype or columns")
             elif weight not in named:
-                for name, contents in self._candidates(weight, patterns):
-                    if named.isdisjoint(held := contents.weights):
-                        named.update(held)
-                        chosen[name] = contents
-                        problems += self._mismatches(name, held)
-                        break
-                else:
-                    problems.append(_nameless(weight, patterns))
-        return [self._whole_tensor(*item) for item in chosen.items()], problems
+                problems.append(f"{weight}: {self._why_nameless(weight)}")
+        return list(map(self._whole_tensor, dict.fromkeys(chosen))), problems
 
     def _aliases(self, weight: str) -> Iterator[str]:
         yield weight
@@ -122,14 +120,8 @@ class Naming:
         if weight.startswith("mtp.") and (match := _MTP_LAYER.fullmatch(weight)):
             if (short := f"mtp.layers.{match[1]}.{match[2]}") != weight:
                 yield short
-            if self._renumber_mtp:  # as checkpoints that number them on from the last layer
+            if "decoder.layers.*.enorm.weight" in self._holders:  # numbered on from the last layer
                 yield f"decoder.layers.{self._model.layers + int(match[1])}.{match[2]}"
-
-    def _listed_or_none(self, name: str) -> Contents | None:
-        try:
-            return self._listed(name)
-        except PlacementError:
-            return None
 
     def _listed(self, name: str) -> Contents:
         pattern, numbers = split_numbers(name)
@@ -140,30 +132,29 @@ class Naming:
                 f"Family(names={{{pattern!r}: ...}}), or leave it out with skip="
             )
         parts = [with_numbers(part, numbers) for part in row.weights]
-        matrices = [self._stack([part.replace("*", "0") for part in parts], row)]
-        while "*" in parts[0] and parts[0].replace("*", str(len(matrices))) in self._parts:
-            matrices.append(self._stack([p.replace("*", str(len(matrices))) for p in parts], row))
-        contents = Contents(matrices, stacked="*" in parts[0])
-        return self._in_form(contents, row.forms) if row.forms else contents
-
-    def _in_form(self, contents: Contents, forms: Form) -> Contents:
-        if Form.SWAPPED_HALVES in forms:
-            columns = self.whole_shape(contents)[-1]
-            contents = contents._replace(columns=((columns // 2, columns), (0, columns // 2)))
-        return contents._replace(
-            stacked=contents.stacked or Form.UNSQUEEZED in forms,
-            transposed=bool(forms & (Form.TRANSPOSED | Form.TURNED_ON_DISK)),
-            interleaved=Form.INTERLEAVED in forms,
-            plus_one=Form.PLUS_ONE in forms,
-        )
+        has_experts, count = "*" in parts[0], 1
+        while has_experts and parts[0].replace("*", str(count)) in self._parts:
+            count += 1
+        matrices = [self._stack([p.replace("*", str(n)) for p in parts], row) for n in range(count)]
+        columns: tuple[Span, ...] = ()
+        if row.swapped_halves:
+            width = self._weights[matrices[0][0].weight].shape[1]
+            columns = (width // 2, width), (0, width // 2)
+        stacked, transposed = has_experts or row.unsqueezed, row.transposed or row.turned_on_disk
+        return Contents(matrices, stacked, transposed, row.interleaved, columns, row.plus_one)
 
     def _stack(self, aliases: Sequence[str], row: Row) -> list[RowRange]:
-        names = [
-            name for alias in aliases for name in self._parts.get(alias) or self._absent(alias)
-        ]
-        if self._overruled and Form.OWN not in row.forms and not self._overruled.isdisjoint(names):
+        names = []
+        for alias in aliases:
+            if alias not in self._parts:
+                source, target = self._roles
+                why = f"only the {target} has it: the {source} has no {alias}"
+                hint = f": {_ONE_IS_CENTERED}" if _other_centering(alias) in self._parts else ""
+                raise PlacementError(why + hint)
+            names += self._parts[alias]
+        if not (row.own or self._overruled.isdisjoint(names)):
             raise PlacementError(f"the converter gives {tensor_of(names[0])} another name or order")
-        if row.forms and Form.BY_HEAD in row.forms:
+        if row.by_head:
             return self._by_head(names)
         stack: list[RowRange] = []
         for name in names:
@@ -174,41 +165,41 @@ class Naming:
         return stack
 
     def _by_head(self, names: Sequence[str]) -> list[RowRange]:
-        heads = self._weights[names[0]].heads or 1
-        stack = []
-        for head in range(heads):
-            for name in names:
-                rows = self._weights[name].shape[0] // heads
-                stack.append(RowRange(name, head * rows, (head + 1) * rows))
+        heads, stack = self._weights[names[0]].heads or 1, []
+        for head, name in product(range(heads), names):
+            rows = self._weights[name].shape[0] // heads
+            stack.append(RowRange(name, head * rows, (head + 1) * rows))
         return stack
 
-    def _absent(self, alias: str) -> NoReturn:
-        source, target = self._roles
-        hint = f", which is {_ZERO_CENTERED}" if part_of(alias) == "zero_centered" else ""
-        if (other := f"{alias}:zero_centered") in self._parts:
-            hint = f", but {other}, which is {_ZERO_CENTERED}"
-        raise PlacementError(f"only the {target} has it: the {source} has no {alias}{hint}")
-
-    def _candidates(
-        self, weight: str, patterns: Mapping[str, list[str]]
-    ) -> Iterator[tuple[str, Contents]]:
-        """The tensors that could hold a weight, the best first."""
+    def _best_name(self, weight: str, named: set[str]) -> str | None:
+        """Of the tensors that hold this weight, and none that is named already."""
+        is_value_head = weight == OUTPUT and not self._weights[weight].padded
         for alias in self._aliases(weight):
-            pattern, numbers = split_numbers(alias)
-            for name_pattern in patterns.get(pattern, []) + patterns.get(tensor_of(pattern), []):
-                is_value_head = weight == OUTPUT and not self._weights[weight].padded
-                if is_value_head and Form.OWN not in self._rows[name_pattern].forms:
+            own, numbers = split_numbers(alias)
+            for pattern in self._holders.get(own, []) + self._holders.get(tensor_of(own), []):
+                if is_value_head and not self._rows[pattern].own:
                     continue
-                name = with_numbers(name_pattern, numbers)
-                if weight in self.weights_of(name):
-                    yield name, self.contents(name)
+                held = self.weights_of(name := with_numbers(pattern, numbers))
+                if weight in held and named.isdisjoint(held):
+                    return name
+        return None
 
-    def _mismatches(self, name: str, held: Sequence[str]) -> Iterator[str]:
-        weights = [self._weights[weight] for weight in held]
-        if len({(weight.dtype, weight.shape[1:]) for weight in weights}) > 1:
-            yield f"{name}: it stacks weights that differ in dtype, or in more than their rows"
+    def _why_nameless(self, weight: str) -> str:
+        if ".linear_q_proj.layer_norm_" in weight:
+            return (
+                "with qk_layernorm and no q_lora_rank, Megatron normalises the query's input "
+                "again, in a norm that Hugging Face's models lack. Build linear_q_proj as a plain "
+                "column-parallel linear"
+            )
+        if _other_centering(split_numbers(weight)[0]) in self._holders:
+            return f"it has no Hugging Face name, for {_ONE_IS_CENTERED}"
+        return (
+            "it has no Hugging Face name in this family. Pass the model's config=, add a name in "
+            "Family(names=...), or leave it out with skip="
+        )
 
-    def _whole_tensor(self, name: str, contents: Contents) -> TensorInfo:
+    def _whole_tensor(self, name: str) -> TensorInfo:
+        contents = self.contents(name)
         weight, _, stop = contents.matrices[0][0]
         rows = self._weights[weight].shape[0]
         if stop > rows:  # the converter saw the vocabulary's padding
@@ -220,20 +211,8 @@ class Naming:
 def _is_second_choice(item: tuple[str, Row]) -> bool:
     """Most checkpoints have a tensor for each expert, and stacks are how live models hold them."""
     name, row = item
-    return row.weights[0].count("*") > name.count("*") and Form.STACKED_ON_DISK not in row.forms
+    return row.weights[0].count("*") > name.count("*") and not row.stacked_on_disk
 
 
-def _nameless(weight: str, known: Container[str]) -> str:
-    if ".linear_q_proj.layer_norm_" in weight:
-        return (
-            f"{weight}: with qk_layernorm and no q_lora_rank, Megatron normalises the query's "
-            "input again, in a norm that Hugging Face's models lack. Build linear_q_proj as a "
-            "plain column-parallel linear"
-        )
-    if f"{split_numbers(weight)[0]}:zero_centered" in known:
-        return f"{weight}: it stores its scale, but this family has {_ZERO_CENTERED}"
-    meaning = f", which is {_ZERO_CENTERED}" if part_of(weight) == "zero_centered" else ""
-    return (
-        f"{weight}{meaning}: it has no Hugging Face name in this family. Pass the model's "
-        "config=, add a name in Family(names=...), or leave it out with skip="
-    )
+def _other_centering(weight: str) -> str:
+    return weight.removesuffix(_CENTERED) if weight.endswith(_CENTERED) else weight + _CENTERED

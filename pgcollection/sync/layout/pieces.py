@@ -6,21 +6,18 @@ up projection. It goes by its Megatron name, with global numbers and a suffix fo
 with the place in a local tensor where it lies. A rank's *layout* is all of its pieces.
 """
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import accumulate, product
+from itertools import product
 from typing import NamedTuple
 
-from pgcollection.sync.layout.boxes import Box, Held, Shape, Span, overlap
+from pgcollection.sync.layout.boxes import Box, Held, Shape, Span, overlap, runs
 from pgcollection.sync.layout.inventory import DType, Inventory, TensorInfo
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
-
-# Megatron pads a vocabulary to a multiple of 128 × TP. A wider gap is another vocabulary.
-_PADDING_PER_RANK = 128
 
 
 class PlacementError(Exception):
@@ -37,7 +34,7 @@ class Roles(NamedTuple):
 class Weight(NamedTuple):
     shape: Shape
     dtype: DType
-    heads: int | None = None  # of the parts of attention's fused projections
+    heads: int = 0  # of the parts of attention's fused projections
     padded: bool = False  # its rows are a vocabulary
 
 
@@ -58,19 +55,14 @@ class Piece(NamedTuple):
     view: TensorView
     origin: Shape  # where the box begins in the view
 
-    def locate(self, box: Box) -> Box:
-        """Where a box inside this piece lies in the view."""
-        return tuple(
-            (at + start - first, at + stop - first)
-            for at, (first, _), (start, stop) in zip(self.origin, self.box, box, strict=True)
-        )
-
     def within(self, box: Box) -> "Piece | None":
         """The part of this piece that lies in a box."""
         shared = overlap(self.box, box)
         if shared is None:
             return None
-        return self._replace(box=shared, origin=tuple(start for start, _ in self.locate(shared)))
+        dims = zip(self.origin, self.box, shared, strict=True)
+        origin = tuple(at + start - first for at, (first, _), (start, _) in dims)
+        return self._replace(box=shared, origin=origin)
 
 
 class RowRange(NamedTuple):
@@ -146,44 +138,12 @@ def part_of(weight: str) -> str:
     return weight.partition(":")[2]
 
 
-def could_be_padding(rows: int, other_rows: int, tp_size: int) -> bool:
-    # A model keeps the padding of the grid that it was first trained on, often TP8.
-    return abs(rows - other_rows) < _PADDING_PER_RANK * max(tp_size, 8)
-
-
-def rows_in(stack: Sequence[RowRange], spans: Sequence[Span]) -> list[RowRange]:
-    """These rows of a stack, as a stack of as few ranges as can be."""
-    taken: list[RowRange] = []
-    for position, (start, stop), _ in _held_rows([rows[1:] for rows in stack], spans):
-        weight = stack[position].weight
-        if taken and (taken[-1].weight, taken[-1].stop) == (weight, start):
-            start = taken.pop().start
-        taken.append(RowRange(weight, start, stop))
-    return taken
-
-
 @lru_cache(maxsize=1024)  # every layer and every expert asks the same few questions
 def held_boxes(stack: tuple[Span, ...], held: Held) -> list[tuple[int, Box, Shape]]:
     """Each box that is held: the position of its range in the stack, the box, and its origin."""
-    others = [list(_with_positions(spans)) for spans in held[1:]]
+    dims = [runs(stack, held[0]), *(runs([(0, sys.maxsize)], spans) for spans in held[1:])]
     boxes = []
-    for position, rows, row in _held_rows(stack, held[0]):
-        for rest in product(*others):
-            box = (rows, *(span for span, _ in rest))
-            boxes.append((position, box, (row, *(start for _, start in rest))))
+    for run_in_each_dim in product(*dims):
+        positions, box, origin = zip(*run_in_each_dim, strict=True)
+        boxes.append((positions[0], box, origin))
     return boxes
-
-
-def _with_positions(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
-    positions = accumulate((stop - start for start, stop in spans), initial=0)
-    return zip(spans, positions, strict=False)
-
-
-def _held_rows(stack: Sequence[Span], held: Sequence[Span]) -> Iterator[tuple[int, Span, int]]:
-    """Each run of held rows in one range: the range's position, its rows there, its local row."""
-    tops = list(accumulate((stop - start for start, stop in stack), initial=0))
-    for (start, stop), local in _with_positions(held):
-        for position in range(bisect_right(tops, start) - 1, bisect_left(tops, stop)):
-            low, high = max(start, tops[position]), min(stop, tops[position + 1])
-            shift = stack[position][0] - tops[position]
-            yield position, (low + shift, high + shift), local + low - start

@@ -7,6 +7,8 @@ import torch
 
 from pgcollection.compat.patches import Feature
 from pgcollection.sync.layout.inventory import DType
+from pgcollection.sync.layout.pieces import Piece
+from pgcollection.sync.layout.regions import Geometry, region_of
 
 _COPY_TO_PARAMETER = Feature("writing quantised parameters").needs(
     "megatron.core.fp8_utils:copy_tensor_to_quantized_param", releases=">=0.21"
@@ -15,6 +17,11 @@ _COPY_TO_PARAMETER = Feature("writing quantised parameters").needs(
 
 def dtype_of(dtype: torch.dtype) -> DType:
     return DType(str(dtype).removeprefix("torch."), dtype.itemsize)
+
+
+def view_of(piece: Piece, tensor: torch.Tensor) -> torch.Tensor:
+    region = region_of(piece, Geometry(tensor.shape, tensor.stride() or (1,), None))
+    return tensor.as_strided(region.shape, region.strides, tensor.storage_offset() + region.offset)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -174,7 +174,7 @@ def test_a_partial_checkpoint_and_the_folder_of_another_model_are_refused():
             store(other)
             refused(f"(?s)folder holds another model.*{message}")
         store(tiny_config("llama", quantization_config={"quant_method": "awq"}))
-        refused(r"no tensor can be kept.*\(awq\)")
+        refused(r"folder/config\.json: .*\(awq\) is not supported")
         store(config)
         on_first((folder / "consolidated.safetensors").touch)
         refused(r"consolidated\.safetensors holds weights in another format")

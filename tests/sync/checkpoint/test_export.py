@@ -173,13 +173,13 @@ def test_a_config_whose_shapes_the_checkpoint_would_not_have_is_refused():
 @on_ranks
 def test_each_rank_reads_only_its_slices_and_zeroes_its_padding():
     source, target = Grid().with_gpt(tied=True), Grid(tp=2, pp=2).with_gpt(1, tied=True)
-    read, real_read = [], importer._CheckpointReader._read
+    read, real_read = [], importer._StoredWeights._read
 
     def counted(*arguments):
         read.append(real_read(*arguments))
         return read[-1]
 
-    with shared_folder() as folder, patch.object(importer._CheckpointReader, "_read", counted):
+    with shared_folder() as folder, patch.object(importer._StoredWeights, "_read", counted):
         export_weights(source.model, source.groups, config=LLAMA).save(folder)
         import_weights(target.model, target.groups, str(folder))
         assert json.loads((folder / "config.json").read_text())["tie_word_embeddings"]
@@ -210,7 +210,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_before_anything_is_written():
         good | {"model.layers.2.input_layernorm.weight": good[norm] + 1},
     )
     refused(r"norm\.weight: its shape is \[3\]", good | {norm: torch.ones(3)})
-    refused("stored as I64", good | {norm: good[norm].long()})
+    refused("stored as int64", good | {norm: good[norm].long()})
     refused(
         "no config gives their size",
         good | {"model.layers.0.mlp.up_proj.weight_scale_inv": torch.ones(1, 1)},

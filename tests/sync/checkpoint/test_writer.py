@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from pgcollection.sync.checkpoint.folder import CONFIG, INDEX, SINGLE_FILE
-from pgcollection.sync.checkpoint.writer import CheckpointWriter
+from pgcollection.sync.checkpoint.writer import CheckpointWriter, tidy
 
 pytestmark = pytest.mark.any_release
 NAMES = ("first", "second")
@@ -48,7 +48,7 @@ def as_loaders_see(folder):
     if (folder / INDEX).is_file():
         indexed = set(json.loads((folder / INDEX).read_text())["weight_map"].values())
     transformers = [SINGLE_FILE] if (folder / SINGLE_FILE).is_file() else indexed
-    if transformers is None:
+    if transformers is None or not (folder / CONFIG).is_file():
         return {None}
     vllm = [p.name for p in folder.glob("*.safetensors") if indexed is None or p.name in indexed]
     views, config = set(), json.loads((folder / CONFIG).read_text())["version"]
@@ -72,7 +72,7 @@ def stopped_after(changes):
         return call
 
     with ExitStack() as patches:
-        for name in ("replace", "symlink", "unlink", "mkdir", "rmdir", "chmod"):
+        for name in ("replace", "link", "symlink", "unlink", "mkdir", "rmdir", "chmod"):
             patches.enter_context(patch.object(os, name, stopping(getattr(os, name))))
         yield
 
@@ -109,10 +109,20 @@ def test_a_save_is_stopped_after_each_change_to_the_folder(earlier, config, is_k
     assert seen == old | {(config, 2)}
 
 
+@pytest.mark.parametrize("config", [1, 2])
 @pytest.mark.parametrize("earlier", ["single", "sharded"])
-def test_a_file_system_without_links_is_saved_to(earlier, tmp_path):
-    write_earlier(folder := tmp_path / "folder", earlier)
-    with patch.object(os, "symlink", side_effect=PermissionError):
-        save(folder, 2, 2)
-    assert as_loaders_see(folder) == {(2, 2)}
+def test_without_links_no_config_goes_with_the_wrong_tensors(earlier, config, tmp_path):
+    for changes in count(1):
+        write_earlier(folder := tmp_path / str(changes), earlier)
+        with patch.object(os, "symlink", side_effect=PermissionError), patch("os.fsync"):
+            try:
+                with stopped_after(changes):
+                    save(folder, 2, config, tidies=False)
+                break
+            except KeyboardInterrupt:
+                assert as_loaders_see(folder) <= {(1, 1), (config, 2), None}
+                assert (folder / CONFIG).exists() or config == 2
+            tidy(folder)
+        assert as_loaders_see(folder) in ({(1, 1)}, {(config, 2)})
+    assert as_loaders_see(folder) == {(config, 2)}
     assert_tidy(folder)

@@ -6,25 +6,23 @@ import pytest
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from pgcollection.sync.comparison.hugging_face import settings_of
-from pgcollection.sync.comparison.model_types import MODEL_TYPES, model_type_of
-from pgcollection.sync.comparison.table import CONFIG_KEYS, PLAIN
 from pgcollection.sync.config import read_config, stated_settings
-from pgcollection.sync.families import built_in
+from pgcollection.sync.config_keys import CONFIG_KEYS, PLAIN
+from pgcollection.sync.families import built_in, model_type_of
 
 pytestmark = pytest.mark.any_release
+MODEL_TYPES = built_in()
 KNOWN_TO_TRANSFORMERS = [name for name in MODEL_TYPES if name in CONFIG_MAPPING]
 
 
 def read(config):
     fields = json.loads(stated_settings(config))
-    return settings_of(fields, model_type_of(fields, None))
+    return settings_of(fields, model_type_of(fields["model_type"]))
 
 
-def test_every_family_has_a_model_type():
-    assert [name for name in built_in() if not model_type_of({"model_type": name}, None)] == []
-    assert {key for kind in MODEL_TYPES.values() for key in kind.keys.split()} <= CONFIG_KEYS | {
-        "num_nextn_predict_layers"
-    }
+def test_no_family_misspells_a_key():
+    keys = {key for kind in MODEL_TYPES.values() for key in (*kind.keys, *kind.fixed)}
+    assert keys - CONFIG_KEYS == {"num_nextn_predict_layers", "tie_word_embeddings"}
 
 
 @pytest.mark.parametrize("name", KNOWN_TO_TRANSFORMERS)
@@ -53,5 +51,5 @@ def test_both_spellings_of_the_rotary_embedding_read_alike(name):
 
 
 def test_a_familys_name_stands_in_for_an_unknown_model_type_only():
-    assert model_type_of({"model_type": "deepseek_v2"}, "deepseek_v3") is MODEL_TYPES["deepseek_v2"]
-    assert model_type_of({"model_type": "other"}, "deepseek_v3") is MODEL_TYPES["deepseek_v3"]
+    assert model_type_of("deepseek_v2", "deepseek_v3") is MODEL_TYPES["deepseek_v2"]
+    assert model_type_of("other", "deepseek_v3") is MODEL_TYPES["deepseek_v3"]
