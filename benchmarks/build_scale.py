@@ -64,7 +64,7 @@ def floor(world):
     steps = schedule(
         plan_grid(world, **arguments(world)), Options(gloo=False), release.collection_fields()
     )
-    lists = [step.groups.ranks(dist.get_rank()) for step in steps.steps]
+    lists = [step.groups.ranks(dist.get_rank()) for step in steps if not step.same_as]
     return lambda: [dist.new_group(ranks) for ranks in lists if ranks]
 
 

@@ -3,10 +3,10 @@
 import argparse
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from pgcollection.grid.arithmetic import divisors
+from pgcollection.grid.arguments import integer, require_divisor
 from pgcollection.grid.errors import GridError
 
 _SIZE: dict[str, Any] = {"type": int, "metavar": "N"}
@@ -127,7 +127,7 @@ def _complaint(word: str, known: list[str]) -> str | None:
     return meant and f"unknown flag {word.partition('=')[0]}. Did you mean {meant}?"
 
 
-def _near_miss(flag: str, known: Iterable[str]) -> str | None:
+def _near_miss(flag: str, known: list[str]) -> str | None:
     if short := _SHORT_FORM.fullmatch(flag):
         return "--vpp" if short[1] == "vp" else f"--{short[1]}"
     stems = [name.removeprefix("--") for name in known]
@@ -136,18 +136,14 @@ def _near_miss(flag: str, known: Iterable[str]) -> str | None:
     if flag in _LOOKALIKES or any(stem.endswith(f"-{name}") for name in stems):
         return None
     nearest = difflib.get_close_matches(stem, stems, n=1, cutoff=0.8)
-    if nearest and _has_foreign_prefix(stem, nearest[0]):
-        return None
-    nearest += [name for name in stems if sorted(name) == sorted(stem)]
-    nearest += [name for name in stems if "-" in stem and name.startswith(stem)]
-    return f"--{nearest[0]}" if nearest else None
-
-
-def _has_foreign_prefix(stem: str, ours: str) -> bool:
-    """Whether it starts with a word that is in no way ours, as in vllm-tensor-parallel-size."""
-    first = stem.partition("-")[0]
-    words = [*ours.split("-"), ours[: len(first)], *_AXIS_WORDS]
-    return not difflib.get_close_matches(first, words, cutoff=0.65)
+    if nearest:  # Unless it starts with a word that is not ours, as in vllm-tensor-parallel-size.
+        first = stem.partition("-")[0]
+        ours = [*nearest[0].split("-"), nearest[0][: len(first)], *_AXIS_WORDS]
+        return f"--{nearest[0]}" if difflib.get_close_matches(first, ours, cutoff=0.65) else None
+    for name in stems:
+        if sorted(name) == sorted(stem) or ("-" in stem and name.startswith(stem)):
+            return f"--{name}"
+    return None
 
 
 def positive(text: str) -> int:
@@ -177,15 +173,7 @@ def _derive(arguments: dict[str, Any], name: str, value: object, flag: str) -> N
 
 
 def _quotient(whole: str, total: int, part: str, size: int) -> int:
-    for name, value in ((whole, total), (part, size)):
-        if value < 1:
-            raise GridError(f"{name} must be at least 1, but is {value}.")
-    if total % size:
-        fitting = ", ".join(map(str, divisors(total)))
-        raise GridError(
-            f"{part} must divide {whole}, but {total} % {size} = {total % size}. "
-            f"These do: {fitting}."
-        )
+    require_divisor(part, integer(part, size), whole, integer(whole, total))
     return total // size
 
 

@@ -1,7 +1,7 @@
 """The arguments of ``initialize_model_parallel``, in any release since 0.16."""
 
-from __future__ import annotations
-
+import contextlib
+import math
 import operator
 import os
 import reprlib
@@ -14,7 +14,7 @@ RanksCallback = Callable[[list[int]], Iterable[int]]
 
 
 class Arguments(TypedDict, total=False):
-    """The keywords and their types, for type checkers. `DEFAULTS` has their defaults."""
+    """The keywords. Their types serve type checkers, and also give the defaults and checks."""
 
     tensor_model_parallel_size: int
     pipeline_model_parallel_size: int
@@ -48,78 +48,61 @@ class Arguments(TypedDict, total=False):
     sharp_enabled_group: str | None
 
 
-_SIZES = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "context_parallel_size",
-    "min_dynamic_context_parallel_size",
-    "expert_model_parallel_size",
-    "gtp_remat_size",
-    "expert_gtp_remat_size",
-    "gtp_remat_num_sequence_shards",
-    "num_distributed_optimizer_instances",
-)
-_OPTIONAL_SIZES = (
-    "virtual_pipeline_model_parallel_size",
-    "expert_tensor_parallel_size",
-    "expert_num_distributed_optimizer_instances",
-    "local_world_size",
-)
-_SWITCHES = (
-    "hybrid_context_parallel",
-    "dynamic_context_parallel",
-    "create_all_gather_group",
-    "create_separate_param_all_gather_groups",
-    "create_gloo_process_groups",
-    "use_sharp",
-)
-
+_TYPES = Arguments.__annotations__
+_DEFAULT_OF_TYPE = {int: 1, bool: False, bool | None: False}
 DEFAULTS: Mapping[str, Any] = {
-    **dict.fromkeys(Arguments.__annotations__),
-    **dict.fromkeys(_SIZES, 1),
-    **dict.fromkeys(_SWITCHES, False),
+    **{name: _DEFAULT_OF_TYPE.get(kind) for name, kind in _TYPES.items()},
     "order": "tp-cp-ep-dp-pp",
     "rank_offset": 0,
     "create_gloo_process_groups": True,
     "distributed_timeout_minutes": 30,
 }
+#: The arguments that later releases replace.
+SUCCESSORS = {
+    "hybrid_context_parallel": "dynamic_context_parallel",
+    "create_all_gather_group": "create_separate_param_all_gather_groups",
+}
 
 
 def complete(given: Mapping[str, object]) -> dict[str, Any]:
     """Every argument, with defaults filled in and the numbers and switches checked one by one."""
-    for name in given:
-        if name not in DEFAULTS:
-            raise UnknownArgument(f"There is no argument {name!r}. {suggest(name, DEFAULTS)}")
     values = {**DEFAULTS, **given}
-    for name in _SIZES + _OPTIONAL_SIZES:
-        if name in _SIZES or values[name] is not None:
-            values[name] = integer(name, values[name])
-    for name in _SWITCHES:
-        values[name] = switch(name, values[name])
-    values["rank_offset"] = integer("rank_offset", values["rank_offset"], least=0)
+    for name, value in values.items():
+        if name not in _TYPES:
+            raise UnknownArgument(f"There is no argument {name!r}. {suggest(name, DEFAULTS)}")
+        kind = _TYPES[name]
+        if kind is int or (kind == int | None and value is not None):
+            values[name] = integer(name, value, least=0 if name == "rank_offset" else 1)
+        elif kind in (bool, bool | None):
+            values[name] = switch(name, value)
+        elif kind == Sequence[int] | None:
+            sizes = [integer(f"Each of {name}", size) for size in items(name, value, "sizes")]
+            values[name] = sizes or None
+        elif kind is str and not isinstance(value, str):
+            raise wrong(name, f"text like {DEFAULTS[name]!r}", value)
     return values
+
+
+def wrong(name: str, expected: str, value: object) -> GridError:
+    return GridError(f"{name} must be {expected}, but is {reprlib.repr(value)}.")
 
 
 def integer(name: str, value: Any, least: int = 1) -> int:
     """``value`` as an int. NumPy's integers pass; a bool or a float is a mistake."""
-    try:
-        number = None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is not None and number >= least:
-        return number
-    nearest = (
-        max(least, round(value)) if isinstance(value, int | float) and abs(value) < 1e18 else least
-    )
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    is_number = isinstance(value, int | float) and abs(value) < math.inf
     raise GridError(
         f"{name} must be an integer of at least {least}, but is {reprlib.repr(value)} "
-        f"({type(value).__name__}). The nearest that is: {nearest}."
+        f"({type(value).__name__}). The nearest that is: "
+        f"{max(least, round(value)) if is_number else least}."
     )
 
 
 def switch(name: str, value: object) -> bool:
     if value not in (None, True, False):
-        raise GridError(f"{name} must be True or False, but is {reprlib.repr(value)}.")
+        raise wrong(name, "True or False", value)
     return bool(value)
 
 
@@ -128,5 +111,10 @@ def items(name: str, value: object, of: str) -> list[Any]:
     if value is None:
         return []
     if isinstance(value, str | bytes) or not isinstance(value, Iterable):
-        raise GridError(f"{name} must be a list of {of}, but is {reprlib.repr(value)}.")
+        raise wrong(name, f"a list of {of}", value)
     return list(value)
+
+
+def require_divisor(name: str, value: int, whole: str, total: int) -> None:
+    if total % value:
+        raise GridError(f"{name} must divide {whole}, but {total} % {value} = {total % value}.")

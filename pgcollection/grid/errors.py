@@ -1,7 +1,5 @@
 """The errors that planning and building raise, and the hints that go with them."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 
@@ -40,6 +38,6 @@ class InitializationError(
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them all."""
-    names = sorted(known)
+    names = sorted(set(known))
     nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."

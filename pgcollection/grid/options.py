@@ -1,16 +1,13 @@
 """How the groups are made: backends, timeouts, SHARP and the NCCL settings of each."""
 
-from __future__ import annotations
-
 import dataclasses
 import os
-import reprlib
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from pgcollection.grid.arguments import integer, items
+from pgcollection.grid.arguments import integer, items, wrong
 from pgcollection.grid.errors import GridError, suggest
 from pgcollection.grid.shape import Shape
 from pgcollection.grid.table import ROWS
@@ -19,7 +16,7 @@ from pgcollection.grid.table import ROWS
 Settings = tuple[tuple[str, bool | int | str], ...]
 
 _MAX_FILE_BYTES = 64 * 1024
-_CONFIG_NAMES = frozenset(row.config for row in ROWS)
+_CONFIG_NAMES = [row.config for row in ROWS]
 _KEYS = ("cga_cluster_size", "is_high_priority_stream", "max_ctas", "min_ctas", "net_name")
 _SHARP_FIELDS = {"dp": "dp_cp", "dp_replica": "inter_expt_dist_opt"}
 
@@ -37,25 +34,14 @@ def options_of(values: Mapping[str, Any], shape: Shape, share: bool) -> Options:
     """Validate the completed arguments that `shape_of` passes over, the timeout apart."""
     backend = values["pipeline_model_parallel_comm_backend"]
     if backend not in (None, "nccl", "ucc"):
-        raise GridError(
-            "pipeline_model_parallel_comm_backend must be None, 'nccl' or 'ucc', "
-            f"but is {reprlib.repr(backend)}."
-        )
-    return Options(
-        gloo=values["create_gloo_process_groups"],
-        pipeline_backend=backend,
-        sharp_field=_sharp_field(values, shape),
-        nccl=_nccl_settings(values),
-        share=share,
-    )
+        raise wrong("pipeline_model_parallel_comm_backend", "None, 'nccl' or 'ucc'", backend)
+    gloo = values["create_gloo_process_groups"]
+    return Options(gloo, backend, _sharp_field(values, shape), _nccl_settings(values), share)
 
 
 def timeout_of(minutes: object) -> timedelta:
     if isinstance(minutes, bool) or not isinstance(minutes, int | float) or not 0 < minutes < 1e8:
-        raise GridError(
-            "distributed_timeout_minutes must be a positive number of minutes, "
-            f"but is {reprlib.repr(minutes)}."
-        )
+        raise wrong("distributed_timeout_minutes", "a positive number of minutes", minutes)
     return timedelta(minutes=minutes)
 
 
@@ -66,7 +52,7 @@ def _sharp_field(values: Mapping[str, Any], shape: Shape) -> str | None:
             raise GridError(f"sharp_enabled_group={group!r} needs use_sharp=True.")
         return None
     if group not in (None, *_SHARP_FIELDS):
-        raise GridError(f"sharp_enabled_group must be 'dp' or 'dp_replica', but is {group!r}.")
+        raise wrong("sharp_enabled_group", "'dp' or 'dp_replica'", group)
     if group == "dp_replica" and shape.expert_optimizer_instances == 1:
         raise GridError(
             "sharp_enabled_group='dp_replica' speeds up the group between optimizer instances, "
@@ -77,49 +63,43 @@ def _sharp_field(values: Mapping[str, Any], shape: Shape) -> str | None:
 
 def _nccl_settings(values: Mapping[str, Any]) -> dict[str, Settings]:
     """Names that stock Megatron ignores get one warning: real files have them, and so do typos."""
+    groups: dict[str, dict[str, Any]] = {}
     ignored: list[str] = []
-    path = values["nccl_communicator_config_path"]
-    groups = {} if path is None else _read(path, ignored)
-    argument = "high_priority_stream_groups"
-    for name in items(argument, values[argument], "group names"):
-        if _is_group(argument, name, ignored):
-            groups[name] = {**groups.get(name, {}), "is_high_priority_stream": True}
+    if (path := values["nccl_communicator_config_path"]) is not None:
+        source = f"NCCL configuration {str(path)!r}"
+        for name, settings in _read(source, path).items():
+            if _is_group(source, name, ignored):
+                groups[name] = _checked_settings(f"{source}, group {name!r}", settings, ignored)
+    source = "high_priority_stream_groups"
+    for name in items(source, values[source], "group names"):
+        if _is_group(source, name, ignored):
+            groups.setdefault(name, {})["is_high_priority_stream"] = True
     if ignored:
         headline = "These NCCL settings have no effect, as in stock Megatron:"
         warnings.warn("\n  ".join([headline, *ignored]), stacklevel=2)
     return {name: tuple(sorted(settings.items())) for name, settings in groups.items()}
 
 
-def _read(path: str | os.PathLike[str], ignored: list[str]) -> dict[str, dict[str, Any]]:
+def _read(source: str, path: str | os.PathLike[str]) -> dict[Any, Any]:
     import yaml  # Here, to keep `pgcollection plan` quick.
 
-    source = f"NCCL configuration {str(path)!r}"
     try:
         with open(os.fspath(path), "rb") as file:
             text = file.read(_MAX_FILE_BYTES + 1)
-        document = yaml.safe_load(text) if len(text) <= _MAX_FILE_BYTES else None
+        if len(text) > _MAX_FILE_BYTES:
+            raise ValueError("it is larger than the limit of 64 KiB. Is it the right file?")
+        document = yaml.safe_load(text)
     except RecursionError:
         raise GridError(f"{source} is nested too deeply: it should have two levels.") from None
     except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise GridError(f"{source} cannot be read as YAML: {error}") from None
-    if len(text) > _MAX_FILE_BYTES:
-        raise GridError(f"{source} is larger than the limit of 64 KiB. Is it the right file?")
-    groups = {} if document is None else _mapping(source, document, "group names to settings")
-    return {
-        name: _checked_settings(f"{source}, group {name!r}", settings, ignored)
-        for name, settings in groups.items()
-        if _is_group(source, name, ignored)
-    }
-
-
-def _mapping(place: str, value: object, of: str) -> dict[Any, Any]:
-    if not isinstance(value, dict):
-        raise GridError(f"{place} must map {of}, but is {reprlib.repr(value)}.")
-    return value
+    if not isinstance(document, dict | None):
+        raise wrong(source, "a map of group names to settings", document)
+    return document or {}
 
 
 def _is_group(source: str, name: object, ignored: list[str]) -> bool:
-    if isinstance(name, str) and name in _CONFIG_NAMES:
+    if name in _CONFIG_NAMES:
         return True
     renamed = [row.config for row in ROWS if row.field == name]
     hint = f"Megatron calls it {renamed[0]!r} here." if renamed else suggest(name, _CONFIG_NAMES)
@@ -127,21 +107,19 @@ def _is_group(source: str, name: object, ignored: list[str]) -> bool:
     return False
 
 
-def _checked_settings(place: str, settings: dict[str, Any], ignored: list[str]) -> dict[str, Any]:
-    for key, value in _mapping(place, settings, "settings such as max_ctas to values").items():
-        shown = reprlib.repr(value)
+def _checked_settings(place: str, settings: object, ignored: list[str]) -> dict[str, Any]:
+    if not isinstance(settings, dict):
+        raise wrong(place, "a map of settings such as max_ctas to values", settings)
+    for key, value in settings.items():
         if key not in _KEYS:
             ignored.append(f"{place} has the unknown key {key!r}. {suggest(key, _KEYS)}")
-        elif key == "is_high_priority_stream":
-            if not isinstance(value, bool):
-                raise GridError(f"{place}: {key} must be true or false, but is {shown}.")
-        elif key == "net_name":
-            if not isinstance(value, str) or value.lower() not in ("ib", "socket"):
-                raise GridError(f"{place}: {key} must be IB or socket, but is {shown}.")
-        else:
+        elif key.endswith(("_ctas", "_size")):
             integer(f"{place}: {key}", value, least=0 if key == "cga_cluster_size" else 1)
-    if settings.get("min_ctas", 1) > settings.get("max_ctas", float("inf")):
-        raise GridError(
-            f"{place}: min_ctas {settings['min_ctas']} exceeds max_ctas {settings['max_ctas']}."
-        )
+        elif key == "is_high_priority_stream" and not isinstance(value, bool):
+            raise wrong(f"{place}: {key}", "true or false", value)
+        elif key == "net_name" and str(value).lower() not in ("ib", "socket"):
+            raise wrong(f"{place}: {key}", "IB or socket", value)
+    least, most = settings.get("min_ctas", 1), settings.get("max_ctas")
+    if most is not None and least > most:
+        raise GridError(f"{place}: min_ctas {least} exceeds max_ctas {most}.")
     return {key: value for key, value in settings.items() if key in _KEYS}

@@ -226,9 +226,6 @@ class AxisLayout:
     def size(self, axes: str) -> int:
         return _volume(self._modes(axes.split()))
 
-    def coordinates(self, rank: int) -> dict[str, int]:
-        return {axis: _index(self._modes([axis]), rank - self.first) for axis, _ in self.axes}
-
     def over(self, axes: str) -> Partition:
         """The groups that vary along ``axes`` (space-separated) and along nothing else."""
         return self.cut("", 1, keep=axes)

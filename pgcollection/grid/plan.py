@@ -1,24 +1,15 @@
 """A grid as a value."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import Unpack
 
 from pgcollection.grid.arguments import Arguments, complete, integer
 from pgcollection.grid.errors import GridError, suggest
 from pgcollection.grid.partition import Groups, Listed
 from pgcollection.grid.shape import Shape, shape_of
-from pgcollection.grid.table import ROWS, Entry, entries
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
-_KNOWN = {row.field: row.field for row in ROWS} | {
-    f"{row.field}_gloo": row.field for row in ROWS if row.gloo
-}
+from pgcollection.grid.table import FIELDS, Entry, entries
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -102,13 +93,13 @@ class GridPlan:
 
     def _find(self, field: str) -> Groups:
         table = table_of(self)
-        name = _KNOWN.get(field, field)
+        name = field.removesuffix("_gloo") if field in FIELDS else field
         if name in table:
             return table[name].groups
         if parts := [part for part in table if part.startswith(f"{name}[")]:
             raise GridError(f"{field!r} holds several groups. Ask for one of {', '.join(parts)}.")
-        if name not in _KNOWN:
-            raise GridError(f"There is no group {field!r}. {suggest(field, {*_KNOWN, *table})}")
+        if name not in FIELDS:
+            raise GridError(f"There is no group {field!r}. {suggest(field, [*FIELDS, *table])}")
         return Listed(0, {})
 
 
@@ -148,10 +139,3 @@ def shape_in(plan: GridPlan) -> Shape:
 def table_of(plan: GridPlan) -> Mapping[str, Entry]:
     """The plan's groups by name, for the rest of this package."""
     return entries(plan._shape)
-
-
-def coordinates(plan: GridPlan, rank: int) -> dict[str, int]:
-    """A rank's place in each of the basic groups that has more than one member."""
-    basic = ("tp", "gtp_remat", "cp", "dp", "pp", "ep")
-    places = {field: plan.ranks(field, rank) for field in basic}
-    return {field: ranks.index(rank) for field, ranks in places.items() if ranks and len(ranks) > 1}

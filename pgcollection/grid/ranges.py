@@ -1,7 +1,5 @@
 """Sets of ranks as text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

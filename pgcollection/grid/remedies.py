@@ -1,18 +1,15 @@
 """The nearest arguments that make an impossible grid possible. Each is tried before it is named."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pgcollection.grid.arguments import DEFAULTS
-from pgcollection.grid.arithmetic import divisors
 
 #: Whether these completed arguments, with ``world_size`` among them, describe a possible grid.
 Fits = Callable[[Mapping[str, Any]], bool]
 
-_EXTENTS = ("world_size", "local_world_size")
+# To either side of the job's size. Rules beyond divisibility reject only some of them.
 _MULTIPLES_TRIED = 32
 
 
@@ -26,40 +23,38 @@ def remedies(values: Mapping[str, Any], fits: Fits) -> str:
         chosen.append("local_world_size")
     offers = []
     for name in dict.fromkeys([*chosen, "world_size"]):
-        if fitting := list(_nearest(name, values, fits)):
+        if fitting := _nearest(name, values, fits):
             offers.append(f"{name} {' or '.join(map(repr, fitting))}")
     return f"Nearest values that fit: {'; '.join(offers) or _together(chosen, values, fits)}."
 
 
-def _nearest(name: str, values: Mapping[str, Any], fits: Fits) -> Iterator[object]:
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _nearest(name: str, values: Mapping[str, Any], fits: Fits) -> list[object]:
     """The fitting value next below the given one and next above it, or else the default."""
+
+    def first_of(candidates: Iterable[object]) -> list[object]:
+        return next(([tried] for tried in candidates if fits({**values, name: tried})), [])
+
     value = values[name]
     if value is None:
         value = values["tensor_model_parallel_size" if "tensor" in name else "world_size"]
-    if type(value) is int:
-        sizes = sorted(_sizes(name, values))
-        below, above = [s for s in reversed(sizes) if s < value], [s for s in sizes if s > value]
-        found = [*_first(name, below, values, fits), *_first(name, above, values, fits)]
-        if found:
-            yield from found
-            return
-    if name in DEFAULTS:
-        yield from _first(name, [DEFAULTS[name]], values, fits)
+    sizes = _sizes(name, values) if type(value) is int else []
+    below = first_of(size for size in reversed(sizes) if size < value)
+    above = first_of(size for size in sizes if size > value)
+    return below + above or first_of([DEFAULTS.get(name, value)])
 
 
-def _first(
-    name: str, tried: Iterable[object], values: Mapping[str, Any], fits: Fits
-) -> list[object]:
-    return next(([value] for value in tried if fits({**values, name: value})), [])
-
-
-def _sizes(name: str, values: Mapping[str, Any]) -> Iterable[int]:
-    """The values worth trying for an integer argument."""
+def _sizes(name: str, values: Mapping[str, Any]) -> list[int]:
+    """The values worth trying for an integer argument, ascending."""
     world_size, offset = values["world_size"], values["rank_offset"]
     ranks = values["local_world_size"] or world_size
     if name == "rank_offset":
         return [max(world_size - ranks, 0)]
-    if name not in _EXTENTS:
+    if name not in ("world_size", "local_world_size"):
         return divisors(ranks)
     if name == "world_size" and values["local_world_size"]:
         return [offset + ranks]
@@ -78,6 +73,6 @@ def _together(chosen: list[str], values: Mapping[str, Any], fits: Fits) -> str:
         if fits(grid | {name: values[name]}):
             grid[name] = values[name]
         elif type(values[name]) is int:
-            grid[name] = next(_nearest(name, grid | {name: values[name]}, fits))
+            grid[name] = _nearest(name, grid | {name: values[name]}, fits)[0]
     changes = (f"{name} {grid[name]!r}" for name in grid if grid[name] != values[name])
     return " with ".join(changes)

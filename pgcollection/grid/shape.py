@@ -1,21 +1,20 @@
 """From arguments to a validated shape: every rule that makes a grid possible is here."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
-import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from pgcollection.grid.arguments import DEFAULTS, RanksCallback, integer, items
-from pgcollection.grid.arithmetic import replicas, require_divisor
+from pgcollection.grid.arguments import SUCCESSORS, integer, items, require_divisor
 from pgcollection.grid.errors import GridError, suggest
-from pgcollection.grid.partition import AxisLayout, Partition, Stages
+from pgcollection.grid.partition import AxisLayout, Partition
 from pgcollection.grid.remedies import remedies
 
 _AXES = ("tp", "cp", "ep", "dp", "pp", "gtp_remat")
-_CALLBACKS = ("get_embedding_ranks", "get_position_embedding_ranks")
+_CALLBACKS = {
+    "get_embedding_ranks": "embedding_stages",
+    "get_position_embedding_ranks": "position_embedding_stages",
+}
 
 # With GTP sequence shards Megatron ignores `order` for the dense layers. The axis `seq` is the
 # part of GTP that also counts as context parallelism; `gtp_remat` and `cp` are what remains.
@@ -56,150 +55,134 @@ class Shape:
     def expert_peers(self) -> Partition:
         return self.expert.cut("dp", self.expert_optimizer_instances, step=self.expert_shards)
 
-    def stages(self, chosen: tuple[tuple[int, ...], ...]) -> Stages:
-        return Stages(self.dense.over("pp"), chosen)
-
 
 def shape_of(world_size: object, values: Mapping[str, Any], gtp_follows: str = "cp") -> Shape:
     """Validate completed arguments. ``gtp_follows`` is the dense axis that GTP comes after."""
-    world_size = integer("world_size", world_size)
-    if not isinstance(values["order"], str):
-        shown = reprlib.repr(values["order"])
-        raise GridError(f"order must be text like {DEFAULTS['order']!r}, but is {shown}.")
-    levels = "hierarchical_context_parallel_sizes"
-    sizes = [integer(f"Each of {levels}", size) for size in items(levels, values[levels], "sizes")]
+
+    def fits(tried: Mapping[str, Any]) -> bool:
+        try:
+            _shape(tried, gtp_follows)
+        except GridError:
+            return False
+        return True
+
     # The callbacks are the user's code: they run once, on the grid that was asked for.
-    plain = {**values, **dict.fromkeys(_CALLBACKS), levels: sizes or None, "world_size": world_size}
+    plain = {**values, **dict.fromkeys(_CALLBACKS), "world_size": integer("world_size", world_size)}
     try:
         shape = _shape(plain, gtp_follows)
     except GridError as error:
-        advice = remedies(plain, lambda tried: _fits(tried, gtp_follows))
-        raise GridError(f"{error} {advice}") from None
-    pipelines = shape.dense.over("pp")
-    embedding, position = (_stages(values, name, pipelines) for name in _CALLBACKS)
-    return dataclasses.replace(
-        shape,
-        embedding_stages=embedding or shape.embedding_stages,
-        position_embedding_stages=position or shape.position_embedding_stages,
-    )
-
-
-def _fits(values: Mapping[str, Any], gtp_follows: str) -> bool:
-    try:
-        _shape(values, gtp_follows)
-    except GridError:
-        return False
-    return True
+        raise GridError(f"{error} {remedies(plain, fits)}") from None
+    changes: dict[str, Any] = {}
+    for name, field in _CALLBACKS.items():
+        if values[name] is not None:
+            chosen = tuple(_ask(name, values[name], ranks) for ranks in shape.dense.over("pp"))
+            changes[field] = chosen[:1] if len(set(chosen)) == 1 else chosen
+    return dataclasses.replace(shape, **changes)
 
 
 def _shape(values: Mapping[str, Any], gtp_follows: str) -> Shape:
     """Each error states a rule and the values that break it. `shape_of` adds the way out."""
-    world_size = values["world_size"]
-    dense, expert = _layouts(_extent(world_size, values), values, gtp_follows)
-    pipelines = dense.over("pp")
-    if values["virtual_pipeline_model_parallel_size"] is not None and pipelines.size == 1:
+    dense, expert = _layouts(values, gtp_follows)
+    if values["virtual_pipeline_model_parallel_size"] is not None and dense.size("pp") == 1:
         raise GridError(
             "virtual_pipeline_model_parallel_size interleaves the stages of a pipeline, but "
             "pipeline_model_parallel_size is 1."
         )
-    _refuse_both(values, "hybrid_context_parallel", "dynamic_context_parallel")
-    _refuse_both(values, "create_all_gather_group", "create_separate_param_all_gather_groups")
+    for old, new in SUCCESSORS.items():
+        if values[old] and values[new]:
+            raise GridError(f"{new} replaces {old} in later releases. Set only one of them.")
+    levels, cp = values["hierarchical_context_parallel_sizes"], values["context_parallel_size"]
+    if levels and math.prod(levels) != cp:
+        raise GridError(
+            f"hierarchical_context_parallel_sizes must multiply to context_parallel_size {cp}, but "
+            f"{' × '.join(map(str, levels))} = {math.prod(levels)}."
+        )
+    runtime_sizes = _runtime_cp_sizes(values, dense.size("seq cp dp"))
     instances = values["num_distributed_optimizer_instances"]
+    expert_instances = values["expert_num_distributed_optimizer_instances"] or instances
     shape = Shape(
-        world_size=world_size,
+        world_size=values["world_size"],
         dense=dense,
         expert=expert,
         virtual_pipeline_size=values["virtual_pipeline_model_parallel_size"],
-        hierarchical_cp_sizes=_hierarchy(values),
-        hybrid_cp_sizes=_hybrid_sizes(values, dense.size("seq cp dp")),
-        dynamic_cp_sizes=_dynamic_sizes(values, dense.size("seq cp dp")),
+        hierarchical_cp_sizes=tuple(levels or ()),
+        hybrid_cp_sizes=runtime_sizes if values["hybrid_context_parallel"] else (),
+        dynamic_cp_sizes=runtime_sizes if values["dynamic_context_parallel"] else (),
         optimizer_instances=instances,
-        expert_optimizer_instances=values["expert_num_distributed_optimizer_instances"]
-        or instances,
-        embedding_stages=(tuple(sorted({0, pipelines.size - 1})),),
+        expert_optimizer_instances=expert_instances,
+        embedding_stages=(tuple(sorted({0, dense.size("pp") - 1})),),
         position_embedding_stages=((0,),),
         all_gather_group=values["create_all_gather_group"],
         param_all_gather_groups=values["create_separate_param_all_gather_groups"],
     )
-    _check_instances(shape, values)
+    if max(instances, expert_instances) > 1:
+        _check_instances(shape, values)
     return shape
 
 
-def _refuse_both(values: Mapping[str, Any], old: str, new: str) -> None:
-    if values[old] and values[new]:
-        raise GridError(f"{new} replaces {old} in later releases. Set only one of them.")
-
-
-def _extent(world_size: int, values: Mapping[str, Any]) -> tuple[str, int]:
-    """How many ranks the grid has, and the argument that says so."""
-    offset, local = values["rank_offset"], values["local_world_size"]
-    ranks = local or world_size
-    if offset + ranks > world_size:
-        raise GridError(
-            f"The grid must lie within the job, but rank_offset {offset} + {ranks} ranks = "
-            f"{offset + ranks} exceeds world_size {world_size}."
-        )
-    return ("local_world_size" if local else "world_size", ranks)
-
-
-def _layouts(
-    world: tuple[str, int], values: Mapping[str, Any], gtp_follows: str
-) -> tuple[AxisLayout, AxisLayout]:
+def _layouts(values: Mapping[str, Any], gtp_follows: str) -> tuple[AxisLayout, AxisLayout]:
     tp, pp = values["tensor_model_parallel_size"], values["pipeline_model_parallel_size"]
     cp, ep = values["context_parallel_size"], values["expert_model_parallel_size"]
     gtp, expert_gtp = values["gtp_remat_size"], values["expert_gtp_remat_size"]
-    seq, expert_tp = values["gtp_remat_num_sequence_shards"], values["expert_tensor_parallel_size"]
+    seq, etp = values["gtp_remat_num_sequence_shards"], values["expert_tensor_parallel_size"] or tp
     require_divisor("gtp_remat_num_sequence_shards", seq, "context_parallel_size", cp)
     require_divisor("gtp_remat_num_sequence_shards", seq, "gtp_remat_size", gtp)
 
     cp_name = "context_parallel_size" + (" / gtp_remat_num_sequence_shards" if seq > 1 else "")
-    dense_factors = {
-        "tensor_model_parallel_size": tp,
-        cp_name: cp // seq,
-        "gtp_remat_size": gtp,
-        "pipeline_model_parallel_size": pp,
-    }
-    expert_factors = {
-        "expert_tensor_parallel_size": expert_tp or tp,
-        "expert_model_parallel_size": ep,
-        "expert_gtp_remat_size": expert_gtp,
-        "pipeline_model_parallel_size": pp,
-    }
-    dp = replicas("dense", world, dense_factors)
-    expert_dp = replicas("expert", world, expert_factors)
+    factors = {"tensor_model_parallel_size": tp, cp_name: cp // seq, "gtp_remat_size": gtp}
+    dp = _replicas("dense", factors, values)
+    factors = {"expert_tensor_parallel_size": etp, "expert_model_parallel_size": ep}
+    expert_dp = _replicas("expert", factors | {"expert_gtp_remat_size": expert_gtp}, values)
 
-    order = _parse_order(values["order"])
-    dense = _layout(
-        values,
-        _SEQUENCE_SHARDED_ORDER if seq > 1 else _with_gtp(order, gtp_follows),
-        {"tp": tp, "seq": seq, "gtp_remat": gtp // seq, "cp": cp // seq, "dp": dp, "pp": pp},
-    )
-    expert = _layout(
-        values,
-        _with_gtp(order, "ep"),
-        {"tp": expert_tp or tp, "ep": ep, "gtp_remat": expert_gtp, "dp": expert_dp, "pp": pp},
-    )
-    _check_pipelines(dense, expert, values["order"])
+    order = _SEQUENCE_SHARDED_ORDER if seq > 1 else _axes(values["order"], gtp_follows)
+    sizes = {"tp": tp, "seq": seq, "gtp_remat": gtp // seq, "cp": cp // seq, "dp": dp, "pp": pp}
+    dense = _layout(values, order, sizes)
+    sizes = {"tp": etp, "ep": ep, "gtp_remat": expert_gtp, "dp": expert_dp, "pp": pp}
+    expert = _layout(values, _axes(values["order"], "ep"), sizes)
+
+    ours, theirs = dense.over("pp"), expert.over("pp")
+    if ours != theirs:
+        raise GridError(
+            f"Dense and expert layers must share their pipelines, but under order "
+            f"{values['order']!r} the stages lie {ours.within[0][1]} ranks apart for dense layers "
+            f"({dense}) and {theirs.within[0][1]} apart for experts ({expert})."
+        )
     return dense, expert
 
 
-def _parse_order(order: str) -> list[str]:
+def _replicas(kind: str, stage: Mapping[str, int], values: Mapping[str, Any]) -> int:
+    """How many copies the grid holds of a model whose pipeline stages have these factors."""
+    extent = "local_world_size" if values["local_world_size"] else "world_size"
+    ranks, offset = values[extent], values["rank_offset"]
+    if offset + ranks > values["world_size"]:
+        raise GridError(
+            f"The grid must lie within the job, but rank_offset {offset} + {ranks} ranks = "
+            f"{offset + ranks} exceeds world_size {values['world_size']}."
+        )
+    factors = {**stage, "pipeline_model_parallel_size": values["pipeline_model_parallel_size"]}
+    product = math.prod(factors.values())
+    if ranks % product:
+        terms = " × ".join(f"{name} {size}" for name, size in factors.items() if size > 1)
+        raise GridError(
+            f"{extent} must be a multiple of the ranks that one copy of the {kind} layers "
+            f"takes, but {terms} = {product} and {ranks} % {product} = {ranks % product}."
+        )
+    return int(ranks // product)
+
+
+def _axes(order: str, gtp_follows: str) -> list[str]:
+    """The axes that ``order`` names, with GTP's put in if it is not among them."""
     axes = order.lower().split("-")
     for axis in axes:
         if axis not in _AXES:
-            raise GridError(
-                f"order {order!r} has the unknown axis {axis!r}. {suggest(axis, _AXES)}"
-            )
+            hint = suggest(axis, _AXES)
+            raise GridError(f"order {order!r} has the unknown axis {axis!r}. {hint}")
         if axes.count(axis) > 1:
             raise GridError(f"order {order!r} repeats the axis {axis!r}.")
+    if "gtp_remat" not in axes:
+        place = next((axes.index(axis) + 1 for axis in (gtp_follows, "tp") if axis in axes), 0)
+        axes.insert(place, "gtp_remat")
     return axes
-
-
-def _with_gtp(order: list[str], follows: str) -> list[str]:
-    if "gtp_remat" in order:
-        return order
-    at = next((order.index(axis) + 1 for axis in (follows, "tp") if axis in order), 0)
-    return [*order[:at], "gtp_remat", *order[at:]]
 
 
 def _layout(values: Mapping[str, Any], order: list[str], sizes: Mapping[str, int]) -> AxisLayout:
@@ -212,61 +195,26 @@ def _layout(values: Mapping[str, Any], order: list[str], sizes: Mapping[str, int
     return AxisLayout(values["rank_offset"], axes)
 
 
-def _check_pipelines(dense: AxisLayout, expert: AxisLayout, order: str) -> None:
-    ours, theirs = dense.over("pp"), expert.over("pp")
-    if ours != theirs:
-        raise GridError(
-            f"Dense and expert layers must share their pipelines, but under order {order!r} the "
-            f"stages lie {ours.within[0][1]} ranks apart for dense layers ({dense}) and "
-            f"{theirs.within[0][1]} apart for experts ({expert})."
-        )
-
-
-def _hierarchy(values: Mapping[str, Any]) -> tuple[int, ...]:
-    name, cp = "hierarchical_context_parallel_sizes", values["context_parallel_size"]
-    sizes = tuple(values[name] or ())
-    if sizes and math.prod(sizes) != cp:
-        raise GridError(
-            f"{name} must multiply to context_parallel_size {cp}, but "
-            f"{' × '.join(map(str, sizes))} = {math.prod(sizes)}."
-        )
-    return sizes
-
-
-def _runtime_cp_sizes(total: int) -> list[int]:
-    return sorted({total, *(1 << i for i in range(total.bit_length()) if total % (1 << i) == 0)})
-
-
-def _hybrid_sizes(values: Mapping[str, Any], total: int) -> tuple[int, ...]:
-    if not values["hybrid_context_parallel"]:
-        return ()
-    if total % 2:
+def _runtime_cp_sizes(values: Mapping[str, Any], total: int) -> tuple[int, ...]:
+    """The sizes of the groups into which hybrid or dynamic context parallelism cuts dp × cp."""
+    sizes = {total, *(1 << i for i in range(total.bit_length()) if total % (1 << i) == 0)}
+    least = values["min_dynamic_context_parallel_size"] if values["dynamic_context_parallel"] else 2
+    if values["hybrid_context_parallel"] and total % 2:
         raise GridError(f"hybrid_context_parallel needs an even dp × cp, but {total} % 2 = 1.")
-    return tuple(_runtime_cp_sizes(total)[1:])
-
-
-def _dynamic_sizes(values: Mapping[str, Any], total: int) -> tuple[int, ...]:
-    if not values["dynamic_context_parallel"]:
-        return ()
-    sizes, least = _runtime_cp_sizes(total), values["min_dynamic_context_parallel_size"]
-    if least not in sizes:
+    if values["dynamic_context_parallel"] and least not in sizes:
         raise GridError(
             f"min_dynamic_context_parallel_size must be dp × cp = {total} or a power of two that "
             f"divides it, but is {least}."
         )
-    return tuple(size for size in sizes if size >= least)
+    return tuple(size for size in sorted(sizes) if size >= least)
 
 
 def _check_instances(shape: Shape, values: Mapping[str, Any]) -> None:
     name = "num_distributed_optimizer_instances"
     dense, expert = shape.optimizer_instances, shape.expert_optimizer_instances
-    if max(dense, expert) == 1:
-        return
     if max(values["gtp_remat_size"], values["expert_gtp_remat_size"]) > 1:
-        raise GridError(
-            f"Megatron supports GTP with one optimizer instance, but {max(dense, expert)} are "
-            "asked for."
-        )
+        most = max(dense, expert)
+        raise GridError(f"Megatron supports GTP with one optimizer instance, not with {most}.")
     require_divisor(name, dense, "dp × cp", shape.dense.size("cp dp"))
     expert_name = f"expert_{name}" if values[f"expert_{name}"] else name
     require_divisor(expert_name, expert, "the experts' dp", shape.expert.size("dp"))
@@ -280,30 +228,16 @@ def _check_instances(shape: Shape, values: Mapping[str, Any]) -> None:
         )
 
 
-def _stages(
-    values: Mapping[str, Any], name: str, pipelines: Partition
-) -> tuple[tuple[int, ...], ...] | None:
+def _ask(name: str, callback: Any, pipeline: list[int]) -> tuple[int, ...]:
     """What an embedding callback chooses, as stage numbers: the plan keeps no callable."""
-    callback = values[name]
-    if callback is None:
-        return None
-    if not callable(callback):
-        raise GridError(f"{name} must be a function of a pipeline's ranks, but is {callback!r}.")
-    chosen = tuple(_ask(name, callback, pipeline) for pipeline in pipelines)
-    return chosen[:1] if len(set(chosen)) == 1 else chosen
-
-
-def _ask(name: str, callback: RanksCallback, pipeline: list[int]) -> tuple[int, ...]:
     try:
         answer = callback(list(pipeline))
     except Exception as error:
         raise GridError(f"{name}({pipeline}) raised {error!r}.") from error
     if answer is None:
         raise GridError(f"{name}({pipeline}) returned None. Return a list of those ranks.")
-    result = f"The result of {name}"
-    ranks = [
-        integer(f"A rank from {name}", rank, least=0) for rank in items(result, answer, "ranks")
-    ]
+    answer = items(f"The result of {name}", answer, "ranks")
+    ranks = [integer(f"A rank from {name}", rank, least=0) for rank in answer]
     if not set(ranks) <= set(pipeline) or len(set(ranks)) < len(ranks):
         raise GridError(
             f"{name} must return distinct ranks of the pipeline that it is given, but for "

@@ -1,12 +1,11 @@
 """The groups of a standard Megatron grid: one row each, in megatron-core 0.21's order."""
 
-from __future__ import annotations
-
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
-from pgcollection.grid.partition import Groups
+from pgcollection.grid.partition import AxisLayout, Groups, Stages
 from pgcollection.grid.shape import Shape
 
 #: A row's groups; or the name of an earlier field, whose very objects it shares; or None, where
@@ -32,16 +31,22 @@ class Row:
     optional: bool = False  #: made only for a Megatron whose collection has the field
 
 
-def _dense(axes: str) -> Rule:
-    return lambda shape: shape.dense.over(axes)
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """The commonest rule: the groups that vary along some axes of one layout."""
+
+    layout: str
+    axes: str
+    without_gtp: str | None = None  #: the field that it is where the layout has no GTP axis
+
+    def __call__(self, shape: Shape) -> Groups | str:
+        layout: AxisLayout = getattr(shape, self.layout)
+        if self.without_gtp and layout.size("seq gtp_remat") == 1:
+            return self.without_gtp
+        return layout.over(self.axes)
 
 
-def _expert(axes: str) -> Rule:
-    return lambda shape: shape.expert.over(axes)
-
-
-def _spanning_gtp(axes: str, otherwise: str) -> Rule:
-    return lambda s: s.dense.over(axes) if s.dense.size("seq gtp_remat") > 1 else otherwise
+_dense, _expert = functools.partial(Span, "dense"), functools.partial(Span, "expert")
 
 
 def _intra_dp_cp(s: Shape) -> Groups | str:
@@ -73,10 +78,6 @@ def _intra_expt_dp(s: Shape) -> Groups | str:
 
 def _inter_expt_dist_opt(s: Shape) -> Groups | None:
     return s.expert_peers() if s.expert_optimizer_instances > 1 else None
-
-
-def _expt_dp_gtp_remat(s: Shape) -> Groups | str:
-    return s.expert.over("gtp_remat dp") if s.expert.size("gtp_remat") > 1 else "expt_dp"
 
 
 def _inter_dist_opt(s: Shape) -> Groups | str | None:
@@ -112,18 +113,18 @@ ROWS = (
         _dynamic_tp_cp, optional=True),
     Row("dp", "DATA_PARALLEL_GROUP", "dp", _dense("dp"), "gradients", gloo=True),
     Row("dp_gtp_remat", "DATA_PARALLEL_GROUP_WITH_GTP_REMAT", "gtp_remat_dp",
-        _spanning_gtp("gtp_remat dp", otherwise="dp"), IN_TURN),
+        _dense("gtp_remat dp", without_gtp="dp"), IN_TURN),
     Row("dp_cp_gtp_remat", "DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT", "gtp_remat_dp_cp",
-        _spanning_gtp("seq gtp_remat cp dp", otherwise="dp_cp")),
+        _dense("seq gtp_remat cp dp", without_gtp="dp_cp")),
     Row("cp", "CONTEXT_PARALLEL_GROUP", "cp", _dense("seq cp")),
     Row("hcp", "HIERARCHICAL_CONTEXT_PARALLEL_GROUP_L{}", "hcp", _hcp, loop="cp"),
     Row("mp", "MODEL_PARALLEL_GROUP", "mp", _dense("tp seq gtp_remat pp"), IN_TURN),
     Row("tp", "TENSOR_MODEL_PARALLEL_GROUP", "tp", _dense("tp"), IN_TURN),
     Row("pp", "PIPELINE_MODEL_PARALLEL_GROUP", "pp", _dense("pp")),
     Row("embd", "EMBEDDING_GROUP", "embd",
-        lambda s: s.stages(s.embedding_stages), IN_TURN, loop="pp"),
+        lambda s: Stages(s.dense.over("pp"), s.embedding_stages), IN_TURN, loop="pp"),
     Row("pos_embd", "POSITION_EMBEDDING_GROUP", "pos_embd",
-        lambda s: s.stages(s.position_embedding_stages), IN_TURN, loop="pp"),
+        lambda s: Stages(s.dense.over("pp"), s.position_embedding_stages), IN_TURN, loop="pp"),
     Row("tp_dp_cp", "TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP", "tp_dp_cp",
         _dense("tp seq gtp_remat cp dp"), IN_TURN),
     Row("tp_dp", "TENSOR_AND_DATA_PARALLEL_GROUP", "tp_dp", _dense("tp gtp_remat dp"), IN_TURN),
@@ -144,7 +145,7 @@ ROWS = (
     Row("inter_expt_dist_opt", "HIERARCHICAL_EXPERT_DATA_PARALLEL_GROUP_L1", "inter_ep_dp",
         _inter_expt_dist_opt, gloo=True, loop="expt_dp"),
     Row("expt_dp_gtp_remat", "EXPERT_DATA_PARALLEL_GROUP_WITH_GTP_REMAT", "ep_gtp_remat_dp",
-        _expt_dp_gtp_remat),
+        _expert("gtp_remat dp", without_gtp="expt_dp")),
     Row("inter_dist_opt", "INTER_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP", "inter_ep_dp",
         _inter_dist_opt),
     Row("intra_dist_opt", "INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP", "intra_dist_opt_instance",
@@ -156,6 +157,8 @@ ROWS = (
 
 #: Every field that we know, Gloo mirrors included.
 FIELDS = (*dict.fromkeys(row.field for row in ROWS), *(f"{r.field}_gloo" for r in ROWS if r.gloo))
+#: The groups along one axis, which are what people look for first.
+BASIC_FIELDS = ("tp", "gtp_remat", "cp", "dp", "pp", "expt_tp", "ep", "expt_gtp_remat", "expt_dp")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,23 +176,14 @@ def entries(shape: Shape) -> dict[str, Entry]:
     """The groups that a grid of this shape has, by name, in order of creation."""
     found: dict[str, Entry] = {}
     for row in ROWS:
-        for name, description, groups in _apply(row, shape):
+        result = row.rule(shape)
+        for key, groups in result.items() if isinstance(result, Mapping) else [(None, result)]:
+            name = row.field if key is None else f"{row.field}[{key}]"
             if isinstance(groups, str):
-                original = found[groups]
-                same_as = original.same_as or original.name
-                found[name] = Entry(name, row, original.description, original.groups, same_as)
-            else:
-                found[name] = Entry(name, row, description, groups, None)
+                found[name] = dataclasses.replace(found[groups], name=name, row=row, same_as=groups)
+            elif groups is not None:
+                found[name] = Entry(name, row, row.description.format(key), groups, None)
     return found
-
-
-def _apply(row: Row, shape: Shape) -> Iterator[tuple[str, str, Groups | str]]:
-    result = row.rule(shape)
-    if isinstance(result, Mapping):
-        for key, groups in result.items():
-            yield f"{row.field}[{key}]", row.description.format(key), groups
-    elif result is not None:
-        yield row.field, row.description, result
 
 
 def gloo_description(description: str) -> str:

@@ -8,7 +8,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import torch.distributed as dist
 
@@ -19,18 +19,15 @@ from pgcollection.grid.arguments import Arguments, switch
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.options import Options, options_of, timeout_of
 from pgcollection.grid.plan import GridPlan, shape_in
-from pgcollection.grid.schedule import Schedule, schedule
-from pgcollection.grid.sharing import shared
+from pgcollection.grid.schedule import Step, schedule
 from pgcollection.grid.table import FIELDS
 from pgcollection.groups.create import create, destroy, require_distributed
-from pgcollection.groups.extras import StandardGridExtras, check_same_grid, created_in, each_group
-from pgcollection.groups.require import check_is_collection
+from pgcollection.groups.extras import StandardGridExtras, all_fields, created_in, each_group
 from pgcollection.groups.state import forget_grids_of, jobs_with_partial_grids, state_of
 from pgcollection.ranks.agreement import Peers, digest
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
-    from typing_extensions import Unpack
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -107,21 +104,19 @@ def build(
     try:
         values = release.bind_arguments(args, kwargs)
         timeout = timeout_of(values["distributed_timeout_minutes"])
-        installed = installed_grid(dist.get_world_size(), values)
-        plan = installed.plan
+        plan, unknown_fields = installed_grid(dist.get_world_size(), values)
         options = options_of(values, shape_in(plan), switch("share_communicators", share))
         _check_backends(options)
         precondition()
     except Exception as error:
         raise peers.refuse(error)  # noqa: B904 (it sets the cause)
     steps = schedule(plan, options, release.collection_fields())
-    steps = shared(steps) if options.share else steps
     _export_environment(options)
     made = create(peers, steps, _statement(plan, values, options), timeout)
     dynamo.guard_on_groups()
     fields = _by_field(made, steps)
     _note_grid(plan, fields)
-    return _collection({**fields, **installed.unknown_fields}), _extras(plan, fields, made)
+    return _collection({**fields, **unknown_fields}), _extras(plan, fields, made)
 
 
 def destroy_process_group_collection(
@@ -149,9 +144,8 @@ def destroy_process_group_collection(
         destroy_process_group_collection(*grid)
         ```
     """
-    check_is_collection(pg_collection, "destroy_process_group_collection")
-    check_same_grid(vars(pg_collection), extras, "destroy_process_group_collection")
-    groups = [*created_in(extras), *(group for _, group in each_group(vars(pg_collection)))]
+    fields = all_fields(pg_collection, extras, "destroy_process_group_collection")
+    groups = [*created_in(extras), *(group for _, group in each_group(fields))]
     forget_grids_of(group for group in groups if group is not dist.group.WORLD)
     destroy(dict.fromkeys(groups))
     c10d.forget_meshes()
@@ -205,30 +199,23 @@ def _statement(plan: GridPlan, values: Mapping[str, object], options: Options) -
 
 
 def _brief(text: str) -> str:
-    if len(text) <= 120:
-        return text
-    return f"{text[:100]}... (digest {digest(text)})"
+    return text if len(text) <= 120 else f"{text[:100]}... (digest {digest(text)})"
 
 
-def _by_field(made: Mapping[str, dist.ProcessGroup], steps: Schedule) -> dict[str, Any]:
+def _by_field(made: Mapping[str, dist.ProcessGroup], steps: list[Step]) -> dict[str, Any]:
     """Every field of the table, in the form that Megatron gives it."""
-    rank, named = dist.get_rank(), dict(made)
-    for name, (origin, groups) in steps.reused.items():
-        if groups.index_of(rank) is not None:
-            named[name] = made[origin]
+    named = dict(made)
     fields: dict[str, Any] = dict.fromkeys(FIELDS)
-    families: dict[str, dict[int, dist.ProcessGroup]] = {
-        "hcp": {},
-        "dynamic_cp": {},
-        "dynamic_tp_cp": {},
-    }
-    for name, group in named.items():
-        field, _, key = name.removesuffix("]").partition("[")
+    fields |= {"hcp": {}, "dynamic_cp": {}, "dynamic_tp_cp": {}}
+    for step in steps:
+        if step.groups.index_of(dist.get_rank()) is None:
+            continue
+        named[step.name] = named[step.same_as or step.name]
+        field, _, key = step.name.removesuffix("]").partition("[")
         if key:
-            families[field][int(key)] = group
+            fields[field][int(key)] = named[step.name]
         else:
-            fields[field] = group
-    fields |= {field: dict(sorted(groups.items())) for field, groups in families.items()}
+            fields[field] = named[step.name]
     return fields | {"hcp": list(fields["hcp"].values()) or None}
 
 

@@ -1,13 +1,11 @@
 """The fallback of `resolve_process_groups`, in a form that ``torch.compile`` can trace."""
 
-from __future__ import annotations
-
 import torch
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from pgcollection.compat.megatron.globals import global_of
-from pgcollection.groups.fallback import fall_back
+from pgcollection.groups.warning import fall_back
 
 
 def trace_fallback(

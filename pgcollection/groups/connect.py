@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
-import functools
+import statistics
 import threading
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -14,10 +15,9 @@ import torch.distributed as dist
 from pgcollection.compat.torch import c10d
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.ranges import format_ranks, name_ranks
-from pgcollection.grid.summary import BASIC_FIELDS
+from pgcollection.grid.table import BASIC_FIELDS
 from pgcollection.groups.create import require_distributed
-from pgcollection.groups.extras import StandardGridExtras, check_same_grid, each_group, fields_in
-from pgcollection.groups.require import check_is_collection
+from pgcollection.groups.extras import StandardGridExtras, all_fields, each_group
 from pgcollection.ranks.agreement import Peers, Votes
 
 if TYPE_CHECKING:
@@ -29,13 +29,11 @@ _MOST_FAULTS_SHOWN = 8
 class Visit(NamedTuple):
     """What one member saw of one group."""
 
+    members: str
+    backend: str | None = None
     seconds: float | None = None
     fault: str | None = None
     stuck: bool = False
-
-
-#: Something to do on a connected group, with tensors on this device.
-Exercise = Callable[[str, dist.ProcessGroup, torch.device], Visit]
 
 
 def connect_process_groups(
@@ -52,8 +50,8 @@ def connect_process_groups(
         extras: The builder's second result, whose groups are then started too.
 
     Raises:
-        GridError: On every rank, if a group fails on any, or does not answer within half of the
-            job's timeout. The job cannot go on after that.
+        GridError: On every rank, if a group fails on any, gives a wrong sum, or does not answer
+            within half of the job's timeout. The job cannot go on after that.
 
     Example:
         ```python
@@ -66,18 +64,18 @@ def connect_process_groups(
     require_distributed()
     peers = Peers.of_job(own_connection=True)
     with peers.all_or_none("connect_process_groups", keep_own_error=True):
-        check_is_collection(pg_collection, "connect_process_groups")
-        check_same_grid(vars(pg_collection), extras, "connect_process_groups")
-    groups = dict(each_group({**fields_in(extras), **vars(pg_collection)}))
-    failure = None
+        fields = all_fields(pg_collection, extras, "connect_process_groups")
     # Half, so that we report before NCCL's watchdog ends the process without the group's name.
-    for field, seen in visit_groups(groups, peers.timeout.total_seconds() / 2):
-        if seen.fault:
-            group = groups[field]
-            members = dist.get_process_group_ranks(group) if c10d.is_alive(group) else []
-            failure = field, format_ranks(members), seen.fault
-            break
-    peers.decide(failure, _blame_first)
+    visits = visit_groups(dict(each_group(fields)), peers.timeout.total_seconds() / 2, rounds=1)
+    peers.decide({field: seen for field, seen in visits.items() if seen.fault}, _blame_first)
+
+
+def _blame_first(votes: Votes) -> None:
+    """The earliest field that failed is the cause: later ones wait for its members."""
+    if failed := visits_by_field(votes):
+        field = min(failed, key=connection_order)
+        faults = describe_faults(field, failed[field])[:_MOST_FAULTS_SHOWN]
+        raise GridError("\n  ".join([f"The {field} group could not be connected:", *faults]))
 
 
 def connection_order(field: str) -> tuple[int, str]:
@@ -86,58 +84,81 @@ def connection_order(field: str) -> tuple[int, str]:
 
 
 def visit_groups(
-    groups: Mapping[str, dist.ProcessGroup], timeout: float, exercise: Exercise | None = None
-) -> Iterator[tuple[str, Visit]]:
-    """Connect each of this rank's groups, then exercise it. A group that hangs is the last."""
+    groups: Mapping[str, dist.ProcessGroup], timeout: float, rounds: int
+) -> dict[str, Visit]:
+    """Check a known sum over each of this rank's groups. A group that hangs is the last."""
+    visits = {}
     for field in sorted(groups, key=connection_order):
-        seen = _within(timeout, functools.partial(_visit, field, groups[field], exercise))
-        yield field, seen
-        if seen.stuck:
-            return
+        visits[field] = _visit(groups[field], timeout, rounds)
+        if visits[field].stuck:
+            break
+    return visits
 
 
-def _visit(field: str, group: dist.ProcessGroup, exercise: Exercise | None) -> Visit:
+def visits_by_field(votes: Votes) -> dict[str, dict[int, Visit]]:
+    """The ranks' results of `visit_groups`, by field and then by rank."""
+    by_field: dict[str, dict[int, Visit]] = collections.defaultdict(dict)
+    for visits, ranks in votes:
+        for field, seen in visits.items():
+            by_field[field] |= dict.fromkeys(ranks, Visit(*seen))
+    return by_field
+
+
+def describe_faults(field: str, visits: Mapping[int, Visit]) -> list[str]:
+    """A line for each group and fault. Errors come first, since they cause the others' hangs."""
+    witnesses = collections.defaultdict(list)
+    for rank in sorted(visits, key=lambda rank: (visits[rank].stuck, rank)):
+        if visits[rank].fault:
+            witnesses[visits[rank].members, visits[rank].fault].append(rank)
+    return [
+        f"{field} [{members}], {name_ranks(ranks)}: {fault}"
+        for (members, fault), ranks in witnesses.items()
+    ]
+
+
+def _visit(group: dist.ProcessGroup, timeout: float, rounds: int) -> Visit:
     if not c10d.is_alive(group):
-        return Visit(fault="is not a live process group")
+        return Visit("", fault="is not a live process group")
+    blank = Visit(format_ranks(c10d.ranks_of(group)), dist.get_backend(c10d.registered(group)))
+    outcomes = [blank._replace(fault=f"hung for {timeout:g} s", stuck=True)]
     device = torch.device("cpu")
     if c10d.is_nccl(group):
         device = torch.device("cuda", torch.cuda.current_device())
-    token = torch.zeros(1, device=device)
-    dist.all_reduce(token, group=group)
-    token.item()  # This waits for the GPU.
-    return exercise(field, group, device) if exercise else Visit()
-
-
-def _within(timeout: float, visit: Callable[[], Visit]) -> Visit:
-    """Use a thread: a communicator that is starting obeys no timeout of torch's."""
-    if c10d.is_fake():  # Nothing can hang, and a preflight follows one thread best.
-        return visit()
-    device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    outcomes = [Visit(fault=f"hung for {timeout:g} s", stuck=True)]
 
     def run() -> None:
         try:
-            if device is not None:
-                torch.cuda.set_device(device)  # Each thread has its own.
-            outcomes.append(visit())
+            seconds, fault = _check_sums(group, device, rounds)
+            outcomes.append(blank._replace(seconds=seconds, fault=fault))
         except Exception as error:
             reason = " ".join(str(error).split())[:500]
-            outcomes.append(Visit(fault=f"{type(error).__name__}: {reason}"))
+            outcomes.append(blank._replace(fault=f"{type(error).__name__}: {reason}"))
 
+    if c10d.is_fake():  # Its sums are made up, nothing hangs, and a preflight follows one thread.
+        _check_sums(group, device, rounds)
+        return blank
+    # In a thread, because a communicator that is starting obeys no timeout of torch's.
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
     thread.join(timeout)
     return outcomes[-1]
 
 
-def _blame_first(votes: Votes) -> None:
-    """The earliest field that failed is the cause: later ones wait for its members."""
-    by_field = collections.defaultdict(list)
-    for failure, ranks in votes:
-        if failure is not None:
-            field, members, fault = failure
-            by_field[field].append(f"{field} [{members}], {name_ranks(ranks)}: {fault}")
-    if by_field:
-        field = min(by_field, key=connection_order)
-        faults = sorted(by_field[field], key=lambda line: "hung for" in line)[:_MOST_FAULTS_SHOWN]
-        raise GridError("\n  ".join([f"The {field} group could not be connected:", *faults]))
+def _check_sums(
+    group: dist.ProcessGroup, device: torch.device, rounds: int
+) -> tuple[float, str | None]:
+    """The median time of an all-reduce, and what was wrong with any."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # Each thread has its own.
+    # Three powers tell apart groups that one sum would not, such as [0, 3] and [1, 2].
+    terms = [(dist.get_rank() + 1) ** power for power in range(3)]
+    expected = [sum((rank + 1) ** power for rank in c10d.ranks_of(group)) for power in range(3)]
+    seconds, fault = [], None
+    for _ in range(rounds):
+        tensor = torch.tensor(terms, device=device)
+        start = time.perf_counter()
+        dist.all_reduce(tensor, group=group)
+        sums = tensor.tolist()  # This also waits for the GPU.
+        seconds.append(time.perf_counter() - start)
+        if sums != expected:  # Go on, or the other members would hang.
+            fault = f"wrong sums {sums}, expected {expected}"
+    return statistics.median(seconds), fault

@@ -1,9 +1,6 @@
 """Make the groups of a schedule. Every group that pgcollection makes is made here."""
 
-from __future__ import annotations
-
 import contextlib
-import heapq
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from datetime import timedelta
@@ -14,7 +11,7 @@ import torch.distributed as dist
 
 from pgcollection.compat.torch import c10d
 from pgcollection.grid.errors import GridError
-from pgcollection.grid.schedule import Schedule, Step
+from pgcollection.grid.schedule import Step, count_calls
 from pgcollection.groups.state import made_groups
 from pgcollection.ranks.agreement import Peers
 
@@ -28,7 +25,7 @@ def require_distributed() -> None:
 
 
 def create(
-    peers: Peers, schedule: Schedule, settings: Mapping[str, str], timeout: timedelta | None
+    peers: Peers, steps: list[Step], settings: Mapping[str, str], timeout: timedelta | None
 ) -> dict[str, dist.ProcessGroup]:
     """This rank's groups by step name, in order of creation; on every rank of the job or on none.
 
@@ -43,7 +40,7 @@ def create(
     made: dict[str, dist.ProcessGroup] = {}
     try:
         with peers.all_or_none("Creating the groups", keep_own_error=True):
-            _make_all(schedule, timeout, made)
+            _make_all([step for step in steps if not step.same_as], timeout, made)
     except BaseException:
         destroy(made.values())
         raise
@@ -59,18 +56,13 @@ def destroy(groups: Iterable[object]) -> None:
             dist.destroy_process_group(real)
 
 
-def needs_all_groups(backend: str | None) -> bool:
-    """Whether a rank must know the groups of the others in order to make its own."""
-    return c10d.can_split(backend) or not c10d.can_skip_calls()
-
-
 def _make_all(
-    schedule: Schedule, timeout: timedelta | None, made: dict[str, dist.ProcessGroup]
+    steps: list[Step], timeout: timedelta | None, made: dict[str, dist.ProcessGroup]
 ) -> None:
     rank, first = dist.get_rank(), dist.get_pg_count()
     skipping, counts = c10d.can_skip_calls(), c10d.names_follow_counter()
     try:
-        for step, index in _own_calls(schedule, rank) if skipping else _all_calls(schedule, rank):
+        for step, index in _calls(steps, rank, skipping):
             if skipping:
                 c10d.set_group_count(first + step.call_number(index))
             with _collnet(step.sharp):
@@ -81,28 +73,20 @@ def _make_all(
     finally:
         # After a failure too, so that the ranks name their next group alike.
         if counts:  # A wrapper of new_group may have made more calls.
-            c10d.set_group_count(max(first + schedule.calls, dist.get_pg_count()))
+            c10d.set_group_count(max(first + count_calls(steps), dist.get_pg_count()))
 
 
-def _own_calls(schedule: Schedule, rank: int) -> Iterator[tuple[Step, int]]:
-    for step in schedule.steps:
-        index = step.groups.index_of(rank)
-        if index is not None or _splits(step):
-            yield step, index or 0
-
-
-def _all_calls(schedule: Schedule, rank: int) -> Iterator[tuple[Step, int]]:
-    """Every call of the job in stock's order, but one call for a step that is split."""
-
-    def calls(step: Step) -> Iterator[tuple[int, Step, int]]:
-        if _splits(step):
-            yield step.first_call, step, step.groups.index_of(rank) or 0
-            return
-        for index in range(len(step.groups)):
-            if step.groups.members(index):
-                yield step.call_number(index), step, index
-
-    return (call[1:] for call in heapq.merge(*map(calls, schedule.steps)))
+def _calls(steps: list[Step], rank: int, skipping: bool) -> list[tuple[Step, int]]:
+    """The groups to make: this rank's, or all in stock's order. Every rank joins in a split."""
+    calls = []
+    for step in steps:
+        own = step.groups.index_of(rank)
+        if _splits(step) or (skipping and own is not None):
+            calls.append((step.first_call, step, own or 0))
+        elif not skipping:
+            indices = filter(step.groups.members, range(len(step.groups)))
+            calls += [(step.call_number(index), step, index) for index in indices]
+    return [(step, index) for _, step, index in sorted(calls, key=lambda call: call[0])]
 
 
 def _splits(step: Step) -> bool:

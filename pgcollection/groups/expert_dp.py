@@ -9,7 +9,7 @@ import torch.distributed as dist
 from pgcollection.grid.consistency import expert_replication
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.partition import AxisLayout
-from pgcollection.grid.schedule import Schedule, Step
+from pgcollection.grid.schedule import Step
 from pgcollection.groups.create import create, require_distributed
 from pgcollection.groups.require import check_is_collection
 from pgcollection.groups.validate import has_expert_groups, is_outside_the_grid, view_of
@@ -59,23 +59,19 @@ def ensure(pg_collection: ProcessGroupCollection, has_experts: bool | None) -> d
     peers = Peers.of_job()
     try:
         check_is_collection(pg_collection, "ensure_expt_dp")
-        _check_unreplicated(pg_collection, has_experts)
+        view, _ = view_of(pg_collection)
+        if has_experts is None:
+            has_experts = has_expert_groups(view)
+        if has_experts and (replicated := expert_replication(view)):
+            raise GridError(
+                "expt_dp is missing, and one-rank groups would let experts drift apart: "
+                f"{replicated}. Set expt_dp to the ranks that hold the same experts (dp_cp, with "
+                "no expert parallelism), or get the collection from build_process_group_collection."
+            )
     except (GridError, TypeError) as error:
         raise peers.refuse(error)  # noqa: B904 (it sets the cause)
     singletons = AxisLayout(0, (("job", dist.get_world_size()),)).over("")
     step = Step("expt_dp", singletons, "EXPERT_DATA_PARALLEL_GROUP")
-    group = create(peers, Schedule((step,)), {"call": "ensure_expt_dp"}, None)[step.name]
+    group = create(peers, [step], {"call": "ensure_expt_dp"}, None)[step.name]
     pg_collection.expt_dp = group
     return group
-
-
-def _check_unreplicated(pg_collection: ProcessGroupCollection, has_experts: bool | None) -> None:
-    view, _ = view_of(pg_collection)
-    if has_experts is None:
-        has_experts = has_expert_groups(view)
-    if has_experts and (replicated := expert_replication(view)):
-        raise GridError(
-            f"expt_dp is missing, and one-rank groups would let experts drift apart: {replicated}. "
-            "Set expt_dp to the ranks that hold the same experts (dp_cp, with no expert "
-            "parallelism), or get the collection from build_process_group_collection."
-        )

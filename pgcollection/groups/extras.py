@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pgcollection.compat.megatron.layout import UnknownGroup
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.plan import GridPlan
+from pgcollection.groups.require import check_is_collection
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -67,6 +68,15 @@ def fields_in(extras: StandardGridExtras | None) -> Mapping[str, Any]:
 
 def created_in(extras: StandardGridExtras | None) -> tuple[ProcessGroup, ...]:
     return extras._created if extras else ()
+
+
+def all_fields(
+    pg_collection: object, extras: StandardGridExtras | None, owner: str
+) -> dict[str, Any]:
+    """The fields of both of a public function's arguments, once they are seen to be one grid's."""
+    check_is_collection(pg_collection, owner)
+    check_same_grid(vars(pg_collection), extras, owner)
+    return {**fields_in(extras), **vars(pg_collection)}
 
 
 def check_same_grid(

@@ -2,64 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from pgcollection.compat.megatron import release
-from pgcollection.compat.megatron.hyper_comm_grid import set_group
+from pgcollection.compat.patches import Feature
 from pgcollection.grid.partition import AxisLayout
-from pgcollection.grid.plan import GridPlan, shape_in, table_of
-from pgcollection.groups.extras import StandardGridExtras, check_same_grid, fields_in
-from pgcollection.groups.require import check_is_collection
+from pgcollection.grid.plan import shape_in
+from pgcollection.grid.table import ROWS, Span
+from pgcollection.groups.extras import StandardGridExtras, all_fields
 
 if TYPE_CHECKING:
     from megatron.core.hyper_comm_grid import HyperCommGrid
     from megatron.core.process_groups_config import ProcessGroupCollection
 
-# For each axis of a layout, in the default order, what Megatron's multimodal code calls it.
-_DENSE_DIMS = {
-    "tp": "tp",
-    "seq": "gtp_remat_sequence_shards",
-    "gtp_remat": "gtp_remat",
-    "cp": "cp",
-    "dp": "dp",
-    "pp": "pp",
-}
-_EXPERT_DIMS = {
-    "tp": "expt_tp",
-    "ep": "ep",
-    "gtp_remat": "expt_gtp_remat",
-    "dp": "expt_dp",
-    "pp": "pp",
-}
-_ONLY_IF_USED = ("seq", "gtp_remat")
+# The class can only make groups of its own. It keeps them here, by their dims, the slowest first.
+_GROUPS = Feature("to_hyper_comm_grid").needs("megatron.core.hyper_comm_grid:HyperCommGrid._pgs")
 
-# The axes along which each field's group varies.
-_DENSE_GROUPS = {
-    "tp": "tp",
-    "gtp_remat": "seq gtp_remat",
-    "cp": "seq cp",
-    "dp": "dp",
-    "pp": "pp",
-    "dp_cp": "cp dp",
-    "dp_gtp_remat": "gtp_remat dp",
-    "dp_cp_gtp_remat": "seq gtp_remat cp dp",
-    "tp_cp": "tp seq cp",
-    "mp": "tp seq gtp_remat pp",
-    "tp_dp": "tp gtp_remat dp",
-    "tp_dp_cp": "tp seq gtp_remat cp dp",
-    "intra_dist_opt": "tp seq gtp_remat cp dp pp",
-}
-_EXPERT_GROUPS = {
-    "expt_tp": "tp",
-    "ep": "ep",
-    "expt_gtp_remat": "gtp_remat",
-    "expt_dp": "dp",
-    "expt_dp_gtp_remat": "gtp_remat dp",
-    "tp_ep": "tp ep",
-    "tp_ep_pp": "tp ep pp",
-    "tp_ep_pp_with_egtp_remat": "tp ep gtp_remat pp",
-}
+_DEFAULT_ORDER = ("tp", "seq", "gtp_remat", "cp", "ep", "dp", "pp")
+# What Megatron's multimodal code calls an axis, where that is not our name for it.
+_DENSE_DIMS = {"seq": "gtp_remat_sequence_shards"}
+_EXPERT_DIMS = {"tp": "expt_tp", "gtp_remat": "expt_gtp_remat", "dp": "expt_dp"}
 
 
 def to_hyper_comm_grid(
@@ -92,48 +55,48 @@ def to_hyper_comm_grid(
         assert grid.get_rank_enum("dp") == [[0, 2], [1, 3]]
         ```
     """
-    check_is_collection(pg_collection, "to_hyper_comm_grid")
     if not isinstance(extras, StandardGridExtras):
         raise TypeError(
             f"to_hyper_comm_grid needs a StandardGridExtras, but got {type(extras).__name__}. "
             "Pass both values that build_process_group_collection returns."
         )
-    check_same_grid(vars(pg_collection), extras, "to_hyper_comm_grid")
-    fields: Mapping[str, Any] = {**fields_in(extras), **vars(pg_collection)}
-    plan, shape = extras.plan, shape_in(extras.plan)
+    fields, shape = all_fields(pg_collection, extras, "to_hyper_comm_grid"), shape_in(extras.plan)
 
-    sizes = _dim_sizes(shape.dense, _DENSE_DIMS)
+    sizes = _sizes(shape.dense, always=("tp", "cp", "dp", "pp"))
+    names = {axis: _DENSE_DIMS.get(axis, axis) for axis in sizes}
     grid_class = release.module("hyper_comm_grid").HyperCommGrid
-    grid = grid_class(list(sizes.values()), list(sizes), rank_offset=plan.rank_offset)
-    for dims, field in _fields_by_dims(plan, shape.dense, _DENSE_DIMS, _DENSE_GROUPS):
-        set_group(grid, dims, fields[field])
+    grid = grid_class(list(sizes.values()), list(names.values()), rank_offset=shape.dense.first)
+    for dims, field in _fields_by_dims("dense", names).items():
+        _GROUPS.of(grid)["-".join(dims)] = fields[field]
+    if shape.expert_optimizer_instances == 1:  # Otherwise this group is only a part of the grid.
+        _GROUPS.of(grid)["-".join(reversed(names.values()))] = fields["intra_dist_opt"]
 
     if hasattr(grid, "register_view"):
-        sizes = _dim_sizes(shape.expert, _EXPERT_DIMS)
-        grid.register_view("expert", list(sizes.values()), list(sizes), shared_dims=["pp"])
-        for dims, field in _fields_by_dims(plan, shape.expert, _EXPERT_DIMS, _EXPERT_GROUPS):
-            set_group(grid, dims, fields[field], view="expert")
+        sizes = _sizes(shape.expert, always=("tp", "ep", "dp", "pp"))
+        names = {axis: _EXPERT_DIMS.get(axis, axis) for axis in sizes}
+        grid.register_view("expert", list(sizes.values()), list(names.values()), shared_dims=["pp"])
+        for dims, field in _fields_by_dims("expert", names).items():
+            _GROUPS.of(grid)["expert", dims] = fields[field]
     return grid
 
 
-def _dim_sizes(layout: AxisLayout, dims: Mapping[str, str]) -> dict[str, int]:
-    """The fastest dim first. A layout leaves out the axes of size 1, which Megatron looks for."""
-    axes, default_order = [axis for axis, _ in layout.axes], list(dims)
-    for place, axis in enumerate(default_order):
-        if axis not in axes and axis not in _ONLY_IF_USED:
-            faster = [axes.index(other) for other in default_order[:place] if other in axes]
-            axes.insert(max(faster, default=-1) + 1, axis)
-    return {dims[axis]: layout.size(axis) for axis in axes}
+def _sizes(layout: AxisLayout, always: tuple[str, ...]) -> dict[str, int]:
+    """The fastest axis first. A layout leaves out those of size 1, which Megatron looks for."""
+    axes = [axis for axis, _ in layout.axes]
+    for axis in always:
+        if axis not in axes:
+            faster = _DEFAULT_ORDER[: _DEFAULT_ORDER.index(axis)]
+            places = [axes.index(other) + 1 for other in faster if other in axes]
+            axes.insert(max(places, default=0), axis)
+    return {axis: layout.size(axis) for axis in axes}
 
 
-def _fields_by_dims(
-    plan: GridPlan, layout: AxisLayout, dims: Mapping[str, str], groups: Mapping[str, str]
-) -> Iterator[tuple[frozenset[str], str]]:
-    """Each set of dims that a field spans, with the first such field."""
-    present, seen = _dim_sizes(layout, dims), {frozenset[str]()}
-    for field, axes in groups.items():
-        spanned = frozenset(dims[axis] for axis in axes.split()).intersection(present)
-        # With several optimizer instances, intra_dist_opt is only a part of the grid.
-        if spanned not in seen and table_of(plan)[field].groups.size == layout.size(axes):
-            seen.add(spanned)
-            yield spanned, field
+def _fields_by_dims(layout: str, names: Mapping[str, str]) -> dict[tuple[str, ...], str]:
+    """Each run of dims that a field of the layout spans, the slowest first, with that field."""
+    found: dict[tuple[str, ...], str] = {}
+    for row in ROWS:
+        if isinstance(row.rule, Span) and row.rule.layout == layout:
+            spanned = row.rule.axes.split()
+            if dims := tuple(names[axis] for axis in reversed(list(names)) if axis in spanned):
+                found.setdefault(dims, row.field)
+    return found

@@ -1,8 +1,5 @@
 """What a model's config asks of its grid, and of the resources that a process has only once."""
 
-from __future__ import annotations
-
-import dataclasses
 import math
 import weakref
 from collections.abc import Iterator, Mapping
@@ -23,35 +20,39 @@ _END_NCCL_EP = Feature("The ncclep dispatcher on one grid after another").needs(
 # These scale each block by itself. Any other recipe may reduce its largest values over a group.
 _RECIPES_WITHOUT_AMAX = ("blockwise", "mxfp8")
 
-
-@dataclasses.dataclass(frozen=True)
-class _Claim:
-    """A model's use of a resource that serves one group a process. It ends with either."""
-
-    resource: str
-    config: weakref.ref[Any]
-    group: weakref.ref[dist.ProcessGroup]
-
-
-_claims: list[_Claim] = []
+#: The resources that serve one group a process, each with a config and the group that use it.
+_claims: list[tuple[str, weakref.ref[Any], weakref.ref[dist.ProcessGroup]]] = []
 
 
 def check_model(fields: Mapping[str, Any], config: object) -> None:
     """Refuse a config that cannot be right on this grid, or else note what it claims."""
-    faults = [
-        *_embedding_faults(fields, config),
-        *_amax_faults(fields, config),
-        *_userbuffer_faults(fields, config),
-        *_dispatcher_faults(fields, config),
-    ]
+    faults, wanted = [*_embedding_faults(fields, config), *_amax_faults(fields, config)], {}
+    if getattr(config, "tp_comm_overlap", False) and len(ranks_in(fields, "tp")) > 1:
+        faults += _userbuffer_faults(fields)
+        wanted["userbuffers"] = fields["tp"]
+    is_flex = getattr(config, "moe_token_dispatcher_type", None) == "flex"
+    backend = getattr(config, "moe_flex_dispatcher_backend", None)
+    if is_flex and backend == "ncclep" and c10d.is_alive(fields.get("tp_ep")):
+        wanted["ncclep"] = fields["tp_ep"]
+        if any(group is not fields["tp_ep"] for group in _claimed("ncclep")):
+            faults.append(
+                "the ncclep dispatcher is also on for another grid, and it serves one group a "
+                "process. Choose another moe_flex_dispatcher_backend for one of the two models"
+            )
     if faults:
         raise GridError("\n  - ".join(["This config would give wrong results:", *faults]))
-    if _overlaps_tp(fields, config):
-        _claim("userbuffers", config, fields["tp"])
-    if _uses_nccl_ep(fields, config):
-        _claim("ncclep", config, fields["tp_ep"])
-        if _END_NCCL_EP.exists():
-            state_of(fields).releases["ncclep"] = lambda state: _END_NCCL_EP.get()()
+    _claims[:] = [claim for claim in _claims if claim[1]() is not None]
+    for resource, group in wanted.items():
+        _claims.append((resource, weakref.ref(config), weakref.ref(group)))
+    if "ncclep" in wanted and _END_NCCL_EP.exists():
+        state_of(fields).releases["ncclep"] = lambda state: _END_NCCL_EP.get()()
+
+
+def _claimed(resource: str) -> Iterator[dist.ProcessGroup]:
+    """A claim ends with its config or its group."""
+    for claimed, config, reference in _claims:
+        if claimed == resource and config() and (group := reference()) and c10d.is_alive(group):
+            yield group
 
 
 def grid_size(fields: Mapping[str, Any]) -> int | None:
@@ -108,13 +109,7 @@ def _amax_faults(fields: Mapping[str, Any], config: object) -> Iterator[str]:
         yield f"the quantisation's amax is reduced over {name}, which the collection lacks. Set it"
 
 
-def _overlaps_tp(fields: Mapping[str, Any], config: object) -> bool:
-    return bool(getattr(config, "tp_comm_overlap", False)) and len(ranks_in(fields, "tp")) > 1
-
-
-def _userbuffer_faults(fields: Mapping[str, Any], config: object) -> Iterator[str]:
-    if not _overlaps_tp(fields, config):
-        return
+def _userbuffer_faults(fields: Mapping[str, Any]) -> Iterator[str]:
     ranks = ranks_in(fields, "tp")
     first = dist.get_rank() - dist.get_rank() % len(ranks)
     is_partial = (grid_size(fields) or dist.get_world_size()) < dist.get_world_size()
@@ -131,33 +126,3 @@ def _userbuffer_faults(fields: Mapping[str, Any], config: object) -> Iterator[st
             "Transformer Engine's userbuffers serve one such group a process. Set "
             "tp_comm_overlap=False for one of the two models"
         )
-
-
-def _uses_nccl_ep(fields: Mapping[str, Any], config: object) -> bool:
-    return (
-        getattr(config, "moe_token_dispatcher_type", None) == "flex"
-        and getattr(config, "moe_flex_dispatcher_backend", None) == "ncclep"
-        and c10d.is_alive(fields.get("tp_ep"))
-    )
-
-
-def _dispatcher_faults(fields: Mapping[str, Any], config: object) -> Iterator[str]:
-    if not _uses_nccl_ep(fields, config):
-        return
-    if any(group is not fields["tp_ep"] for group in _claimed("ncclep")):
-        yield (
-            "the ncclep dispatcher is also on for another grid, and it serves one group a process. "
-            "Choose another moe_flex_dispatcher_backend for one of the two models"
-        )
-
-
-def _claim(resource: str, config: object, group: dist.ProcessGroup) -> None:
-    _claims[:] = [claim for claim in _claims if claim.config() is not None]
-    _claims.append(_Claim(resource, weakref.ref(config), weakref.ref(group)))
-
-
-def _claimed(resource: str) -> Iterator[dist.ProcessGroup]:
-    for claim in _claims:
-        group = claim.group()
-        if claim.resource == resource and claim.config() and group and c10d.is_alive(group):
-            yield group

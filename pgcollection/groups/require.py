@@ -7,12 +7,12 @@ one short loop that ``torch.compile`` can trace, and a fault is explained elsewh
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from pgcollection.accessors import BACKPORTED_FIELDS, SPANS_GTP
-from pgcollection.groups.fallback import fall_back
-from pgcollection.groups.names import check_names
+from pgcollection.compat.megatron.release import check_field_names
+from pgcollection.groups.warning import fall_back
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -148,46 +148,37 @@ def check_is_collection(value: object, owner: str) -> None:
 def _complete_or_raise(pg_collection: object, names: Collection[str], owner: str) -> None:
     """Fill in the fields that follow from others, and say what is wrong if that is not enough."""
     if pg_collection is None:
-        check_names(names, owner)
+        check_field_names(names, owner)
         raise ValueError(
             f"{owner} needs the process groups {', '.join(names)}, but pg_collection is None. "
             "Pass the ProcessGroupCollection of the model's grid."
         )
     check_is_collection(pg_collection, owner)
-    if isinstance(names, Collection):
-        _fill_in_gtp_fields(pg_collection, names)
-    if not _has_all(pg_collection, names):
-        check_names(names, owner)
-        _check_fields(vars(pg_collection), names, owner)
-
-
-def _fill_in_gtp_fields(pg_collection: object, names: Collection[str]) -> None:
-    """Without a GTP axis, a group that spans it is the plain one."""
     fields = pg_collection.__dict__
-    for name in names:
-        if name in BACKPORTED_FIELDS and name not in fields:
-            plain, axis = SPANS_GTP[name]
-            if plain in fields and (fields.get(axis) is None or fields[axis].size() == 1):
+    for name in BACKPORTED_FIELDS:
+        plain, axis = SPANS_GTP[name]
+        if isinstance(names, Collection) and name in list(names) and name not in fields:
+            has_axis = fields.get(axis) is not None and fields[axis].size() > 1
+            if plain in fields and not has_axis:  # Then a group that spans it is the plain one.
                 setattr(pg_collection, name, fields[plain])
+    if not _has_all(pg_collection, names):
+        check_field_names(names, owner)
+        _check_fields(fields, names, owner)
 
 
-def _check_fields(fields: Mapping[str, object], names: Collection[str], owner: str) -> None:
-    unset = [name for name in names if name not in fields]
-    scalars = [name for name in names if isinstance(fields.get(name), _NOT_GROUPS)]
-    outside = [name for name in scalars if fields[name] == _NON_MEMBER]
-    mistyped = [f"{name}={fields[name]!r}" for name in scalars if name not in outside]
-    faults = []
-    if unset:
+def _check_fields(fields: dict[str, object], names: Collection[str], owner: str) -> None:
+    faults, error = [], ValueError
+    if unset := [name for name in names if name not in fields]:
         faults.append(f"{', '.join(unset)} {'is' if len(unset) == 1 else 'are'} not set")
-    if outside:
-        faults.append(
-            f"torch's non-member sentinel stands in {', '.join(outside)}, "
-            "and a collective on it does nothing"
-        )
-    if mistyped:
-        faults.append(f"a number or text, not a group, stands in {', '.join(mistyped)}")
+    for name in names:
+        value = fields.get(name)
+        if isinstance(value, int) and value == _NON_MEMBER:
+            faults.append(f"torch's non-member sentinel stands in {name}, and ignores collectives")
+        elif isinstance(value, _NOT_GROUPS):
+            faults.append(f"a number or text, not a group, stands in {name}={value!r}")
+            error = NotAGroupError
     if faults:
-        raise (NotAGroupError if mistyped else ValueError)(
+        raise error(
             f"{owner} needs process groups that its pg_collection lacks: {'; '.join(faults)}. "
             "Set each to this rank's group, or to None on a rank that is in none."
         )

@@ -1,7 +1,5 @@
 """What a grid keeps for as long as its groups live, whichever collection objects hold them."""
 
-from __future__ import annotations
-
 import dataclasses
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -21,7 +19,7 @@ class GridState:
     #: The grid's values of process-wide variables, by who swaps them in.
     saved: dict[object, Any] = dataclasses.field(default_factory=dict)
     #: Frees what must go before the groups do, such as CUDA graphs, which hold communicators.
-    releases: dict[object, Callable[[GridState], None]] = dataclasses.field(default_factory=dict)
+    releases: dict[object, Callable[["GridState"], None]] = dataclasses.field(default_factory=dict)
     #: Known of a grid that we built, also on the ranks that ``embd`` leaves out.
     embedding_stages: frozenset[int] | None = None
     #: Those of its defining groups that end for good. A framework's wrappers may be filled again.

@@ -1,12 +1,15 @@
-"""The warning for a caller that passed no collection, and who that caller is."""
-
-from __future__ import annotations
+"""The fallback for a caller that passed no collection: the global grid, and a warning."""
 
 import functools
 import sys
+import warnings
+from collections.abc import Collection
 from types import FrameType
+from typing import Any
 
 from pgcollection.compat import stack
+from pgcollection.compat.megatron import release
+from pgcollection.compat.megatron.globals import read_fields
 from pgcollection.compat.patches import Feature
 
 _CONFIG = "megatron.core.process_groups_config"
@@ -47,6 +50,28 @@ class ProcessGroupFallbackWarning(FutureWarning, metaclass=_AlsoMegatronsWarning
     """
 
     __module__ = "pgcollection"
+
+
+def fall_back(
+    owner: str, names: Collection[str], deprecated_in: str | None, removed_in: str | None
+) -> Any:
+    """`resolve_process_groups` given None: a collection of these fields of the global grid."""
+    release.check_field_names(names, owner)
+    fields = read_fields(names)
+    if fields is None:
+        raise RuntimeError(
+            f"{owner} got no pg_collection, and Megatron's global grid has no "
+            f"{', '.join(names)} to fall back on. Pass pg_collection=<the model's collection>, "
+            "or call initialize_model_parallel first."
+        )
+    # Counted from here: resolve_process_groups, the owner, the owner's caller.
+    caller = sys._getframe(2).f_back
+    level = 4 + frames_that_only_forward(caller) if caller else 3
+    text = message(owner, ", ".join(names), deprecated_in, removed_in)
+    warnings.warn(text, warning_class(), stacklevel=level)
+    collection = object.__new__(release.collection_class())  # Its constructor is slow.
+    collection.__dict__ = fields
+    return collection
 
 
 @functools.cache

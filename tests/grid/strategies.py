@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pgcollection import GridError, plan_grid
 from pgcollection.grid.arguments import DEFAULTS
-from pgcollection.grid.arithmetic import divisors
+from pgcollection.grid.remedies import divisors
 
 CALLBACKS = [
     None,

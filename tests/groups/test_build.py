@@ -19,7 +19,7 @@ from pgcollection import (
     validate_process_groups,
 )
 from pgcollection.compat.torch import c10d
-from pgcollection.grid.sharing import communicator_count
+from pgcollection.grid.schedule import communicator_count
 from pgcollection.groups.extras import created_in, each_group, fields_in
 from pgcollection.testing import new_group_with_same_ranks, run_on_ranks
 from tests.fake_backend import fake_world

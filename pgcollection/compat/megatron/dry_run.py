@@ -5,8 +5,6 @@ notes the groups that it is asked for. Each module of Megatron's that it imports
 groups, is such a copy too.
 """
 
-from __future__ import annotations
-
 import builtins
 import dataclasses
 import functools
@@ -14,9 +12,10 @@ import os
 import re
 import types
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pgcollection.accessors import GROUP_GLOBALS, RANKS_GLOBALS, STATE_GLOBALS
 from pgcollection.compat.megatron import release
 from pgcollection.compat.overlay import Overlay
 from pgcollection.grid.table import FIELDS
@@ -29,7 +28,7 @@ _MAKES_OR_READS_GROUPS = re.compile(
 
 
 @dataclasses.dataclass(frozen=True)
-class NotedGroup:
+class _NotedGroup:
     ranks: tuple[int, ...]
 
     def size(self) -> int:
@@ -41,8 +40,9 @@ class NotedGroup:
 
 @dataclasses.dataclass(frozen=True)
 class DryRun:
-    created: frozenset[tuple[int, ...]]  #: the ranks of every group of the job
-    changed_globals: Mapping[str, Any]
+    created: set[tuple[int, ...]]  #: the ranks of every group of the job
+    held: Mapping[str, list[int]]  #: the ranks of rank 0's groups, named as in a plan
+    unknown_globals: set[str]  #: those that it sets, and that our tables lack
     #: The collection's fields that are not in our table, each with whether stock sets it.
     unknown_fields: Mapping[str, bool]
 
@@ -55,8 +55,19 @@ def dry_run(world_size: int, arguments: Mapping[str, Any]) -> DryRun:
     with warnings.catch_warnings(action="ignore"):
         state["initialize_model_parallel"](**arguments)
         unknown_fields = _unknown_fields(sandbox)
-    changed = {name: state[name] for name in empty if not _is_empty(state[name])}
-    return DryRun(frozenset(created), changed, unknown_fields)
+    changed = {name for name in empty if not _is_empty(state[name])}
+    unknown = changed.difference(GROUP_GLOBALS, RANKS_GLOBALS, STATE_GLOBALS)
+    return DryRun(created, dict(_held_groups(state)), unknown, unknown_fields)
+
+
+def _held_groups(state: Mapping[str, Any]) -> Iterator[tuple[str, list[int]]]:
+    for name, field in GROUP_GLOBALS.items():
+        value = state.get(name)
+        if isinstance(value, _NotedGroup):
+            yield field, list(value.ranks)
+        elif isinstance(value, list | dict):
+            parts = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{field}[{key}]", list(group.ranks)) for key, group in parts if group)
 
 
 def _is_empty(value: object) -> bool:
@@ -80,8 +91,8 @@ def _read_only(module: types.ModuleType, **replaced: object) -> Overlay:
 def _stand_ins(world_size: int, created: set[tuple[int, ...]]) -> dict[str, object]:
     import torch  # Only now: the helpers load this module, and importing them imports no torch.
 
-    def new_group(ranks: list[int] | None = None, *args: object, **kwargs: object) -> NotedGroup:
-        group = NotedGroup(tuple(sorted(range(world_size) if ranks is None else ranks)))
+    def new_group(ranks: list[int] | None = None, *args: object, **kwargs: object) -> _NotedGroup:
+        group = _NotedGroup(tuple(sorted(range(world_size) if ranks is None else ranks)))
         created.add(group.ranks)
         return group
 
@@ -112,9 +123,9 @@ class _Sandbox:
     def view_of(self, module: types.ModuleType) -> Any:
         name = module.__name__
         if name not in self._views and name.startswith("megatron.") and _needs_a_copy(module):
-            copy = self._views[name] = release.blank_copy(module)
+            copy = self._views[name] = types.ModuleType(name)
             vars(copy)["__builtins__"] = {**vars(builtins), "__import__": self._import}
-            release.run_into(copy)
+            release.run_afresh(module, copy)
             _simplify(vars(copy), vars(module))
         return self._views.get(name, module)
 

@@ -5,25 +5,20 @@ has the job's order and features, but every axis is at most 2 long, so this take
 axis that the job does not use is not compared: a fork may do with it as it likes.
 """
 
-from __future__ import annotations
-
 import contextlib
-import dataclasses
 import functools
 import math
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from pgcollection.accessors import GROUP_GLOBALS, RANKS_GLOBALS, STATE_GLOBALS
 from pgcollection.compat.megatron import release
-from pgcollection.compat.megatron.dry_run import DryRun, NotedGroup, dry_run
+from pgcollection.compat.megatron.dry_run import DryRun, dry_run
 from pgcollection.grid.arguments import DEFAULTS, complete
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.plan import GridPlan
 from pgcollection.grid.shape import Shape, shape_of
 
-_KNOWN_GLOBALS = {*GROUP_GLOBALS, *RANKS_GLOBALS, *STATE_GLOBALS}
 #: The dense axis that GTP comes after: cp from megatron-core 0.20, and tp before.
 _GTP_PLACES = ("cp", "tp")
 #: Each callback, with the function of Megatron's that stands in for it, and the field it decides.
@@ -59,55 +54,43 @@ class UnknownGroup:
     __bool__ = __getitem__ = __len__ = _refuse
 
 
-@dataclasses.dataclass(frozen=True)
-class InstalledGrid:
-    """A plan that the installed Megatron agrees with, and what it would set up beyond that."""
-
-    plan: GridPlan
-    #: The collection's fields that we do not know: None, or an `UnknownGroup` where stock has one.
-    unknown_fields: Mapping[str, UnknownGroup | None]
-
-
-def installed_grid(world_size: int, values: Mapping[str, Any]) -> InstalledGrid:
-    """`plan_grid` for completed arguments, checked against the installed Megatron."""
-    _warn_of_bypassed_wrappers()
-    shape = shape_of(world_size, {**values, **dict.fromkeys(_CALLBACKS)})
-    callbacks = _unusual_default_callbacks(GridPlan(shape))
-    values = {**values, **{name: f for name, f in callbacks.items() if values[name] is None}}
-    size, small = _miniature(shape, values)
-    stock = _run_stock(size, small)
-    differences: dict[str, list[str]] = {}
-    for place in _GTP_PLACES:
-        ours = GridPlan(shape_of(size, complete(small), gtp_follows=place))
-        differences[place] = list(_differences(ours, stock))
-        if not differences[place]:
-            plan = GridPlan(shape_of(world_size, values, gtp_follows=place))
-            unknown = stock.unknown_fields.items()
-            return InstalledGrid(
-                plan, {f: UnknownGroup(f) if made else None for f, made in unknown}
-            )
-    fewest = min(differences.values(), key=len)
-    raise GridError(
-        "The installed Megatron lays this kind of grid out in a way that pgcollection does not "
-        f"know. On {size} ranks with {_spelled(small)}: "
-        f"{'; '.join(fewest)}. Initialise this grid with stock "
-        "Megatron; the helpers and use_process_groups work on its groups too."
-    )
-
-
-def unknown_globals() -> Mapping[str, UnknownGroup]:
-    """Stand-ins for the globals that we do not know, and that stock has set in any dry run."""
-    _look_at_the_plainest_grid()
-    return _unknown_globals
-
-
 _unknown_globals: dict[str, UnknownGroup] = {}
 
 
+def installed_grid(
+    world_size: int, values: Mapping[str, Any]
+) -> tuple[GridPlan, dict[str, UnknownGroup | None]]:
+    """`plan_grid` for completed arguments, checked against the installed Megatron.
+
+    With it come the collection's fields that we do not know, None where stock leaves them empty.
+    """
+    _warn_of_bypassed_wrappers()
+    shape = shape_of(world_size, {**values, **dict.fromkeys(_CALLBACKS)})
+    values = {**values, **_unusual_default_callbacks(GridPlan(shape), values)}
+    size, small = _miniature(shape, values["order"])
+    stock = _run_stock(size, small)
+    differences = {}
+    for place in _GTP_PLACES:
+        ours = GridPlan(shape_of(size, complete(small), gtp_follows=place))
+        differences[place] = list(_differences(ours, stock))
+    best = min(differences, key=lambda place: len(differences[place]))
+    if differences[best]:
+        raise GridError(
+            "The installed Megatron lays this kind of grid out in a way that pgcollection does not "
+            f"know. On {size} ranks with {_spelled(small)}: {'; '.join(differences[best])}. "
+            "Initialise this grid with stock Megatron; the helpers and use_process_groups work on "
+            "its groups too."
+        )
+    unknown = {f: UnknownGroup(f) if is_set else None for f, is_set in stock.unknown_fields.items()}
+    return GridPlan(shape_of(world_size, values, gtp_follows=best)), unknown
+
+
 @functools.cache
-def _look_at_the_plainest_grid() -> None:
+def unknown_globals() -> Mapping[str, UnknownGroup]:
+    """Stand-ins for the globals that we do not know, to which each later dry run adds."""
     with contextlib.suppress(GridError):  # Whoever builds is told. Binding groups needs no layout.
         _run_stock(2, {})
+    return _unknown_globals
 
 
 def _run_stock(world_size: int, arguments: Mapping[str, Any]) -> DryRun:
@@ -119,7 +102,7 @@ def _run_stock(world_size: int, arguments: Mapping[str, Any]) -> DryRun:
             f"initialize_model_parallel raised {error!r} in a dry run on {world_size} ranks with "
             f"{_spelled(arguments)}. Initialise this grid with stock Megatron."
         ) from error
-    for name in stock.changed_globals.keys() - _KNOWN_GLOBALS:
+    for name in stock.unknown_globals:
         _unknown_globals.setdefault(name, UnknownGroup(name))
     return stock
 
@@ -131,12 +114,12 @@ def _as_stock_takes(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value != defaults[name]}
 
 
-def _unusual_default_callbacks(plan: GridPlan) -> dict[str, Any]:
-    """Megatron's default callbacks, where they choose other stages of a pipeline than we do."""
+def _unusual_default_callbacks(plan: GridPlan, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Megatron's default callbacks, where they apply and choose other stages than we do."""
     state, first = release.module("parallel_state"), plan.rank_offset
     unusual = {}
     for argument, (name, field) in _CALLBACKS.items():
-        default = getattr(state, name, None)
+        default = values[argument] is None and getattr(state, name, None)
         if default and sorted(default(plan.ranks("pp", first))) != plan.ranks(field, first):
             unusual[argument] = default
     return unusual
@@ -153,7 +136,7 @@ def _warn_of_bypassed_wrappers() -> None:
             )
 
 
-def _miniature(shape: Shape, values: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+def _miniature(shape: Shape, order: str) -> tuple[int, dict[str, Any]]:
     """A small world, and the arguments for it."""
 
     def dense(axis: str) -> int:
@@ -182,24 +165,18 @@ def _miniature(shape: Shape, values: Mapping[str, Any]) -> tuple[int, dict[str, 
         ),
         "hybrid_context_parallel": bool(shape.hybrid_cp_sizes),
         "dynamic_context_parallel": bool(shape.dynamic_cp_sizes) and dense("seq gtp_remat") == 1,
-        "order": values["order"].lower(),
+        "order": order.lower(),
     }
     dense_ranks = cp * math.prod(map(dense, ("tp", "seq", "gtp_remat", "pp")))
     expert_ranks = math.prod(map(expert, ("tp", "ep", "gtp_remat", "pp")))
     size = max(dense_ranks, expert_ranks) * 2 * max(instances)
-    if not _stock_takes_order(size, small, dense_ranks == expert_ranks):
-        small["order"] = DEFAULTS["order"]
-    return size, small
-
-
-def _stock_takes_order(size: int, small: Mapping[str, Any], equal_replicas: bool) -> bool:
-    """An order that suits the job's sizes may not suit the miniature's."""
-    with contextlib.suppress(GridError):
-        for place in _GTP_PLACES:
-            shape_of(size, complete(small), gtp_follows=place)
-        has_stages = small["pipeline_model_parallel_size"] > 1
-        return equal_replicas or not has_stages or bool(small["order"].endswith("pp"))
-    return False
+    # An order that suits the job's sizes may not suit the miniature's, by stock's rule or by ours.
+    if dense("pp") == 1 or dense_ranks == expert_ranks or order.lower().endswith("pp"):
+        with contextlib.suppress(GridError):
+            for place in _GTP_PLACES:
+                shape_of(size, complete(small), gtp_follows=place)
+            return size, small
+    return size, small | {"order": DEFAULTS["order"]}
 
 
 def _spelled(arguments: Mapping[str, object]) -> str:
@@ -209,23 +186,9 @@ def _spelled(arguments: Mapping[str, object]) -> str:
 
 def _differences(ours: GridPlan, stock: DryRun) -> Iterator[str]:
     """Where rank 0 holds another group than in our plan, or another rank's was never made."""
-    for field, held in _held_groups(stock):
-        if field not in ours.fields:
-            continue
-        if list(held.ranks) != ours.ranks(field, 0):
-            yield f"rank 0's {field} is {list(held.ranks)}, not {ours.ranks(field, 0)}"
-        elif missing := [
-            ranks for ranks in ours.groups(field) if tuple(ranks) not in stock.created
-        ]:
+    for field in filter(stock.held.__contains__, ours.fields):
+        missing = [ranks for ranks in ours.groups(field) if tuple(ranks) not in stock.created]
+        if stock.held[field] != ours.ranks(field, 0):
+            yield f"rank 0's {field} is {stock.held[field]}, not {ours.ranks(field, 0)}"
+        elif missing:
             yield f"it makes no {field} group {missing[0]}"
-
-
-def _held_groups(stock: DryRun) -> Iterator[tuple[str, NotedGroup]]:
-    for name, field in GROUP_GLOBALS.items():
-        value = stock.changed_globals.get(name)
-        if isinstance(value, list):
-            value = dict(enumerate(value))
-        if isinstance(value, NotedGroup):
-            yield field, value
-        elif isinstance(value, dict):
-            yield from ((f"{field}[{key}]", group) for key, group in value.items() if group)

@@ -12,21 +12,18 @@ import gc
 import importlib
 import inspect
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from pgcollection.accessors import BACKPORTED_FIELDS, FIELDS
 from pgcollection.compat.patches import MissingName
-from pgcollection.grid.arguments import DEFAULTS, complete
-from pgcollection.grid.errors import UnknownArgument
+from pgcollection.grid.arguments import DEFAULTS, SUCCESSORS, complete
+from pgcollection.grid.errors import UnknownArgument, suggest
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__spec__", "__file__")
-_SUCCESSORS = {
-    "hybrid_context_parallel": "dynamic_context_parallel",
-    "create_all_gather_group": "create_separate_param_all_gather_groups",
-}
 
 
 @functools.cache
@@ -37,19 +34,14 @@ def module(name: str) -> types.ModuleType:
 
 def private_copy(name: str) -> dict[str, Any]:
     """The namespace of that module, run afresh: with nobody's patches, and nobody's state."""
-    copy = blank_copy(module(name))
-    run_into(copy)
+    copy = types.ModuleType(name)
+    run_afresh(module(name), copy)
     return vars(copy)
 
 
-def blank_copy(original: types.ModuleType) -> types.ModuleType:
-    copy = types.ModuleType(original.__name__)
+def run_afresh(original: Any, copy: types.ModuleType) -> None:
     vars(copy).update({key: vars(original)[key] for key in _MODULE_ATTRIBUTES})
-    return copy
-
-
-def run_into(copy: Any) -> None:
-    exec(copy.__spec__.loader.get_code(copy.__name__), vars(copy))
+    exec(original.__spec__.loader.get_code(original.__name__), vars(copy))
 
 
 @functools.cache
@@ -61,6 +53,25 @@ def collection_class() -> type[ProcessGroupCollection]:
 @functools.cache
 def collection_fields() -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(collection_class()))
+
+
+def check_field_names(names: object, owner: str) -> None:
+    """Raise unless a caller may ask a collection for these fields."""
+    if isinstance(names, str | bytes) or not isinstance(names, Collection):
+        example = (names,) if isinstance(names, str) else ("tp", "pp")
+        raise TypeError(
+            f"{owner} must name its process groups in a tuple or list, as in {example!r}, "
+            f"but gave {names!r}."
+        )
+    known = collection_fields() + BACKPORTED_FIELDS
+    for name in names:
+        if not isinstance(name, str) or name not in FIELDS:
+            raise ValueError(f"{owner} asks for the unknown group {name!r}. {suggest(name, known)}")
+        if name not in known:
+            raise ValueError(
+                f"{owner} asks for {name!r}, a field of megatron-core 0.{FIELDS[name]} and later, "
+                "which the installed Megatron lacks."
+            )
 
 
 @functools.cache
@@ -104,9 +115,13 @@ def bind_arguments(args: tuple[object, ...], kwargs: Mapping[str, object]) -> di
                 f"does to a grid. Leave it at {defaults[name]!r}, or use stock Megatron."
             )
     values = complete(given)
-    for name in sorted(kwargs.keys() - defaults.keys() - _also_honoured()):
+    # The builder serves these even where Megatron's own function lacks them.
+    served = {*defaults, "rank_offset", "local_world_size"}
+    if "dp_cp_ag" in collection_fields():
+        served.add("create_separate_param_all_gather_groups")
+    for name in sorted(kwargs.keys() - served):
         if values[name] != DEFAULTS[name]:
-            remedy = f"Use {_SUCCESSORS[name]}" if name in _SUCCESSORS else "Upgrade Megatron"
+            remedy = f"Use {SUCCESSORS[name]}" if name in SUCCESSORS else "Upgrade Megatron"
             raise UnknownArgument(
                 f"The installed Megatron cannot use {name}. {remedy}, or leave it out."
             )
@@ -115,11 +130,3 @@ def bind_arguments(args: tuple[object, ...], kwargs: Mapping[str, object]) -> di
     if only_old and "dynamic_context_parallel" in defaults:
         values |= {"hybrid_context_parallel": False, "dynamic_context_parallel": True}
     return values
-
-
-def _also_honoured() -> set[str]:
-    """Keywords that the builder serves even where Megatron's own function lacks them."""
-    names = {"rank_offset", "local_world_size"}
-    if "dp_cp_ag" in collection_fields():
-        names.add("create_separate_param_all_gather_groups")
-    return names

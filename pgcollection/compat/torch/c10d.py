@@ -1,7 +1,5 @@
 """What creating groups quickly needs to know about ``torch.distributed``."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
