@@ -80,16 +80,16 @@ vllm-example: $(VLLM_ENV)/.installed
 
 # Against the classes of vLLM 0.32, then those in vLLM's own 0.36 wheel, then a real server.
 test-vllm: $(VLLM_ENV)/.installed
-	$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_vllm.py
+	$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/engines/test_vllm.py
 	$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_fp8.py -k vllm_itself
 	test -d $(VLLM_ENV)/0.36 || $(VLLM_ENV)/bin/pip install -q --no-deps --target $(VLLM_ENV)/0.36 vllm==0.36.0
-	PYTHONPATH=$(VLLM_ENV)/0.36 $(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/test_vllm.py -k weight_source
+	PYTHONPATH=$(VLLM_ENV)/0.36 $(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/engines/test_vllm.py -k weight_source
 	TORCHDYNAMO_DISABLE=1 VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1 \
-		$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/vllm_servers.py
+		$(LOOPBACK_ONLY) $(VLLM_ENV)/bin/python -m pytest -q tests/sync/engines/vllm_servers.py
 
 # CUDA IPC, NCCL across jobs, and the families on NCCL ranks. It needs one GPU.
 test-sync-gpu: $(VENV)/.test
-	PATH=$(abspath $(BIN)):$$PATH PYTHONPATH=.:examples benchmarks/one_gpu.sh 2 tests/sync/cuda_ipc_on_gpu.py
+	PATH=$(abspath $(BIN)):$$PATH PYTHONPATH=.:examples benchmarks/one_gpu.sh 2 tests/sync/backends/cuda_ipc_on_gpu.py
 	PATH=$(abspath $(BIN)):$$PATH benchmarks/one_gpu.sh 4 -m pytest -q tests/sync/test_families.py \
 		tests/sync/checkpoint/test_export.py::test_tensors_taken_on_side_streams_have_the_last_steps_values
 
@@ -104,7 +104,7 @@ test-te-gpu:
 
 # Servers of vLLM's own build, with our transfer backend and with theirs. It needs one GPU.
 test-vllm-gpu: $(VLLM_ENV)-gpu/.installed
-	PATH=$(abspath $(VLLM_ENV)-gpu/bin):$$PATH PYTHONPATH=.:examples python tests/sync/vllm_on_gpu.py $(CASES)
+	PATH=$(abspath $(VLLM_ENV)-gpu/bin):$$PATH PYTHONPATH=.:examples python tests/sync/engines/vllm_on_gpu.py $(CASES)
 
 $(VLLM_ENV)-gpu/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

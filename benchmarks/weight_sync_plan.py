@@ -76,7 +76,7 @@ def measure(backend: str, rank: int) -> None:
     started = time.process_time()
     with without_collector():  # as a sync does
         routing = route_weights(sources, targets)
-        plan = plan_transfer(routing, backend, 256 * 2**20, rank=rank).for_rank(rank)
+        plan = plan_transfer(routing, backend, 256 * 2**20, rank=rank).for_ranks([rank])
     seconds = time.process_time() - started
     print(f"{backend}, rank {rank}: {len(routing.routes):,} weights in {seconds:.1f} s;", end=" ")
     print(f"a run moves {plan.bytes_moved / 1e12:.1f} TB")

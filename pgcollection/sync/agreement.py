@@ -1,9 +1,9 @@
 """What the ranks of a transfer tell each other. Every function here is collective."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -15,7 +15,6 @@ from pgcollection.sync.layout.inventory import Inventory
 from pgcollection.sync.models import LocalModel, collection
 from pgcollection.sync.settings import SyncSettings, differences
 
-_T = TypeVar("_T")
 # Each group's members learn what the others know, so one pass over these spans a grid.
 _GRID_GROUPS = ("tp", "cp", "dp", "dp_cp", "ep", "expt_tp", "expt_dp", "pp")
 
@@ -65,16 +64,17 @@ def refusing_together(peers: Peers) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        problem = str(error) if isinstance(error, LayoutError) and str(error) else repr(error)
+        problem = describe(error)
     refuse_together(peers, problem)
 
 
-def attempt(step: Callable[[], _T]) -> tuple[_T | None, str | None]:
-    """A local step's result, or else what went wrong, for this rank to tell the others."""
-    try:
-        return step(), None
-    except Exception as error:
-        return None, str(error) if isinstance(error, LayoutError) else repr(error)
+def describe(error: Exception) -> str:
+    return str(error) if isinstance(error, LayoutError) and str(error) else repr(error)
+
+
+def votes_for(peers: Peers, value: object) -> Votes:
+    """Each distinct value but None, with the ranks that gave it."""
+    return peers.decide(value, lambda votes: [vote for vote in votes if vote[0] is not None])
 
 
 def agree_on_settings(peers: Peers, settings: SyncSettings) -> None:
@@ -87,20 +87,20 @@ def exchange_models(
     peers: Peers, source: LocalModel | None, target: LocalModel | None, config: object
 ) -> JobModels:
     """``config`` is the argument. If no rank passes one, the target's own counts."""
-    given, problem = attempt(lambda: None if config is None else read_given_config(config))
-    refuse_together(peers, problem)
+    with refusing_together(peers):
+        given = None if config is None else read_given_config(config)
     agreed = _one_config(peers, given)
     if agreed is None:
-        own, problem = attempt(lambda: read_config(target and target.config))
-        refuse_together(peers, problem)
+        with refusing_together(peers):
+            own = read_config(target and target.config)
         agreed = _one_config(peers, None if own == HuggingFaceConfig() else own)
     sources, targets = (_inventories(peers, model) for model in (source, target))
     return JobModels(sources, targets, agreed or HuggingFaceConfig())
 
 
 def _one_config(peers: Peers, config: HuggingFaceConfig | None) -> HuggingFaceConfig | None:
-    stated = [(fields, ranks) for fields, ranks in _votes(peers, config) if fields]
-    configs = [(HuggingFaceConfig.from_json(fields), ranks) for fields, ranks in stated]
+    votes = votes_for(peers, config)
+    configs = [(HuggingFaceConfig.from_json(fields), ranks) for fields, ranks in votes]
     if len(configs) > 1:
         texts = [({k: repr(v) for k, v in c._asdict().items()}, ranks) for c, ranks in configs]
         raise LayoutError(listing("The ranks' configs differ:", differences(texts)))
@@ -109,11 +109,6 @@ def _one_config(peers: Peers, config: HuggingFaceConfig | None) -> HuggingFaceCo
 
 def _inventories(peers: Peers, model: LocalModel | None) -> dict[int, Inventory]:
     inventories: dict[int, Inventory] = {}
-    for fields, ranks in _votes(peers, model and model.inventory.to_json()):
-        if fields:
-            inventories |= dict.fromkeys(ranks, Inventory.from_json(fields))
+    for fields, ranks in votes_for(peers, model and model.inventory.to_json()):
+        inventories |= dict.fromkeys(ranks, Inventory.from_json(fields))
     return inventories
-
-
-def _votes(peers: Peers, value: object) -> list[tuple[Any, list[int]]]:
-    return peers.decide(value, lambda votes: votes)

@@ -3,8 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 
 from pgcollection.sync.errors import listing
+from pgcollection.sync.layout.boxes import volume
+from pgcollection.sync.layout.inventory import Ranks
+from pgcollection.sync.planning.plan import TransferPlan
+from pgcollection.sync.planning.routes import Routing, narrower
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +45,29 @@ class SyncReport:
             f"{tensors}; {self.bytes_moved:,} bytes moved in {self.seconds:.3f} s; "
             f"at most {share:.0%} of the model to a rank"
         )
+
+
+def report_on(routing: Routing, plan: TransferPlan, whole_reasons: dict[str, str]) -> SyncReport:
+    by_ranks: Counter[Ranks] = Counter()
+    for stage in plan.stages:
+        for route in map(routing.routes.__getitem__, stage.weights):
+            if stage.backend == "broadcast":
+                by_ranks[plan.broadcast_ranks] += route.nbytes
+                continue
+            for box, dtype, ranks, _ in route.targets:
+                by_ranks[ranks] += volume(box) * narrower(route.dtype, dtype).itemsize
+    received = dict.fromkeys(sorted(routing.targets), 0)
+    for ranks, nbytes in by_ranks.items():
+        for rank in ranks:
+            received[rank] += nbytes
+    return SyncReport(
+        backends=MappingProxyType(plan.backends),
+        fallback_reasons=MappingProxyType(plan.fallback_reasons),
+        whole_reasons=MappingProxyType(whole_reasons),
+        bytes_received=MappingProxyType(received),
+        model_bytes=sum(route.nbytes for route in routing.routes.values()),
+        bytes_moved=plan.bytes_moved,
+    )
 
 
 def by_reason(reasons: Mapping[str, str], verdict: str) -> str:

@@ -24,10 +24,11 @@ from pgcollection.sync.engines.vllm_control import Engine, faults_after, number_
 from pgcollection.sync.errors import LayoutError, SyncError, listing
 from pgcollection.sync.family import Family
 from pgcollection.sync.models import Model
+from pgcollection.sync.offloaded import Weights
 from pgcollection.sync.report import SyncReport
 from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
 from pgcollection.sync.transfer import Transfer
-from pgcollection.sync.watch import WatchedModel, Weights
+from pgcollection.sync.watch import WatchedModel
 from pgcollection.sync.watchdog import Watchdog, sound_alarm
 
 try:
@@ -198,7 +199,7 @@ class VllmSync:
             self._await(self._start(Engine.finish))
             self._trainers.barrier()
         transfer.warn_of_slow_paths()
-        return replace(transfer.report, seconds=time.perf_counter() - started)
+        return replace(transfer.agreed.report, seconds=time.perf_counter() - started)
 
     def close(self) -> None:
         """Free both ends of the sync. Every rank calls it; a second call does nothing."""

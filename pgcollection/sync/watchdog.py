@@ -88,6 +88,16 @@ class Watchdog:
             else:
                 os.sched_yield()
 
+    def report(self, error: BaseException) -> str:
+        """Sound the alarm for this rank's error. Returns the first cause that any rank gave."""
+        cause = f"rank {self.rank} raised {type(error).__name__}: {error}"
+        if isinstance(error, Alarm):
+            cause = str(error)
+        elif isinstance(error, TimeoutError) or "gloo" in str(error):
+            seconds = self.timeout.total_seconds()
+            cause = f"a rank has died, or not arrived within {seconds:g} s; {cause}"
+        return sound_alarm(self.store, cause)
+
     def wait_for_stream(self, device: torch.device) -> None:
         if device.type == "cuda":
             self.poll(torch.cuda.current_stream(device).record_event().query)

@@ -14,10 +14,11 @@ from pgcollection.ranks.agreement import Peers
 from pgcollection.sync.errors import SyncError
 from pgcollection.sync.family import Family
 from pgcollection.sync.models import Loader, Model
+from pgcollection.sync.offloaded import Weights
 from pgcollection.sync.report import SyncReport
 from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
 from pgcollection.sync.transfer import Transfer
-from pgcollection.sync.watch import WatchedModel, Weights
+from pgcollection.sync.watch import WatchedModel
 from pgcollection.sync.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -146,7 +147,7 @@ class WeightSync:
         started = time.perf_counter()
         self._transfer.move(*self._transfer.begin(weights))
         self._transfer.warn_of_slow_paths()
-        return replace(self._transfer.report, seconds=time.perf_counter() - started)
+        return replace(self._transfer.agreed.report, seconds=time.perf_counter() - started)
 
     def close(self) -> None:
         """Free the sync's connections. Every rank calls it; a second call does nothing."""

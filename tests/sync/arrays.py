@@ -284,7 +284,7 @@ class Simulation:
         shapes = {name: self.routing.routes[name].shape for name in stage.weights}
         bucket = {name: np.full(shape, -1) for name, shape in shapes.items() if broadcasts}
         moves = [(m.slices, m.hops) for m in stage.traffic.messages]
-        moves += [(slices, [(r, r) for r in ranks]) for slices, ranks in stage.traffic.local]
+        moves += [(slices, [(r, r) for r in ranks]) for slices, _, ranks in stage.traffic.local]
         for slices, hops in moves:
             for (sender, receiver), (weight, box) in product(hops, slices):
                 values = self._read(sender, weight, box)

@@ -72,6 +72,18 @@ def on_ranks(test, ranks=4):
     return launch
 
 
+@contextmanager
+def freed_to_the_host(model):
+    """As RL trainers offload: yields pinned copies, while the parameters have no memory."""
+    named = dict(model.named_parameters())
+    weights = {name: tensor.data.cpu().pin_memory() for name, tensor in named.items()}
+    for parameter in named.values():
+        parameter.untyped_storage().resize_(0)
+    yield weights
+    for name, parameter in named.items():
+        parameter.data = weights[name].cuda()
+
+
 def on_two_ranks(test):
     return on_ranks(test, 2)
 

@@ -105,7 +105,7 @@ def test_tensors_may_be_replaced_or_freed_between_runs():
     source = Grid(tp=4).with_gpt()
     expected = checkpoint_of(source)
     target = zeros_like(expected)
-    with patch("pgcollection.sync.transfer.route_weights", wraps=route_weights) as planner:
+    with patch("pgcollection.sync.negotiation.route_weights", wraps=route_weights) as planner:
         sync = make_sync(source, target, backend="direct")
         sync.run()
         for tensor in tensors(source.model[0]).values():

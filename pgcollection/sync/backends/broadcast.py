@@ -1,10 +1,8 @@
 """`broadcast`: one target rank gathers a bucket of whole tensors and sends it to all the others."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 
 from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.backends.copies import Bucket, Copies, Tensors, bucket_geometry
@@ -14,104 +12,80 @@ from pgcollection.sync.layout.regions import Memory, Slice
 from pgcollection.sync.planning.plan import Stage
 
 
-class _BroadcastStage(NamedTuple):
-    root: int
-    whole: Bucket
-    gather: PointToPoint
-    own: Bucket  # of a quantised target
-    unpack: Copies
-    handed_over: Sequence[int]  # the tensors of ``whole`` that a callable gets
-
-
-class _InFlight(NamedTuple):
-    stage: _BroadcastStage
-    buffer: torch.Tensor
-    tensors: Tensors
-    works: list[dist.Work]
-
-
 class BroadcastBackend:
     def __init__(self, stages: Sequence[Stage], context: RankContext) -> None:
-        self._planned, self._context = stages, context
-        self._gatherers = Communicator(context, "gather", context.plan.network_ranks)
-        self._targets = Communicator(context, "broadcast", context.plan.broadcast_ranks)
-        layout = context.target
-        self._receives = layout is not None
-        self._is_callable = layout is not None and layout.inventory.kind == "callable"
-        bucket_layout, self._whole = context.plan.bucket_layout, Memory()
-        geometry = bucket_geometry(bucket_layout.buffered, context.message_device)
-        self._whole.add(bucket_layout.pieces, geometry)
+        self.context, self._stages = context, stages
+        self.gatherers = Communicator(context, "gather", context.plan.network_ranks)
+        self.targets = Communicator(context, "broadcast", context.plan.broadcast_ranks)
+        layout, self.whole = context.plan.bucket_layout, Memory()
+        self.whole.add(layout.pieces, bucket_geometry(layout.buffered, context.message_device))
 
     def connect(self) -> None:
-        self._gatherers.connect()
-        self._targets.connect()
+        self.gatherers.connect()
+        self.targets.connect()
 
     def bind(self, source: Memory, target: Memory) -> None:
-        self._stages = [self._prepare(stage, source, target) for stage in self._planned]
-        sizes = (stage.whole.nbytes for stage in self._stages)
-        self._usual_bytes = max((n for n in sizes if n <= self._context.plan.share), default=0)
+        self._bound = [_Broadcast(stage, source, target, self) for stage in self._stages]
 
     def run(self, source: Tensors, target: Tensors) -> Iterator[Tensors]:
-        if not self._receives:
-            for stage in self._stages:
+        if self.context.target is None:
+            for stage in self._bound:
                 stage.gather.run(source, {})
             return
-        spare: list[torch.Tensor] = []
-        in_flight: list[_InFlight] = []  # one stage is broadcast while the next is gathered
+        in_flight: list[_Broadcast] = []  # one stage is broadcast while the next is gathered
         try:
-            for stage in self._stages:
-                if stage.whole.nbytes > self._usual_bytes:  # there is room for only one such
-                    if in_flight and len(in_flight[0].buffer) > self._usual_bytes:
-                        yield self._finish(in_flight.pop(), target, spare)
-                    spare.clear()
-                in_flight.append(self._start(stage, source, spare))
+            for stage in self._bound:
+                if stage.is_oversized and in_flight and in_flight[0].is_oversized:
+                    yield in_flight.pop().finish(target)  # there is room for only one such
+                stage.start(source)
+                in_flight.append(stage)
                 if len(in_flight) == 2:
-                    yield self._finish(in_flight.pop(0), target, spare)
+                    yield in_flight.pop(0).finish(target)
             while in_flight:
-                yield self._finish(in_flight.pop(), target, spare)
-        except GeneratorExit:  # the buffer must outlive its broadcast
-            self._targets.wait(work for started in in_flight for work in started.works)
+                yield in_flight.pop().finish(target)
+        except GeneratorExit:  # a buffer must outlive its broadcast
+            for stage in in_flight:
+                stage.wait()
             raise
 
     def close(self, *, abort: bool) -> None:
-        self._gatherers.close(abort=abort)
-        self._targets.close(abort=abort)
+        self._bound = []
+        self.gatherers.close(abort=abort)
+        self.targets.close(abort=abort)
 
-    def _prepare(self, stage: Stage, source: Memory, target: Memory) -> _BroadcastStage:
-        context, device = self._context, self._context.message_device
-        handed_over, slices = [], []
-        if self._is_callable and context.target:
-            handed_over = list(context.target.bucket(stage.weights))
-        elif self._receives:
-            regions = self._whole.regions
-            slices = [Slice(weight, box) for weight in stage.weights for box, _ in regions[weight]]
-        return _BroadcastStage(
-            stage.root,
-            Bucket(context.plan.bucket_layout.bucket(stage.weights), device),
-            PointToPoint(stage.traffic, source, self._whole, self._gatherers),
-            context.bucket(stage),
-            Copies.between(target, self._whole, slices),
-            handed_over,
-        )
 
-    def _start(
-        self, stage: _BroadcastStage, source: Tensors, spare: list[torch.Tensor]
-    ) -> _InFlight:
-        nbytes = stage.whole.nbytes
-        size = nbytes if self._is_callable else max(nbytes, self._usual_bytes)
-        buffer = spare.pop() if spare else self._targets.empty(size)
-        tensors = stage.whole.tensors_in(buffer)
-        stage.gather.run(source, tensors)
-        works = self._targets.broadcast(buffer[:nbytes], stage.root)
-        return _InFlight(stage, buffer, tensors, works)
+class _Broadcast:
+    """One stage."""
 
-    def _finish(self, started: _InFlight, target: Tensors, spare: list[torch.Tensor]) -> Tensors:
-        stage, buffer, tensors, works = started
-        self._targets.wait(works)
-        if self._is_callable:  # it may keep the tensors, so their buffer is not used again
-            return {number: tensors[number] for number in stage.handed_over}
-        received = stage.own.allocate()
-        stage.unpack.run({**target, **received}, tensors)
-        if len(buffer) == self._usual_bytes:
-            spare.append(buffer)
+    def __init__(
+        self, stage: Stage, source: Memory, target: Memory, backend: BroadcastBackend
+    ) -> None:
+        context, whole = backend.context, backend.whole
+        self._root, self._targets = stage.root, backend.targets
+        self._whole = Bucket(context.plan.bucket_layout.bucket(stage.weights), self._targets.device)
+        self._own = context.bucket(stage)
+        self.is_oversized = self._whole.nbytes > context.plan.share
+        self.gather = PointToPoint(stage.traffic, source, whole, backend.gatherers)
+        self._unpack = None  # a callable is given the whole tensors as they lie
+        if context.target and context.target.inventory.kind != "callable":
+            slices = [Slice(name, box) for name in stage.weights for box, _ in whole.regions[name]]
+            self._unpack = Copies.between(target, whole, slices)
+
+    def start(self, source: Tensors) -> None:
+        buffer = self._targets.empty(self._whole.nbytes)
+        self._tensors = self._whole.tensors_in(buffer)
+        self.gather.run(source, self._tensors)
+        self._works = self._targets.broadcast(buffer, self._root)
+
+    def wait(self) -> dict[int, torch.Tensor]:
+        self._targets.wait(self._works)
+        tensors, self._tensors, self._works = self._tensors, {}, []
+        return tensors
+
+    def finish(self, target: Tensors) -> Tensors:
+        tensors = self.wait()
+        if self._unpack is None:
+            return {number: tensors[number] for number in self._own.numbers}
+        received = self._own.allocate()
+        self._unpack.run({**target, **received}, tensors)
         return received

@@ -10,7 +10,6 @@ import torch
 from pgcollection.sync.backends.tensor_memory import copy_all, copy_one
 from pgcollection.sync.layout.boxes import Shape
 from pgcollection.sync.layout.inventory import DType, TensorInfo
-from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.layout.regions import (
     Geometry,
     Memory,
@@ -19,8 +18,8 @@ from pgcollection.sync.layout.regions import (
     Slice,
     contiguous_strides,
     copies_between,
-    region_of,
 )
+from pgcollection.sync.layout.values import is_plain
 from pgcollection.sync.planning.messages import aligned
 
 #: The tensors of one run, by their numbers in a `Memory`. Nothing here keeps them.
@@ -154,7 +153,7 @@ class Bucket:
     """Some whole tensors in one buffer."""
 
     def __init__(self, tensors: Mapping[int, TensorInfo], device: torch.device) -> None:
-        self._device, self._numbers = device, list(tensors)
+        self._device, self.numbers = device, list(tensors)
         # Tensors of one dtype and shape lie in a stack, so that one call makes all their views.
         alike: dict[tuple[DType, Shape], list[int]] = defaultdict(list)
         for number, info in tensors.items():
@@ -173,7 +172,7 @@ class Bucket:
 
     def tensors_in(self, buffer: torch.Tensor) -> dict[int, torch.Tensor]:
         """In the order given. The buffer must start its storage."""
-        views = dict.fromkeys(self._numbers, buffer)
+        views = dict.fromkeys(self.numbers, buffer)
         for numbers, dtype, stack in self._stacks:
             views.update(zip(numbers, buffer.view(dtype).as_strided(*stack).unbind(), strict=True))
         return views
@@ -189,13 +188,9 @@ def bucket_geometry(tensors: Mapping[int, TensorInfo], device: torch.device) -> 
 
 
 def geometry_of(tensor: torch.Tensor) -> Geometry:
-    return Geometry(tuple(tensor.shape), tensor.stride() or (1,), (tensor.dtype, tensor.device))
-
-
-def padding_views(layout: Layout | None, memory: Memory) -> RegionViews:
-    """The rows past the vocabulary, in the memory of a target with this layout."""
-    pieces = layout.padding if layout else ()
-    return RegionViews([region_of(p, memory.geometry[p.view.tensor]) for p in pieces], memory)
+    """One that is no plain memory is on no device, so it is neither sent nor mapped as it lies."""
+    kind = tensor.dtype, tensor.device if is_plain(tensor) else None
+    return Geometry(tuple(tensor.shape), tensor.stride() or (1,), kind)
 
 
 def _nth(region: Region, n: int) -> Region:

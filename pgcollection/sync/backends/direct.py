@@ -8,7 +8,7 @@ from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.backends.copies import Copies, FlatBuffer, Tensors
 from pgcollection.sync.backends.protocol import RankContext
 from pgcollection.sync.layout.regions import Memory
-from pgcollection.sync.planning.messages import SliceMessage, Traffic
+from pgcollection.sync.planning.messages import SliceMessage, Traffic, sent_by
 from pgcollection.sync.planning.plan import Stage
 
 
@@ -84,8 +84,3 @@ class Round:
         self._communicator.wait(self._communicator.exchange(sends, receives))
         for (buffer, _), (received, _) in zip(self._incoming, receives, strict=True):
             buffer.unpack(received, target)
-
-
-def sent_by(rank: int, messages: Sequence[SliceMessage]) -> list[SliceMessage]:
-    """Of one rank's messages, those that it sends. It never both sends and receives one."""
-    return [message for message in messages if message.hops[0][0] == rank]

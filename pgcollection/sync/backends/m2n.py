@@ -38,7 +38,7 @@ class M2NBackend:
         self._is_busy = False
 
     def connect(self) -> None:
-        self._context.connect_all_or_none(self._load_library, self._make_communicator)
+        self._context.connect_all_or_none("nccl-m2n", self._load_library, self._make_communicator)
 
     def bind(self, source: Memory, target: Memory) -> None:
         self._bound = []

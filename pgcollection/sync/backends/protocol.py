@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from pgcollection.ranks.agreement import Peers
-from pgcollection.sync.agreement import attempt, collect
+from pgcollection.sync.agreement import collect, describe
 from pgcollection.sync.backends.copies import Bucket, Tensors
 from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.layout.regions import Memory
@@ -16,7 +16,7 @@ from pgcollection.sync.watchdog import Watchdog
 
 
 class Unavailable(Exception):
-    """Why a backend cannot connect. Every rank raises it, and the plan is made again without."""
+    """A backend, and why it cannot connect. Every rank raises it, and plans again without."""
 
 
 class RankContext(NamedTuple):
@@ -24,8 +24,8 @@ class RankContext(NamedTuple):
 
     plan: TransferPlan
     placement: Placement
-    sources: Mapping[int, Layout]  # by rank
-    targets: Mapping[int, Layout]
+    source: Layout | None
+    targets: Mapping[int, Layout]  # by rank
     device: torch.device  # this rank's GPU, if it has one
     message_device: torch.device  # where messages and buckets lie: a GPU for NCCL, the CPU for Gloo
     prefix: str  # of this plan's keys in the watchdog's store
@@ -45,11 +45,16 @@ class RankContext(NamedTuple):
         tensors = self.target.bucket(stage.weights) if self.target else {}
         return Bucket(tensors, self.message_device)
 
-    def connect_all_or_none(self, *steps: Callable[[], object]) -> None:
+    def connect_all_or_none(self, backend: str, *steps: Callable[[], object]) -> None:
         """Collective: take the steps in turn, or raise Unavailable if one fails on any rank."""
         for step in steps:
-            if obstacles := collect(self.peers, attempt(step)[1]):
-                raise Unavailable("; ".join(obstacles))
+            obstacle = None
+            try:
+                step()
+            except Exception as error:
+                obstacle = describe(error)
+            if obstacles := collect(self.peers, obstacle):
+                raise Unavailable(backend, "; ".join(obstacles))
 
 
 class Backend(Protocol):

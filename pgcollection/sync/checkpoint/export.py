@@ -128,8 +128,8 @@ class ExportedWeights:
     @property
     def metadata(self) -> Mapping[str, tuple[torch.Size, torch.dtype]]:
         """Each tensor's shape and dtype, in the order in which they are yielded. Not collective."""
-        if self._transfer.plan is not self._described_plan:
-            self._described_plan = self._transfer.plan
+        if self._transfer.context.plan is not self._described_plan:
+            self._described_plan = self._transfer.context.plan
             self._metadata = MappingProxyType(_described(self._transfer))
         return self._metadata
 
@@ -221,10 +221,10 @@ class ExportedWeights:
 
 
 def _described(transfer: Transfer) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    assert transfer.target_layout is not None
+    assert transfer.context.target is not None
     described: dict[str, tuple[torch.Size, torch.dtype]] = {}
-    for stage in transfer.plan.stages:
-        for info in transfer.target_layout.bucket(stage.weights).values():
+    for stage in transfer.context.plan.stages:
+        for info in transfer.context.target.bucket(stage.weights).values():
             described.update(delivered_as(info))
     return described
 

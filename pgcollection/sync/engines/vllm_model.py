@@ -24,10 +24,11 @@ from pgcollection.sync.planning.narrowing import Need
 _REFUSALS = (KeyError, ValueError, AssertionError)
 
 
-class ServedModel:
-    """Its `load` is the target of a sync."""
+class ServedModel(torch.nn.Module):
+    """Its `load` is the target of a sync, which sees by its parameters whether it is asleep."""
 
     def __init__(self, engine: Any) -> None:
+        super().__init__()
         self._model, self._device = engine.model, engine.device
         self._model_config, self._parallel = engine.model_config, engine.parallel_config
         self.config = _config_to_send_for(engine.model_config.hf_config)

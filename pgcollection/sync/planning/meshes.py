@@ -58,7 +58,7 @@ class Reshard(NamedTuple):
 
 def reshards(route: Route, turn: int, budget: int) -> list[Reshard]:
     """The calls that fill a weight's targets; successive turns take different source replicas."""
-    dtype = route.wire_dtype(route.targets)
+    dtype = route.wire_dtype
     if dtype.name not in _DTYPES:
         raise BeyondM2N(f"M2N does not carry {dtype.name}")
     if len(route.shape) > _MOST_DIMS:

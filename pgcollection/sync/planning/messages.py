@@ -4,7 +4,7 @@ Every rank derives the same rounds and goes through its share of them in order, 
 deadlock, and no barrier is needed between them.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, cycle, product, zip_longest
@@ -41,6 +41,7 @@ class LocalSlices(NamedTuple):
     """Slices that some ranks both have and need, and so copy for themselves."""
 
     slices: Sequence[Slice]
+    dtype: DType
     ranks: Ranks
 
 
@@ -52,17 +53,18 @@ class Traffic(NamedTuple):
     def messages(self) -> Iterator[SliceMessage]:
         return (message for messages in self.rounds for message in messages)
 
-    def for_rank(self, rank: int) -> "Traffic":
+    def for_ranks(self, ranks: Iterable[int]) -> "Traffic":
         """Without the copies, messages and hops of other ranks."""
+        is_foreign = frozenset(ranks).isdisjoint
         rounds = []
         for messages in self.rounds:
             own = []
             for message in messages:
-                if hops := [hop for hop in message.hops if rank in hop]:
+                if hops := [hop for hop in message.hops if not is_foreign(hop)]:
                     own.append(message._replace(hops=tuple(hops)))
             if own:
                 rounds.append(own)
-        return Traffic([local for local in self.local if rank in local.ranks], rounds)
+        return Traffic([local for local in self.local if not is_foreign(local.ranks)], rounds)
 
 
 class _Flow(NamedTuple):
@@ -90,6 +92,11 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
+def sent_by(rank: int, messages: Sequence[SliceMessage]) -> list[SliceMessage]:
+    """Of one rank's messages, those that it sends. It never both sends and receives one."""
+    return [message for message in messages if message.hops[0][0] == rank]
+
+
 def schedule(routes: Iterable[Route], budget: int, sent: Counter[int], on_gpus: bool) -> Traffic:
     """What fills every target shard, in rounds in which no rank handles over ``budget`` bytes.
 
@@ -100,7 +107,7 @@ def schedule(routes: Iterable[Route], budget: int, sent: Counter[int], on_gpus: 
     for flow, tensors in _flows(routes).items():
         if flow.at_hand:
             own = [item for parts in tensors.values() for _, item, _ in parts]
-            local.append(LocalSlices(own, flow.at_hand))
+            local.append(LocalSlices(own, flow.dtype, flow.at_hand))
         if flow.receivers:
             most = budget // _FEWEST_MESSAGES // flow.dtype.itemsize
             contents = _contents(tensors.values(), most, alone_bytes // flow.dtype.itemsize)
@@ -151,34 +158,41 @@ def _flow(holders: Ranks, needers: Ranks, dtype: DType) -> _Flow:
 
 def _contents(tensors: Iterable[list[_Part]], most: int, alone: int) -> Iterator[_Contents]:
     """The slices of each message. Tensors of fewer than ``alone`` elements share one."""
-    small: list[_Part] = []
+    small: list[Slice] = []
     for parts in tensors:
         _, slices, sizes = zip(*parts, strict=True)
-        if (size := sum(sizes)) < alone:
-            small += parts
+        size = sum(sizes)
+        if size < alone:
+            small += slices
         elif size <= most:
             yield slices, size
         else:
-            yield from _fill(parts, most)
-    if small:
-        yield from _fill(small, most)
+            yield from fill(slices, most)
+    yield from fill(small, most)
 
 
-def _fill(parts: Sequence[_Part], most: int) -> Iterator[_Contents]:
-    """The slices in order, in messages of at most ``most`` elements."""
+def fill(slices: Iterable[Slice], most: int) -> Iterator[_Contents]:
+    """The slices in order, cut between rows into lots of nearly ``most`` elements."""
+    waiting = deque(slices)
     contents: list[Slice] = []
-    size = 0
-    for _, whole, elements in parts:
-        pieces = [(whole, elements)]
-        if elements > most:
-            pieces = [(Slice(whole.weight, box), volume(box)) for box in cut(whole.box, most)]
-        for item, count in pieces:
-            if size + count > most:
-                yield tuple(contents), size
-                contents, size = [], 0
+    room = most
+    while waiting:
+        weight, box = item = waiting.popleft()
+        (start, stop), row = box[0], volume(box[1:])
+        rows = room // row
+        if rows >= stop - start:
             contents.append(item)
-            size += count
-    yield tuple(contents), size
+            room -= (stop - start) * row
+        elif row > most:
+            waiting.extendleft(reversed([Slice(weight, part) for part in cut(box, most)]))
+        else:
+            if rows:
+                contents.append(Slice(weight, ((start, start + rows), *box[1:])))
+            waiting.appendleft(Slice(weight, ((start + rows, stop), *box[1:])))
+            yield tuple(contents), most - room + rows * row
+            contents, room = [], most
+    if contents:
+        yield tuple(contents), most - room
 
 
 @lru_cache(maxsize=_REMEMBERED)

@@ -3,18 +3,16 @@
 The loader is still given tensors of the whole shape. What it does not read is left unwritten.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any, NamedTuple
 
 from pgcollection.sync.errors import LayoutError, listing
-from pgcollection.sync.layout.boxes import Box, Shape, volume
+from pgcollection.sync.layout.boxes import Box, Shape
 from pgcollection.sync.layout.inventory import Ranks
 from pgcollection.sync.layout.pieces import OUTPUT, Layout, Piece
 from pgcollection.sync.layout.regions import Geometry, contiguous_strides, region_of
-from pgcollection.sync.planning.plan import TransferPlan
 from pgcollection.sync.planning.routes import Routing, Shard
 
 
@@ -75,28 +73,6 @@ def own_layout(checkpoint: Layout, needs: Iterable[Need]) -> Layout:
     return replace(checkpoint, pieces=pieces, buffered=buffered, padding=[])
 
 
-def bytes_by_target(routing: Routing, plan: TransferPlan) -> dict[int, int]:
-    """What each target rank is given, by whatever transport."""
-    by_ranks: Counter[Ranks] = Counter()
-    for stage in plan.stages:
-        for name in stage.weights:
-            route = routing.routes[name]
-            if stage.backend == "broadcast":
-                by_ranks[plan.broadcast_ranks] += _whole_bytes(routing, name)
-                continue
-            for shard in route.targets:
-                by_ranks[shard.ranks] += volume(shard.box) * route.wire_dtype([shard]).itemsize
-    received = dict.fromkeys(sorted(routing.targets), 0)
-    for ranks, nbytes in by_ranks.items():
-        for rank in ranks:
-            received[rank] += nbytes
-    return received
-
-
-def model_bytes(routing: Routing) -> int:
-    return sum(_whole_bytes(routing, name) for name in routing.routes)
-
-
 def unravel(offset: int, shape: Shape) -> list[int]:
     """The index of the element at this offset of a contiguous tensor."""
     index = []
@@ -104,11 +80,6 @@ def unravel(offset: int, shape: Shape) -> list[int]:
         position, offset = divmod(offset, stride)
         index.append(position)
     return index
-
-
-def _whole_bytes(routing: Routing, name: str) -> int:
-    route = routing.routes[name]
-    return prod(route.shape) * route.wire_dtype(route.targets).itemsize
 
 
 def _shards(

@@ -1,11 +1,9 @@
 """The transfer plan: what each backend does, stage by stage, within the memory that it may use."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
-from math import prod
-from typing import NamedTuple, TypeVar
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
 
 from pgcollection.sync.layout.boxes import volume, whole
 from pgcollection.sync.layout.inventory import Inventory, Ranks, TensorInfo
@@ -13,12 +11,10 @@ from pgcollection.sync.layout.pieces import Layout, Piece, TensorView, tensor_of
 from pgcollection.sync.planning.meshes import BeyondM2N, Reshard, reshards
 from pgcollection.sync.planning.messages import Traffic, aligned, schedule
 from pgcollection.sync.planning.routes import Route, Routing, Shard
+from pgcollection.sync.planning.units import Unit, batches, units_of
 
 BACKENDS = ("broadcast", "direct", "nccl-m2n")
 CUDA_IPC = "cuda-ipc"
-
-_T = TypeVar("_T")
-_Unit = Sequence[str]  # weights that are never split between two stages
 
 
 class Stage(NamedTuple):
@@ -31,8 +27,7 @@ class Stage(NamedTuple):
     root: int = -1  # the rank on which `broadcast` gathers the weights
 
 
-@dataclass(frozen=True)
-class TransferPlan:
+class TransferPlan(NamedTuple):
     stages: Sequence[Stage]
     network_ranks: Ranks  # those that send or receive
     broadcast_ranks: Ranks
@@ -42,9 +37,9 @@ class TransferPlan:
     fallback_reasons: dict[str, str]
     bytes_moved: int
 
-    def for_rank(self, rank: int) -> "TransferPlan":
-        stages = [stage._replace(traffic=stage.traffic.for_rank(rank)) for stage in self.stages]
-        return replace(self, stages=stages)
+    def for_ranks(self, ranks: Sequence[int]) -> "TransferPlan":
+        stages = [stage._replace(traffic=stage.traffic.for_ranks(ranks)) for stage in self.stages]
+        return self._replace(stages=stages)
 
 
 def plan_transfer(
@@ -61,29 +56,38 @@ def plan_transfer(
     ``m2n_obstacle`` is why M2N cannot be used at all, if so. ``ipc_readers`` has, for each source
     rank that shares its GPU with target ranks, those ranks. They read its tensors and act for it.
     """
-    planner = _TransferPlanner(routing, bucket_bytes, ipc_readers or {}, on_gpus, rank)
-    stages, reasons = _stages(planner, routing, backend, m2n_obstacle, by_ipc=bool(ipc_readers))
-    if ipc_readers:
-        backends = _ipc_backends(routing, stages, ipc_readers)
+    planner = _Planner(routing, bucket_bytes, ipc_readers or {}, on_gpus, rank)
+    units, reasons = units_of(routing), {}
+    backends = dict.fromkeys(map(tensor_of, routing.routes), backend)
+    if ipc_readers:  # whole tensors in a bucket would be a second copy of what is at hand
+        planner.add_direct(units, CUDA_IPC)
+        backends = _ipc_backends(routing, planner.stages, ipc_readers)
+        if backend == "nccl-m2n":
+            reasons = dict.fromkeys(backends, "M2N needs the two models on different GPUs")
+    elif backend == "direct":
+        planner.add_direct(units)
+    elif backend == "broadcast":
+        planner.add_broadcasts(units)
     else:
-        backends = dict.fromkeys(map(tensor_of, routing.routes), backend)
+        reasons = planner.add_m2n(units, m2n_obstacle)
+        planner.add_broadcasts([unit for unit in units if tensor_of(unit[0]) in reasons])
         backends |= dict.fromkeys(reasons, "broadcast")
-    broadcasts = any(stage.backend == "broadcast" for stage in stages)
-    broadcast_ranks = planner.target_ranks if broadcasts else ()
-    is_broadcast_to = broadcasts and (rank is None or rank in broadcast_ranks)
+
+    broadcast_ranks = planner.broadcast_ranks
+    is_broadcast_to = bool(broadcast_ranks) and (rank is None or rank in broadcast_ranks)
     return TransferPlan(
-        stages,
-        _network_ranks(stages, (*broadcast_ranks, *planner.gathered)),
+        planner.stages,
+        tuple(sorted(planner.network_ranks)),
         broadcast_ranks,
-        _bucket_layout(routing if is_broadcast_to else replace(routing, routes={})),
+        _bucket_layout(routing) if is_broadcast_to else Layout(Inventory("callable")),
         planner.share,
         backends,
         reasons,
-        sum(map(planner.bytes_moved, stages)) + planner.gathered.total(),
+        planner.bytes_moved,
     )
 
 
-class _TransferPlanner:
+class _Planner:
     def __init__(
         self,
         routing: Routing,
@@ -92,135 +96,96 @@ class _TransferPlanner:
         on_gpus: bool,
         rank: int | None,
     ) -> None:
-        self.routes = _through_readers(routing.routes, ipc_readers)
+        self._routes = _through_readers(routing.routes, ipc_readers)
+        self._targets, self._on_gpus, self._rank = tuple(sorted(routing.targets)), on_gpus, rank
         # A third each: the bucket that is in use, the one being filled, and its messages.
         self.share = bucket_bytes // 3
-        self.has_buckets = any(layout.buffered for layout in routing.targets.values())
-        self.budget = self.share if self.has_buckets else bucket_bytes
-        self.target_ranks = tuple(sorted(routing.targets))
-        self.rank = rank
-        self.schedule = partial(schedule, on_gpus=on_gpus)
-        self.sent = Counter[int]()  # the bytes that each rank has been given to send
-        self.gathered = Counter[int]()  # the same, to the roots of broadcasts
+        self._has_buckets = routing.has_buckets
+        self._budget = self.share if self._has_buckets else bucket_bytes
+        self._sent = Counter[int]()  # the bytes that each rank has been given to send
+        self.stages: list[Stage] = []
+        self.network_ranks: set[int] = set()
+        self.broadcast_ranks: Ranks = ()
+        self.bytes_moved = 0
 
-    def direct(self, units: Sequence[_Unit]) -> list[Stage]:
-        stages = []
-        for weights in self._stage_contents(units, self.has_buckets):
-            routes = [self.routes[name] for name in weights]
-            stages.append(Stage("direct", weights, self.schedule(routes, self.budget, self.sent)))
-        return stages
+    def add_direct(self, units: Sequence[Unit], backend: str = "direct") -> None:
+        for weights in self._stage_contents(units, self._has_buckets):
+            routes = [self._routes[name] for name in weights]
+            traffic = schedule(routes, self._budget, self._sent, self._on_gpus)
+            self.stages.append(Stage(backend, weights, traffic))
+            for message in traffic.messages:
+                self.network_ranks.update(*message.hops)
+                self.bytes_moved += message.nbytes * len(message.hops)
 
-    def broadcast(self, units: Sequence[_Unit]) -> list[Stage]:
-        if len(self.target_ranks) == 1:
-            return self.direct(units)  # gathering on the one target is all there is to do
+    def add_broadcasts(self, units: Sequence[Unit]) -> None:
+        if len(self._targets) == 1:
+            return self.add_direct(units)  # gathering on the one target is all there is to do
         # Gathering onto a target spares one copy of the model and a group for each source rank.
         # Roots take turns, so that one gathers while the last one is still broadcasting.
-        stages = []
         for turn, weights in enumerate(self._stage_contents(units, in_buckets=True)):
-            root = self.target_ranks[turn % len(self.target_ranks)]
-            senders = [self._choose_senders(self.routes[name], root) for name in weights]
+            root = self._targets[turn % len(self._targets)]
+            senders = {name: self._choose_senders(self._routes[name], root) for name in weights}
             traffic = Traffic()
-            if self.rank in (None, root) or any(self.rank in ranks for ranks in senders):
-                routes = map(partial(self._to_root, root), weights, senders)
-                traffic = self.schedule(routes, self.share, Counter())
-            stages.append(Stage("broadcast", weights, traffic, root=root))
-        return stages
+            if self._rank in (None, root) or any(self._rank in own for own in senders.values()):
+                routes = [_to_root(self._routes[name], senders[name], root) for name in weights]
+                traffic = schedule(routes, self.share, Counter(), self._on_gpus)
+            self.stages.append(Stage("broadcast", weights, traffic, root=root))
+            self.bytes_moved += self._bucket_bytes(weights) * (len(self._targets) - 1)
+            self.broadcast_ranks = self._targets
+        self.network_ranks.update(self.broadcast_ranks, self._sent)
 
-    def m2n(self, units: Sequence[_Unit], calls: dict[str, list[Reshard]]) -> list[Stage]:
-        stages = []
-        for weights in self._stage_contents(units, self.has_buckets):
-            todo = [call for name in weights for call in calls[name]]
-            groups = _batches(todo, lambda call: aligned(call.tile_bytes), self.budget)
-            stages.append(Stage("nccl-m2n", weights, reshards=list(groups)))
-        return stages
-
-    def reshards(
-        self, units: Sequence[_Unit], obstacle: str | None
-    ) -> tuple[dict[str, list[Reshard]], dict[str, str]]:
-        """The M2N calls for each weight, and the reason for each tensor that must do without."""
+    def add_m2n(self, units: Sequence[Unit], obstacle: str | None) -> dict[str, str]:
+        """Returns the reason for each tensor that must do without."""
         if obstacle:
-            return {}, dict.fromkeys(map(tensor_of, self.routes), obstacle)
-        calls, reasons = {}, {}
-        for turn, route in enumerate(self.routes.values()):
+            return dict.fromkeys(map(tensor_of, self._routes), obstacle)
+        calls: dict[str, list[Reshard]] = {}
+        reasons: dict[str, str] = {}
+        carried = []
+        for unit in units:
             try:
-                calls[route.weight] = reshards(route, turn, self.budget)
-            except BeyondM2N as reason:
-                reasons[tensor_of(route.weight)] = str(reason)
-        for unit in units:  # a unit cannot arrive by two backends
-            tensors = list(map(tensor_of, unit))
-            if refused := [reasons[tensor] for tensor in tensors if tensor in reasons]:
-                reasons |= dict.fromkeys(tensors, refused[0])
-        return calls, reasons
+                for name in unit:
+                    calls[name] = reshards(self._routes[name], len(calls), self._budget)
+                carried.append(unit)
+            except BeyondM2N as reason:  # a unit cannot arrive by two backends
+                reasons |= dict.fromkeys(map(tensor_of, unit), str(reason))
+        for weights in self._stage_contents(carried, self._has_buckets):
+            own = [call for name in weights for call in calls[name]]
+            groups = batches(own, lambda call: aligned(call.tile_bytes), self._budget)
+            self.stages.append(Stage("nccl-m2n", weights, reshards=list(groups)))
+            self.bytes_moved += sum(call.bytes_moved for call in own)
+        return reasons
 
-    def bytes_moved(self, stage: Stage) -> int:
-        """Apart from those that the root of a broadcast gathers."""
-        if stage.backend == "broadcast":
-            return self._whole_bytes(stage.weights) * (len(self.target_ranks) - 1)
-        moved = sum(message.nbytes * len(message.hops) for message in stage.traffic.messages)
-        return moved + sum(call.bytes_moved for calls in stage.reshards for call in calls)
-
-    def _stage_contents(self, units: Sequence[_Unit], in_buckets: bool) -> Iterator[list[str]]:
+    def _stage_contents(self, units: Sequence[Unit], in_buckets: bool) -> Iterator[list[str]]:
         """One stage for everything, unless the weights must pass through buckets."""
-        for batch in _batches(units, self._whole_bytes, self.share) if in_buckets else [units]:
+        for batch in batches(units, self._bucket_bytes, self.share) if in_buckets else [units]:
             if batch:
                 yield [name for unit in batch for name in unit]
 
-    def _whole_bytes(self, weights: Iterable[str]) -> int:
+    def _bucket_bytes(self, weights: Iterable[str]) -> int:
         return sum(map(self._sizes.__getitem__, weights))
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        routes = self.routes.items()
-        return {n: aligned(prod(r.shape) * r.wire_dtype(r.targets).itemsize) for n, r in routes}
+        return {name: aligned(route.nbytes) for name, route in self._routes.items()}
 
     def _choose_senders(self, route: Route, root: int) -> list[int]:
         """For each shard, the root if it has it, or else the replica that has sent least."""
-        senders, itemsize = [], route.wire_dtype(route.targets).itemsize
+        senders, itemsize = [], route.wire_dtype.itemsize
         for box, _, ranks, _ in route.sources:
-            sender = root if root in ranks else min(ranks, key=self.gathered.__getitem__)
+            sender = root if root in ranks else min(ranks, key=self._sent.__getitem__)
             if sender != root:
-                self.gathered[sender] += volume(box) * itemsize
+                nbytes = volume(box) * itemsize
+                self._sent[sender] += nbytes
+                self.bytes_moved += nbytes
             senders.append(sender)
         return senders
 
-    def _to_root(self, root: int, weight: str, senders: Sequence[int]) -> Route:
-        route = self.routes[weight]
-        pairs = zip(route.sources, senders, strict=True)
-        sources = [shard._replace(ranks=(sender,)) for shard, sender in pairs]
-        everything = Shard(whole(route.shape), route.wire_dtype(route.targets), (root,))
-        return route._replace(sources=sources, targets=[everything])
 
-
-def _units(routing: Routing) -> list[_Unit]:
-    """Keep together the parts of a tensor, and what engines fuse when they load a checkpoint."""
-    together: dict[object, list[str]] = defaultdict(list)
-    for name in routing.routes:
-        together[tensor_of(name)].append(name)
-        if routing.checkpoint:
-            layer, attention, _ = name.partition(".self_attention.")
-            together["module", layer if attention else name.rpartition(".")[0]].append(name)
-    buffered = {id(layout): layout for layout in routing.targets.values() if layout.buffered}
-    if not (buffered or routing.checkpoint):
-        return list(together.values())
-    for layout in buffered.values():
-        for name in layout.pieces:
-            for index in layout.bucket([name]):
-                together[id(layout), index].append(name)
-
-    leader = {name: name for name in routing.routes}  # a union-find forest
-
-    def leader_of(name: str) -> str:
-        while leader[name] != name:
-            name = leader[name]
-        return name
-
-    for first, *others in together.values():
-        for name in others:
-            leader[leader_of(name)] = leader_of(first)
-    units = defaultdict(list)
-    for name in routing.routes:
-        units[leader_of(name)].append(name)
-    return list(units.values())
+def _to_root(route: Route, senders: Sequence[int], root: int) -> Route:
+    pairs = zip(route.sources, senders, strict=True)
+    sources = [shard._replace(ranks=(sender,)) for shard, sender in pairs]
+    everything = Shard(whole(route.shape), route.wire_dtype, (root,))
+    return route._replace(sources=sources, targets=[everything])
 
 
 def _through_readers(routes: dict[str, Route], readers: Mapping[int, Ranks]) -> dict[str, Route]:
@@ -229,13 +194,11 @@ def _through_readers(routes: dict[str, Route], readers: Mapping[int, Ranks]) -> 
         return routes
 
     @cache
-    def acting(holders: Ranks) -> Ranks:
-        return tuple(sorted({rank for holder in holders for rank in readers.get(holder, [holder])}))
+    def acting(shard: Shard) -> Shard:
+        ranks = {rank for holder in shard.ranks for rank in readers.get(holder, [holder])}
+        return shard._replace(ranks=tuple(sorted(ranks)))
 
-    return {
-        name: route._replace(sources=[s._replace(ranks=acting(s.ranks)) for s in route.sources])
-        for name, route in routes.items()
-    }
+    return {name: own._replace(sources=[*map(acting, own.sources)]) for name, own in routes.items()}
 
 
 def _bucket_layout(routing: Routing) -> Layout:
@@ -247,68 +210,22 @@ def _bucket_layout(routing: Routing) -> Layout:
     for name, route in routing.routes.items():
         if name not in layout.pieces:
             index, corner = len(layout.buffered), (0,) * len(route.shape)
-            layout.buffered[index] = TensorInfo(name, route.shape, route.wire_dtype(route.targets))
+            layout.buffered[index] = TensorInfo(name, route.shape, route.wire_dtype)
             layout.pieces[name] = [Piece(name, whole(route.shape), TensorView(index), corner)]
     return layout
-
-
-def _stages(
-    planner: "_TransferPlanner",
-    routing: Routing,
-    backend: str,
-    m2n_obstacle: str | None,
-    *,
-    by_ipc: bool,
-) -> tuple[list[Stage], dict[str, str]]:
-    """The stages, and for each tensor that M2N was asked for and cannot carry, the reason."""
-    units = _units(routing)
-    if by_ipc and backend == "nccl-m2n":
-        obstacle = "M2N needs the source and the target on different GPUs"
-        return planner.direct(units), dict.fromkeys(map(tensor_of, routing.routes), obstacle)
-    # With IPC, whole tensors in a bucket would be a second copy of what is at hand.
-    if by_ipc or backend == "direct":
-        return planner.direct(units), {}
-    if backend == "broadcast":
-        return planner.broadcast(units), {}
-    calls, reasons = planner.reshards(units, m2n_obstacle)
-    carried = [unit for unit in units if tensor_of(unit[0]) not in reasons]
-    refused = [unit for unit in units if tensor_of(unit[0]) in reasons]
-    return planner.m2n(carried, calls) + planner.broadcast(refused), reasons
 
 
 def _ipc_backends(
     routing: Routing, stages: Sequence[Stage], readers: Mapping[int, Ranks]
 ) -> dict[str, str]:
     """For each tensor: whether it is read through CUDA IPC, sent over the network, or both."""
-    messages = (message for stage in stages for message in stage.traffic.messages)
-    sent = {tensor_of(weight) for message in messages for weight, _ in message.slices}
-    lent = set()
-    for name, route in routing.routes.items():
-        if any(not readers.keys().isdisjoint(shard.ranks) for shard in route.sources):
-            lent.add(tensor_of(name))
-    backends = dict.fromkeys(map(tensor_of, routing.routes), "direct")
-    backends |= dict.fromkeys(lent, CUDA_IPC)
-    return backends | dict.fromkeys(lent & sent, f"{CUDA_IPC}+direct")
-
-
-def _network_ranks(stages: Sequence[Stage], of_broadcasts: Ranks) -> Ranks:
-    ranks = set(of_broadcasts)
+    sent: set[str] = set()
     for stage in stages:
         for message in stage.traffic.messages:
-            ranks.update(*message.hops)
-    return tuple(sorted(ranks))
-
-
-def _batches(items: Iterable[_T], size: Callable[[_T], int], most: int) -> Iterator[list[_T]]:
-    """The items in order, in batches of at most ``most`` bytes; a larger item goes alone."""
-    batch: list[_T] = []
-    total = 0
-    for item in items:
-        nbytes = size(item)
-        if batch and total + nbytes > most:
-            yield batch
-            batch, total = [], 0
-        batch.append(item)
-        total += nbytes
-    if batch:
-        yield batch
+            sent.update(tensor_of(weight) for weight, _ in message.slices)
+    backends = dict.fromkeys(map(tensor_of, routing.routes), "direct")
+    for name, route in routing.routes.items():
+        if any(not readers.keys().isdisjoint(shard.ranks) for shard in route.sources):
+            tensor = tensor_of(name)
+            backends[tensor] = f"{CUDA_IPC}+direct" if tensor in sent else CUDA_IPC
+    return backends

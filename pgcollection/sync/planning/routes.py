@@ -1,7 +1,7 @@
 """Match a source with a target: for each weight, which ranks have which box, and which need it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import pairwise
@@ -39,10 +39,15 @@ class Route(NamedTuple):
     sources: Sequence[Shard]
     targets: Sequence[Shard]
 
-    def wire_dtype(self, targets: Iterable[Shard]) -> DType:
-        """The narrowest dtype in which it can reach these targets and be cast only once."""
-        dtypes = {target.dtype for target in targets}
+    @property
+    def wire_dtype(self) -> DType:
+        """The narrowest dtype in which it can reach all of its targets and be cast only once."""
+        dtypes = {target.dtype for target in self.targets}
         return narrower(self.dtype, dtypes.pop()) if len(dtypes) == 1 else self.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.wire_dtype.itemsize
 
 
 def narrower(source: DType, target: DType) -> DType:
@@ -55,6 +60,10 @@ class Routing:
     sources: dict[int, Layout]  # by rank
     targets: dict[int, Layout]
     checkpoint: Layout | None  # the whole tensors that callables are given, if there are any
+
+    @property
+    def has_buckets(self) -> bool:
+        return any(layout.buffered for layout in self.targets.values())
 
 
 def route_weights(

@@ -4,15 +4,16 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgcollection.sync import Family
-from pgcollection.sync.layout.boxes import cut, volume
+from pgcollection.sync.layout.boxes import cut, volume, whole
 from pgcollection.sync.layout.inventory import DType, Inventory
-from pgcollection.sync.layout.regions import copies_between
-from pgcollection.sync.planning.messages import aligned
+from pgcollection.sync.layout.regions import Slice, copies_between
+from pgcollection.sync.planning.messages import aligned, fill
 from pgcollection.sync.planning.plan import BACKENDS, plan_transfer
 from pgcollection.sync.planning.routes import route_weights
 from tests.sync.arrays import (
@@ -107,7 +108,7 @@ def test_a_batch_stays_small_however_many_ranks_one_sender_serves():
     full = checkpoint(DENSE, layers=1)
     run = Simulation(megatron(full, DENSE), hugging_face(full, DENSE, dp=300), bucket_bytes=2**20)
     run.check()
-    for messages in run.plan.for_rank(0).stages[0].traffic.rounds:
+    for messages in run.plan.for_ranks([0]).stages[0].traffic.rounds:
         assert sum(len(message.hops) for message in messages) <= 128
 
 
@@ -130,7 +131,7 @@ def test_planning_for_one_rank_gives_its_share_of_the_whole_plan(backend):
     whole = plan_transfer(routing, backend, 1024)
     for rank in range(11):
         own = plan_transfer(routing, backend, 1024, rank=rank)
-        assert own.for_rank(rank).stages == whole.for_rank(rank).stages
+        assert own.for_ranks([rank]).stages == whole.for_ranks([rank]).stages
         assert (own.network_ranks, own.bytes_moved) == (whole.network_ranks, whole.bytes_moved)
 
 
@@ -149,7 +150,7 @@ def test_a_ranks_own_plan_has_its_hops_in_the_jobs_order():
 
     for pair in ((0, 2), (3, 2), (1, 4)):
         assert messages(plan, pair)
-        assert all(messages(plan.for_rank(rank), pair) == messages(plan, pair) for rank in pair)
+        assert all(messages(plan.for_ranks([rank]), pair) == messages(plan, pair) for rank in pair)
 
 
 @pytest.mark.parametrize(("dtype", "ratio"), [(DType("bfloat16", 2), 2), (DType("float64", 8), 1)])
@@ -211,6 +212,21 @@ def test_a_box_is_cut_into_small_parts_that_tile_it(shape, most):
     sizes = [volume(part) for part in set(cut(box, most))]
     assert sum(sizes) == volume(box)
     assert max(sizes) <= most
+
+
+@given(
+    st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=3), max_size=4), st.integers(1, 60)
+)
+def test_slices_fill_lots_that_hold_every_element_once(shapes, most):
+    slices = [Slice(str(number), whole(shape)) for number, shape in enumerate(shapes)]
+    counts = [np.zeros(shape) for shape in shapes]
+    lots = list(fill(slices, most))
+    for contents, elements in lots:
+        assert 0 < elements == sum(volume(box) for _, box in contents) <= most
+        for name, box in contents:
+            counts[int(name)][tuple(slice(*span) for span in box)] += 1
+    assert all((count == 1).all() for count in counts)
+    assert len(lots) <= 2 * sum(count.size for count in counts) / most + 1
 
 
 def test_planning_imports_no_torch():

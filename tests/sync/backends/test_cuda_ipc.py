@@ -2,20 +2,13 @@
 
 import os
 from contextlib import contextmanager
-from math import prod
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from pgcollection.sync.backends import tensor_memory
-from pgcollection.sync.backends.staging import fill_parcels
-from pgcollection.sync.layout.boxes import whole
-from pgcollection.sync.layout.inventory import DType
-from pgcollection.sync.layout.regions import Slice
 from tests.sync.ranks import (
     EXPERTS,
     Grid,
@@ -46,10 +39,10 @@ def as_if_on_gpus(gpus, broken_rank=None):
         opened.append(handle)
         return torch.UntypedStorage.from_file(handle[0], True, handle[1])
 
-    stand_ins = {"share": share, "open_shared": open_shared, "frees_so_far": lambda device: 0}
+    stand_ins = {"_share": share, "_open": open_shared, "frees_so_far": lambda device: 0}
     with (
         patch("pgcollection.sync.transfer.gpu_identity", lambda device: gpus[dist.get_rank()]),
-        patch.multiple(tensor_memory, alias=lambda storage, device: storage, **stand_ins),
+        patch.multiple(tensor_memory, alias=lambda tensor, device: tensor, **stand_ins),
     ):
         yield opened
 
@@ -121,19 +114,3 @@ def test_no_slow_path_is_taken_without_a_word():
     slow = "many times slower than NCCL, because there is no GPU in use on rank 3"
     with as_if_on_gpus(["A", "B", "C", None]), pytest.warns(RuntimeWarning, match=slow):
         sync_once(source, target)
-
-
-@settings(max_examples=60, derandomize=True, deadline=None)
-@given(
-    st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=3), max_size=4), st.integers(1, 60)
-)
-def test_parcels_hold_every_element_once(shapes, most):
-    slices = [Slice(str(number), whole(shape)) for number, shape in enumerate(shapes)]
-    counts = [torch.zeros(shape) for shape in shapes]
-    parcels = list(fill_parcels(slices, DType("bfloat16", 2), 2 * most))
-    for parcel in parcels:
-        assert 0 < parcel.nbytes <= 2 * most
-        for name, box in parcel.slices:
-            counts[int(name)][tuple(slice(*span) for span in box)] += 1
-    assert all((count == 1).all() for count in counts)
-    assert len(parcels) <= 2 * sum(map(prod, shapes)) / most + 1

@@ -17,7 +17,7 @@ from pgcollection.sync.settings import SyncSettings
 from pgcollection.sync.transfer import Transfer
 from pgcollection.sync.watch import WatchedModel
 from pgcollection.sync.watchdog import Watchdog
-from tests.sync.m2n import stand_in
+from tests.sync.backends.m2n import stand_in
 from tests.sync.ranks import EXPERTS, Grid, checkpoint_of, on_ranks
 
 pytestmark = pytest.mark.any_release
@@ -126,7 +126,7 @@ def test_each_backend_brings_a_worker_what_it_reads():
             transfer = connect(backend)
             got.clear()
             transfer.move(*transfer.begin())
-        report = transfer.report
+        report = transfer.agreed.report
         assert set(report.backends.values()) == {backend}
         assert report.bytes_moved <= (2 * most + 0.01) * report.model_bytes
         assert all(0.5 <= n / report.model_bytes <= most for n in report.bytes_received.values())

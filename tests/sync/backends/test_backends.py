@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from pgcollection.sync import Family, LayoutError
 from pgcollection.sync.backends.communicator import Communicator
-from tests.sync.m2n import real_binding, stand_in
+from tests.sync.backends.m2n import real_binding, stand_in
 from tests.sync.ranks import (
     ALL_BACKENDS,
     EXPERTS,

@@ -1,6 +1,6 @@
 """Real CUDA IPC and NCCL between a trainer's job and engines. It needs one GPU.
 
-    benchmarks/one_gpu.sh 2 tests/sync/cuda_ipc_on_gpu.py
+    benchmarks/one_gpu.sh 2 tests/sync/backends/cuda_ipc_on_gpu.py
 
 Each trainer rank poses as a host of its own. An engine process that poses as the same host shares
 that rank's GPU, and one that poses as another host is reached over NCCL.
@@ -10,7 +10,7 @@ import multiprocessing
 import os
 import signal
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from datetime import timedelta
 
 import torch
@@ -54,7 +54,7 @@ def main():
         context.Process(target=engine, args=(theirs, host), daemon=True).start()
 
     from pgcollection.testing import megatron_on_cpu
-    from tests.sync.ranks import Grid, assert_same_bits, checkpoint_of, make_sync
+    from tests.sync.ranks import Grid, assert_same_bits, checkpoint_of, freed_to_the_host, make_sync
 
     dist.init_process_group("nccl")
     ports = [None]
@@ -78,7 +78,7 @@ def main():
         for tensor in (*parameters, *expected.values()):
             tensor.data.neg_()
         pipe.send("run")
-        with freed_to_the_host() if offloaded else nullcontext() as weights:
+        with freed_to_the_host(source.model[0]) if offloaded else nullcontext() as weights:
             before = torch.cuda.memory_allocated()
             torch.cuda.reset_peak_memory_stats()
             report = sync.run(weights)
@@ -86,16 +86,6 @@ def main():
         assert_same_bits({n: torch.from_numpy(a) for n, a in pipe.recv().items()}, expected)
         assert report.backends["output_layer.weight"] == carrier
         print(f"rank {rank}: {report}", flush=True)
-
-    @contextmanager
-    def freed_to_the_host():
-        named = dict(source.model[0].named_parameters())
-        weights = {name: tensor.data.cpu().pin_memory() for name, tensor in named.items()}
-        for parameter in parameters:
-            parameter.untyped_storage().resize_(0)
-        yield weights
-        for name, parameter in named.items():
-            parameter.data = weights[name].cuda()
 
     def offload_and_reload():
         """Returns the bytes that went back to the GPU."""
