@@ -4,11 +4,12 @@ This is the one table that the bridge, the test guard and the codemod read. It i
 megatron-core 0.16 to 0.21 and imports neither torch nor Megatron.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import enum
-from collections.abc import Mapping
+import functools
+from collections.abc import Iterator, Mapping
+
+from pgcollection.grid.table import ROWS
 
 #: The fields of ``ProcessGroupCollection``, with the minor release that added each.
 FIELDS: Mapping[str, int] = {
@@ -84,22 +85,17 @@ class Accessor:
         return self.variants.get(flipped) if flipped else self.field
 
 
-def _variants(*rows: tuple[str, str]) -> Mapping[frozenset[str], str]:
-    return {frozenset(flags.split()): field for flags, field in rows}
+def _accessor(reads: Reads, field: str, /, **variants: str) -> Accessor:
+    """Each keyword is another group, with the arguments that select it."""
+    return Accessor(reads, field, {frozenset(flags.split()): f for f, flags in variants.items()})
 
 
-def _trio(stem: str, field: str, *variants: tuple[str, str]) -> dict[str, Accessor]:
+def _trio(stem: str, field: str, **variants: str) -> dict[str, Accessor]:
     kinds = {"group": Reads.GROUP, "world_size": Reads.SIZE, "rank": Reads.RANK}
-    return {
-        f"get_{stem}_{suffix}": Accessor(reads, field, _variants(*variants))
-        for suffix, reads in kinds.items()
-    }
+    return {f"get_{stem}_{end}": _accessor(kinds[end], field, **variants) for end in kinds}
 
 
-def _group(field: str, *variants: tuple[str, str]) -> Accessor:
-    return Accessor(Reads.GROUP, field, _variants(*variants))
-
-
+_group = functools.partial(_accessor, Reads.GROUP)
 _NO_GROUP = Accessor(Reads.OTHER, None)
 
 ACCESSORS: Mapping[str, Accessor] = {
@@ -115,48 +111,48 @@ ACCESSORS: Mapping[str, Accessor] = {
     **_trio(
         "data_parallel",
         "dp_gtp_remat",
-        ("with_gtp_remat", "dp"),
-        ("with_context_parallel", "dp_cp_gtp_remat"),
-        ("with_context_parallel with_gtp_remat", "dp_cp"),
-        ("with_context_parallel partial_data_parallel", "intra_dp_cp_gtp_remat"),
-        ("with_context_parallel partial_data_parallel with_gtp_remat", "intra_dp_cp"),
-        ("with_context_parallel independent_all_gather", "dp_cp_ag"),
+        dp="with_gtp_remat",
+        dp_cp_gtp_remat="with_context_parallel",
+        dp_cp="with_context_parallel with_gtp_remat",
+        intra_dp_cp_gtp_remat="with_context_parallel partial_data_parallel",
+        intra_dp_cp="with_context_parallel partial_data_parallel with_gtp_remat",
+        dp_cp_ag="with_context_parallel independent_all_gather",
     ),
     **_trio(
         "expert_data_parallel",
         "expt_dp_gtp_remat",
-        ("with_gtp_remat", "expt_dp"),
-        ("partial_expert_data_parallel", "intra_expt_dp_gtp_remat"),
-        ("partial_expert_data_parallel with_gtp_remat", "intra_expt_dp"),
+        expt_dp="with_gtp_remat",
+        intra_expt_dp_gtp_remat="partial_expert_data_parallel",
+        intra_expt_dp="partial_expert_data_parallel with_gtp_remat",
     ),
     "get_data_modulo_expert_parallel_group": _group(
-        "expt_dp", ("partial_expert_data_parallel", "intra_expt_dp")
+        "expt_dp", intra_expt_dp="partial_expert_data_parallel"
     ),
     "get_data_parallel_group_gloo": _group(
         "dp_gloo",
-        ("with_context_parallel", "dp_cp_gloo"),
-        ("with_context_parallel partial_data_parallel", "intra_dp_cp_gloo"),
+        dp_cp_gloo="with_context_parallel",
+        intra_dp_cp_gloo="with_context_parallel partial_data_parallel",
     ),
     "get_expert_data_parallel_group_gloo": _group(
-        "expt_dp_gloo", ("partial_expert_data_parallel", "intra_expt_dp_gloo")
+        "expt_dp_gloo", intra_expt_dp_gloo="partial_expert_data_parallel"
     ),
     "get_model_parallel_group": _group("mp"),
     "get_embedding_group": _group("embd"),
     "get_position_embedding_group": _group("pos_embd"),
     "get_hierarchical_context_parallel_groups": _group("hcp"),
-    "get_tensor_and_data_parallel_group": _group("tp_dp", ("with_context_parallel", "tp_dp_cp")),
+    "get_tensor_and_data_parallel_group": _group("tp_dp", tp_dp_cp="with_context_parallel"),
     "get_amax_reduction_group": _group(
         "tp_dp",
-        ("with_context_parallel", "tp_dp_cp"),
-        ("tp_only_amax_red", "tp"),
-        ("with_context_parallel tp_only_amax_red", "tp_cp"),
+        tp_dp_cp="with_context_parallel",
+        tp="tp_only_amax_red",
+        tp_cp="with_context_parallel tp_only_amax_red",
     ),
     "get_expert_tensor_model_pipeline_parallel_group": _group(
-        "tp_ep_pp", ("with_egtp_remat", "tp_ep_pp_with_egtp_remat")
+        "tp_ep_pp", tp_ep_pp_with_egtp_remat="with_egtp_remat"
     ),
     "get_intra_distributed_optimizer_instance_group": _group("intra_dist_opt"),
     "get_inter_distributed_optimizer_instance_group": _group(
-        "inter_dist_opt", ("expert", "inter_expt_dist_opt")
+        "inter_dist_opt", inter_expt_dist_opt="expert"
     ),
     "get_hybrid_data_context_parallel_groups": Accessor(Reads.OTHER, "dynamic_cp"),
     "get_dynamic_data_context_parallel_groups": Accessor(Reads.OTHER, "dynamic_cp"),
@@ -169,9 +165,7 @@ ACCESSORS: Mapping[str, Accessor] = {
     "get_tensor_model_parallel_src_rank": Accessor(Reads.FIRST, "tp"),
     "get_model_parallel_src_rank": Accessor(Reads.FIRST, "mp"),
     "get_expert_model_parallel_src_rank": Accessor(Reads.FIRST, "ep"),
-    "get_data_parallel_src_rank": Accessor(
-        Reads.FIRST, "dp", _variants(("with_context_parallel", "dp_cp"))
-    ),
+    "get_data_parallel_src_rank": _accessor(Reads.FIRST, "dp", dp_cp="with_context_parallel"),
     "get_pipeline_model_parallel_first_rank": Accessor(Reads.FIRST, "pp"),
     "get_pipeline_model_parallel_last_rank": Accessor(Reads.LAST, "pp"),
     "get_pipeline_model_parallel_next_rank": Accessor(Reads.NEXT, "pp"),
@@ -187,14 +181,7 @@ ACCESSORS: Mapping[str, Accessor] = {
     "create_all_gather_groups": Accessor(Reads.OTHER, "dp_cp_ag"),
 }
 
-STAGE_PREDICATES = frozenset(
-    {
-        "is_pipeline_first_stage",
-        "is_pipeline_last_stage",
-        "is_rank_in_embedding_group",
-        "is_rank_in_position_embedding_group",
-    }
-)
+STAGE_PREDICATES = frozenset(name for name in ACCESSORS if name.startswith("is_"))
 
 #: Functions that override what a size or rank accessor answers, with the group concerned.
 SETTERS: Mapping[str, str | None] = {
@@ -242,47 +229,28 @@ NOT_READS = frozenset(
     }
 )
 
+
+def _globals_named_as_described() -> Iterator[tuple[str, str]]:
+    """Megatron names most globals as it describes their groups. ``expt_dp_ag`` has none."""
+    for row in ROWS:
+        if not row.description.endswith(("{}", "_L0", "_L1")) and row.field != "expt_dp_ag":
+            yield f"_{row.description}", row.field
+            if row.gloo:
+                yield f"_{row.description}_GLOO", f"{row.field}_gloo"
+
+
 #: The private globals that hold a group, or a list or dict of groups.
 GROUP_GLOBALS: Mapping[str, str] = {
-    "_TENSOR_MODEL_PARALLEL_GROUP": "tp",
-    "_PIPELINE_MODEL_PARALLEL_GROUP": "pp",
-    "_MODEL_PARALLEL_GROUP": "mp",
-    "_EMBEDDING_GROUP": "embd",
-    "_POSITION_EMBEDDING_GROUP": "pos_embd",
-    "_CONTEXT_PARALLEL_GROUP": "cp",
+    **dict(_globals_named_as_described()),
     "_HIERARCHICAL_CONTEXT_PARALLEL_GROUPS": "hcp",
     "_HYBRID_DP_CP_GROUPS": "dynamic_cp",
     "_DYNAMIC_DP_CP_GROUPS": "dynamic_cp",
     "_DYNAMIC_TENSOR_DATA_CONTEXT_PARALLEL_GROUPS": "dynamic_tp_cp",
-    "_TENSOR_AND_CONTEXT_PARALLEL_GROUP": "tp_cp",
-    "_TENSOR_AND_DATA_PARALLEL_GROUP": "tp_dp",
-    "_TENSOR_AND_DATA_PARALLEL_GROUP_WITH_CP": "tp_dp_cp",
-    "_GTP_WEIGHT_REMAT_GROUP": "gtp_remat",
-    "_DATA_PARALLEL_GROUP": "dp",
-    "_DATA_PARALLEL_GROUP_GLOO": "dp_gloo",
-    "_DATA_PARALLEL_GROUP_WITH_GTP_REMAT": "dp_gtp_remat",
-    "_DATA_PARALLEL_GROUP_WITH_CP": "dp_cp",
-    "_DATA_PARALLEL_GROUP_WITH_CP_AG": "dp_cp_ag",
-    "_DATA_PARALLEL_GROUP_WITH_CP_GLOO": "dp_cp_gloo",
-    "_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT": "dp_cp_gtp_remat",
-    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP": "intra_dp_cp",
-    "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_GLOO": "intra_dp_cp_gloo",
     "_INTRA_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP_WITH_GTP_REMAT": "intra_dp_cp_gtp_remat",
-    "_EXPERT_GTP_WEIGHT_REMAT_GROUP": "expt_gtp_remat",
-    "_EXPERT_MODEL_PARALLEL_GROUP": "ep",
-    "_EXPERT_TENSOR_PARALLEL_GROUP": "expt_tp",
-    "_EXPERT_TENSOR_AND_MODEL_PARALLEL_GROUP": "tp_ep",
-    "_EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP": "tp_ep_pp",
-    "_EXPERT_TENSOR_MODEL_PIPELINE_PARALLEL_GROUP_WITH_EGTP": "tp_ep_pp_with_egtp_remat",
-    "_EXPERT_DATA_PARALLEL_GROUP": "expt_dp",
-    "_EXPERT_DATA_PARALLEL_GROUP_GLOO": "expt_dp_gloo",
-    "_EXPERT_DATA_PARALLEL_GROUP_WITH_GTP_REMAT": "expt_dp_gtp_remat",
     "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP": "intra_expt_dp",
     "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_GLOO": "intra_expt_dp_gloo",
     "_INTRA_PARTIAL_EXPERT_DATA_PARALLEL_GROUP_WITH_GTP_REMAT": "intra_expt_dp_gtp_remat",
     "_INTER_PARTIAL_EXPERT_DATA_PARALLEL_GROUP": "inter_expt_dist_opt",
-    "_INTER_PARTIAL_DATA_PARALLEL_GROUP_WITH_CP": "inter_dist_opt",
-    "_INTRA_DISTRIBUTED_OPTIMIZER_INSTANCE_GROUP": "intra_dist_opt",
 }
 
 #: The private globals that hold the global ranks of this rank's group.
@@ -302,16 +270,8 @@ RANKS_GLOBALS: Mapping[str, str] = {
 
 #: The private globals that hold the setters' overrides and the rest of one grid's state.
 STATE_GLOBALS: Mapping[str, str | None] = {
-    "_MPU_TENSOR_MODEL_PARALLEL_WORLD_SIZE": "tp",
-    "_MPU_TENSOR_MODEL_PARALLEL_RANK": "tp",
-    "_MPU_PIPELINE_MODEL_PARALLEL_WORLD_SIZE": "pp",
-    "_MPU_PIPELINE_MODEL_PARALLEL_RANK": "pp",
+    **{f"_MPU_{name[4:].upper()}": field for name, field in SETTERS.items() if field},
     "_MPU_DATA_PARALLEL_WORLD_SIZE": "dp",
-    "_MPU_DATA_PARALLEL_RANK": "dp",
-    "_MPU_EXPERT_MODEL_PARALLEL_WORLD_SIZE": "ep",
-    "_MPU_EXPERT_MODEL_PARALLEL_RANK": "ep",
-    "_MPU_EXPERT_TENSOR_PARALLEL_WORLD_SIZE": "expt_tp",
-    "_MPU_EXPERT_TENSOR_PARALLEL_RANK": "expt_tp",
     "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE": None,
     "_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK": None,
     "_WEIGHT_REPLICA_RANK_SETS": "dp_cp",

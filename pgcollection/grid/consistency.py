@@ -4,12 +4,11 @@ The rules ask for sizes, containment and overlap only, never for strides, so a g
 out by hand over some topology passes as a standard one does.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Self
 
 from pgcollection.grid.ranges import name_ranks
 
@@ -53,6 +52,10 @@ class RankGroups:
     rank: int
     groups: Mapping[str, Sequence[int] | None]
 
+    def without(self, names: Iterable[str]) -> Self:
+        unknown = set(names)
+        return type(self)(self.rank, {n: g for n, g in self.groups.items() if n not in unknown})
+
     def knows(self, *names: str) -> bool:
         return all(name in self.groups or name in _GTP_AXES for name in names)
 
@@ -91,7 +94,12 @@ def faults(view: RankGroups) -> Iterator[str]:
         mirror = view.groups.get(f"{name}_gloo")
         if mirror and view.knows(name) and mirror != view.groups[name]:
             yield f"{view.show(f'{name}_gloo')} must have the ranks of {view.show(name)}"
-    yield from _tiling_faults(view)
+    stage, experts = _stage(view), (*_one_copy_of_the_experts(view), "expt_dp")
+    if view.knows(*stage, *experts) and view.size(*stage) != view.size(*experts):
+        yield (
+            f"the expert groups must tile a pipeline stage, {view.product(stage)}, but "
+            f"{view.product(experts)}, with {view.show('expt_dp')}"
+        )
 
 
 def _product_faults(view: RankGroups, whole: str, parts: Sequence[str]) -> Iterator[str]:
@@ -123,15 +131,6 @@ def _one_copy_of_the_experts(view: RankGroups) -> tuple[str, ...]:
         return ("expt_tp", "ep", "expt_gtp_remat")
     # Megatron's default for the experts' tensor parallelism is that of the dense layers.
     return ("tp_ep", "expt_gtp_remat") if view.knows("tp_ep") else ("tp", "ep", "expt_gtp_remat")
-
-
-def _tiling_faults(view: RankGroups) -> Iterator[str]:
-    stage, experts = _stage(view), (*_one_copy_of_the_experts(view), "expt_dp")
-    if view.knows(*stage, *experts) and view.size(*stage) != view.size(*experts):
-        yield (
-            f"the expert groups must tile a pipeline stage, {view.product(stage)}, but "
-            f"{view.product(experts)}, with {view.show('expt_dp')}"
-        )
 
 
 def expert_replication(view: RankGroups) -> str | None:

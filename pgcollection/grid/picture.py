@@ -87,10 +87,7 @@ def _caption(view: PlanView, field: str) -> str:
 def _panel(view: PlanView, field: str, floor: _Floor) -> Iterator[str]:
     for row, nodes in enumerate(floor.rows):
         y = row * (floor.node_height + _GAP)
-        label = f"rank {nodes[0] * floor.node_size}"
-        yield _text(
-            _GUTTER - 6, y + floor.node_height // 2 + 4, label, f'{_FAINT} text-anchor="end"'
-        )
+        yield _text(0, y + floor.node_height // 2 + 4, f"rank {nodes[0] * floor.node_size}", _FAINT)
         for column, node in enumerate(nodes):
             x = _GUTTER + column * (floor.node_width + _GAP)
             yield (

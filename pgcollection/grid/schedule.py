@@ -70,9 +70,8 @@ def _steps(entry: Entry, shape: Shape, options: Options) -> Iterator[Step]:
     sharp = row.field == options.sharp_field
     # Ranks pick their runtime CP group independently, so each must be ready beforehand.
     connect = sharp or entry.description.startswith("DYNAMIC_")
-    yield Step(
-        name, groups, entry.description, backend, settings, row.lane, same_as, sharp, connect
-    )
+    step = Step(name, groups, entry.description, backend, settings, row.lane, same_as)
+    yield dataclasses.replace(step, sharp=sharp, connect=connect)
     # Megatron's optimizer uses no mirrors under GTP, and stock makes none.
     has_expert_gtp = "expt" in name and shape.expert.size("gtp_remat") > 1
     if row.gloo and options.gloo and shape.dense.size("seq gtp_remat") == 1 and not has_expert_gtp:

@@ -107,8 +107,9 @@ def _split(step: Step, timeout: timedelta | None) -> Any:
             pg_options=c10d.nccl_options(step.settings or ()),
             group_desc=step.description,
         )
-    if timeout is not None and isinstance(group, dist.ProcessGroup):
-        c10d.set_gloo_timeout(group, timeout)
+    # Split off a job on "cpu:gloo,cuda:nccl", a group's Gloo half gets torch's default timeout.
+    if timeout and c10d.is_alive(group) and "cpu:gloo" in dist.get_backend_config(group):
+        c10d.set_timeout(group, timeout)
     return group
 
 

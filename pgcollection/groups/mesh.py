@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,12 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from pgcollection.compat.megatron import release
 from pgcollection.compat.torch import c10d
-from pgcollection.grid import consistency
 from pgcollection.grid.consistency import RankGroups
 from pgcollection.grid.errors import GridError, suggest
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.groups.require import check_is_collection, require_process_groups
-from pgcollection.groups.validate import swaps, view_of
+from pgcollection.groups.validate import group_faults, view_of
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
@@ -59,11 +58,14 @@ def to_device_mesh(
         raise TypeError("axes must be a tuple or list: the order of a set differs between ranks.")
     view, faults = view_of(pg_collection)
     if axes is None:
-        axes = _default_axes(view)
+        axes = [axis for axis in _DENSE_AXES if view.groups.get(axis)]
+        axes = [axis for axis in axes if axis != "gtp_remat" or view.size(axis) > 1]
     groups = require_process_groups(pg_collection, axes, owner="to_device_mesh")
     faults += [f"{axis} is not a group" for axis in axes if not view.groups.get(axis)]
-    faults += swaps(vars(pg_collection), view)
-    faults += consistency.faults(_groups_that_matter(view, axes))
+    unused = [name for name, ranks in view.groups.items() if not ranks]
+    if "expt_dp" not in axes:  # A dense model's may be the one rank of ensure_expt_dp.
+        unused.append("expt_dp")
+    faults += group_faults(pg_collection, view.without(unused))
     if faults or not axes:
         raise GridError(f"The groups do not form a mesh: {'; '.join(faults) or 'there are none'}.")
     return DeviceMesh.from_group(
@@ -74,30 +76,14 @@ def to_device_mesh(
     )
 
 
-def _default_axes(view: RankGroups) -> list[str]:
-    axes = [axis for axis in _DENSE_AXES if view.groups.get(axis)]
-    return [axis for axis in axes if axis != "gtp_remat" or view.size(axis) > 1]
-
-
-def _groups_that_matter(view: RankGroups, axes: Sequence[str]) -> RankGroups:
-    groups = {name: ranks for name, ranks in view.groups.items() if ranks}
-    if "expt_dp" not in axes:  # A dense model's may be the one rank of ensure_expt_dp.
-        groups.pop("expt_dp", None)
-    return RankGroups(view.rank, groups)
-
-
 def _ranks_of_mesh(view: RankGroups, axes: Sequence[str]) -> torch.Tensor:
     """In a strided grid, steps along different axes add up; so one rank's groups give them all."""
     ranks = torch.tensor(view.rank, dtype=torch.int, device="cpu")
     for axis in axes:
         members = torch.tensor(view.groups[axis], dtype=torch.int, device="cpu")
         ranks = ranks[..., None] + (members - view.rank)
-    inside = bool(((ranks >= 0) & (ranks < dist.get_world_size())).all())
-    if (
-        not inside
-        or len(set(ranks.flatten().tolist())) < ranks.numel()
-        or len(set(axes)) < len(axes)
-    ):
+    in_the_job = {rank for rank in ranks.flatten().tolist() if 0 <= rank < dist.get_world_size()}
+    if len(in_the_job) < ranks.numel() or len(set(axes)) < len(axes):
         raise GridError(
             f"The groups do not form a mesh: {', '.join(map(view.show, axes))} do not span "
             f"{ranks.numel()} distinct ranks at regular strides. Choose independent axes, such as "
@@ -145,13 +131,9 @@ def from_device_mesh(mesh: DeviceMesh) -> ProcessGroupCollection:
                 f"The groups do not form the mesh: its {name} group has {name_ranks(ranks)}, but "
                 f"this rank's row along {name} is {row}. Are two groups swapped?"
             )
-    if "dp" in fields and _rules_out_cp(fields):
+    # A mesh with no cp dim may be a slice of one that has it, unless it fills the job.
+    dense_ranks = math.prod(fields[axis].size() for axis in _DENSE_AXES if axis in fields)
+    has_no_cp = fields["cp"].size() == 1 if "cp" in fields else dense_ranks == dist.get_world_size()
+    if "dp" in fields and has_no_cp:
         fields.setdefault("dp_cp", fields["dp"])
     return release.collection_class()(**fields)
-
-
-def _rules_out_cp(fields: Mapping[str, dist.ProcessGroup]) -> bool:
-    """A mesh with no ``cp`` dim may be a slice of one that has it, unless it fills the job."""
-    if "cp" in fields:
-        return fields["cp"].size() == 1
-    return math.prod(fields[a].size() for a in _DENSE_AXES if a in fields) == dist.get_world_size()

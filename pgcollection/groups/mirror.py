@@ -36,15 +36,17 @@ def new_group_with_same_ranks(group: dist.ProcessGroup | None) -> dist.ProcessGr
     """
     require_distributed()
     peers = Peers.of_job()
-    vote: object = "neither a live group nor None"
-    if group in (None, dist.GroupMember.NON_GROUP_MEMBER):
-        vote = None
-    elif group and c10d.is_alive(group):
-        vote = c10d.ranks_of(group), dist.get_backend(group)
-    groups, backend = peers.decide(vote, _groups_and_backend)
+    groups, backend = peers.decide(_describe(group), _groups_and_backend)
     listed = Listed(dist.get_world_size(), {min(ranks): ranks for ranks in groups})
     step = Step("copy", listed, "SAME_RANKS_GROUP", backend)
     return create(peers, [step], {"call": "new_group_with_same_ranks"}, None).get(step.name)
+
+
+def _describe(group: object) -> object:
+    if isinstance(group, dist.ProcessGroup) and c10d.is_alive(group):
+        return c10d.ranks_of(group), dist.get_backend(group)
+    is_absent = group in (None, dist.GroupMember.NON_GROUP_MEMBER)
+    return None if is_absent else "neither a live group nor None"
 
 
 def _groups_and_backend(votes: Votes) -> tuple[list[list[int]], str | None]:

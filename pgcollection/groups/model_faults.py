@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
@@ -24,9 +24,10 @@ _RECIPES_WITHOUT_AMAX = ("blockwise", "mxfp8")
 _claims: list[tuple[str, weakref.ref[Any], weakref.ref[dist.ProcessGroup]]] = []
 
 
-def check_model(fields: Mapping[str, Any], config: object) -> None:
-    """Refuse a config that cannot be right on this grid, or else note what it claims."""
-    faults, wanted = [*_embedding_faults(fields, config), *_amax_faults(fields, config)], {}
+def check_model(fields: Mapping[str, Any], config: object, known: Iterable[str] = ()) -> None:
+    """Refuse a config with ``known`` faults or others on this grid, or note what it claims."""
+    faults = [*known, *_embedding_faults(fields, config), *_amax_faults(fields, config)]
+    wanted = {}
     if getattr(config, "tp_comm_overlap", False) and len(ranks_in(fields, "tp")) > 1:
         faults += _userbuffer_faults(fields)
         wanted["userbuffers"] = fields["tp"]

@@ -82,7 +82,9 @@ def ranks_in(fields: Mapping[str, Any], name: str) -> list[int]:
 def state_of(fields: Mapping[str, object]) -> GridState:
     key = identity(fields)
     if key not in _states:
-        _forget(lambda key: _has_ended(_states[key]))  # As by a restart. The state may hold groups.
+        for state in list(_states.values()):  # A restart may have ended one, which holds groups.
+            if state.mortal and not any(c10d.is_alive(group()) for group in state.mortal):
+                _forget(state)
         groups = [group for group in _defining_groups(fields) if type(group) is dist.ProcessGroup]
         _states[key] = GridState(key, mortal=tuple(map(weakref.ref, groups)))
         for group in _defining_groups(fields):
@@ -94,17 +96,13 @@ def state_of(fields: Mapping[str, object]) -> GridState:
 def forget_grids_of(groups: Iterable[object]) -> None:
     """Free the state of each grid that has one of these groups, though a collection holds it."""
     ids = set(map(id, groups))
-    _forget(lambda key: not ids.isdisjoint(key))
+    for state in list(_states.values()):
+        if not ids.isdisjoint(state.identity):
+            _forget(state)
 
 
-def _has_ended(state: GridState) -> bool:
-    return bool(state.mortal) and not any(c10d.is_alive(group()) for group in state.mortal)
-
-
-def _forget(is_gone: Callable[[tuple[int, ...]], bool]) -> None:
-    for key in list(_states):
-        if key in _states and is_gone(key):
-            state = _states.pop(key)
-            for release in list(state.releases.values()):
-                release(state)
-            state.saved.clear()
+def _forget(state: GridState) -> None:
+    if _states.pop(state.identity, None):  # Or freeing another has let this one's groups go.
+        for release in list(state.releases.values()):
+            release(state)
+        state.saved.clear()

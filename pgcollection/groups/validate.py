@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
@@ -76,29 +76,45 @@ def validate_process_groups(
             f"{type(config).__name__}, which has no attribute such as {_CONFIG_SIZES['tp']}."
         )
     require_distributed()
-    fields = vars(pg_collection)
     if is_outside_the_grid(pg_collection):
         return
     view, faults = view_of(pg_collection)
     has_experts = view.size("ep") > 1 or bool(getattr(config, "num_moe_experts", None))
+    if not has_experts:  # Their fields may then hold None, and `ensure_expt_dp`'s one rank.
+        view = view.without(name for name in _EXPERT_FIELDS if not view.groups.get(name))
+        is_dense = hasattr(config, "num_moe_experts") or not has_expert_groups(view)
+        if is_dense and view.size("expt_dp") == 1:
+            view = view.without(["expt_dp"])
+    faults += group_faults(pg_collection, view)
+    faults += _missing(view, has_experts)
+    _refuse([*faults, *_config_faults(view, config)])
+    known = [] if models_are_watched() else known_faults.faults_of(config)
+    check_model(vars(pg_collection), config, known)
+
+
+def validate_for_training(pg_collection: Any, config: object, is_sharded: bool) -> None:
+    """What is checked unasked: only faults that are sure to spoil the gradients or their norm.
+
+    It passes over the fields that hold no group, as a tower or a block may leave them, and the
+    expert groups of a dense model. A sharded optimizer takes its norm over another group than mp.
+    """
+    if is_outside_the_grid(pg_collection):
+        return
+    view, _ = view_of(pg_collection)
+    has_experts = bool(getattr(config, "num_moe_experts", None))
     if not has_experts:
-        view = _without_placeholders(view, config)
-    faults += swaps(fields, view)
-    faults += consistency.faults(view)
-    faults += _missing(fields, view, has_experts)
-    faults += _config_faults(view, config)
+        view = view.without([*_EXPERT_FIELDS, "ep"])
+    if is_sharded:
+        view = view.without(["mp", "tp_ep_pp"])
+    empty = [name for name, ranks in view.groups.items() if not ranks and name != "expt_dp"]
+    _refuse([*group_faults(pg_collection, view.without(empty)), *_missing(view, has_experts)])
+
+
+def _refuse(faults: list[str]) -> None:
     if faults:
-        raise GridError(
-            f"The process groups of rank {view.rank} would give wrong results:{_listed(faults)}\n"
-            "Correct these fields, or get the collection from build_process_group_collection."
-        )
-    if not models_are_watched() and (faults := list(known_faults.faults_of(config))):
-        raise GridError(f"This config would give wrong results:{_listed(faults)}")
-    check_model(fields, config)
-
-
-def _listed(faults: list[str]) -> str:
-    return "".join(f"\n  - {fault}" for fault in faults)
+        headline = f"The process groups of rank {dist.get_rank()} would give wrong results:"
+        remedy = "Correct these fields, or get the collection from build_process_group_collection."
+        raise GridError("\n  - ".join([headline, *faults]) + f"\n{remedy}")
 
 
 def is_outside_the_grid(pg_collection: ProcessGroupCollection) -> bool:
@@ -126,42 +142,33 @@ def view_of(pg_collection: ProcessGroupCollection) -> tuple[RankGroups, list[str
     return RankGroups(rank, groups), faults
 
 
-def swaps(fields: Mapping[str, object], view: RankGroups) -> Iterator[str]:
-    """Pairs of fields that each hold the group made for the other, by its description."""
-    made_for = {
-        name: field_of_description((c10d.registered(group) or group).group_desc)
-        for name, group in each_group(fields)
-        if view.groups.get(name)
-    }
+def group_faults(pg_collection: ProcessGroupCollection, view: RankGroups) -> Iterator[str]:
+    """Pairs of fields that each hold the group made for the other, and then the broken rules."""
+    made_for = {}
+    for name, group in each_group(vars(pg_collection)):
+        if view.groups.get(name):
+            made_for[name] = field_of_description((c10d.registered(group) or group).group_desc)
     for name, other in made_for.items():
-        if other and name < other and made_for.get(other) == name:  # noqa: SIM102
-            if view.members(name) != view.members(other):
-                yield f"{view.show(name)} and {view.show(other)} are swapped"
-
-
-def _without_placeholders(view: RankGroups, config: object) -> RankGroups:
-    """A model without experts may have None in their fields, and `ensure_expt_dp`'s one rank."""
-    needed = {n: g for n, g in view.groups.items() if g or n not in _EXPERT_FIELDS}
-    is_dense = hasattr(config, "num_moe_experts") or not has_expert_groups(view)
-    if is_dense and view.size("expt_dp") == 1:
-        needed.pop("expt_dp", None)
-    return RankGroups(view.rank, needed)
+        is_pair = other and name < other and made_for.get(other) == name
+        if other and is_pair and view.members(name) != view.members(other):
+            yield f"{view.show(name)} and {view.show(other)} are swapped"
+    yield from consistency.faults(view)
 
 
 def has_expert_groups(view: RankGroups) -> bool:
     return any(view.groups.get(name) for name in ("ep", "tp_ep"))
 
 
-def _missing(fields: Mapping[str, object], view: RankGroups, has_experts: bool) -> Iterator[str]:
+def _missing(view: RankGroups, has_experts: bool) -> Iterator[str]:
     if dist.get_world_size() == 1:
         return
     for name in (*_NEVER_NONE, *(["tp_ep_pp"] if has_experts else [])):
-        if name in fields and fields[name] is None:
+        if name in view.groups and view.groups[name] is None:
             yield f"{name} is None, which torch reads as the whole job"
-    if view.groups.get("dp") and "dp_cp" not in fields:
+    if view.groups.get("dp") and "dp_cp" not in view.groups:
         yield "dp is set but dp_cp is not, so token counts would be summed over the whole job"
     replicated = has_experts and consistency.expert_replication(view)
-    if replicated and "expt_dp" not in fields:
+    if replicated and "expt_dp" not in view.groups:
         yield f"expt_dp is not set, but {replicated}"
 
 

@@ -62,6 +62,12 @@ def test_the_groups_of_one_rank(plan):
     assert rows(out)["pos_embd"] == ["not a member"]
 
 
+def test_the_heading_has_the_extent_and_the_virtual_stages(plan):
+    out = plan("--world-size 8 --rank-offset 4 --local-world-size 4 --pp 2 --vpp 3").out
+    assert out.startswith("4 ranks (4-7 of 8): dp 2 × pp 2, 3 virtual stages a rank\n")
+    assert "--world-size is required" in plan("--nnodes 1:4 --nproc-per-node 8", status=2).err
+
+
 def test_json_holds_the_whole_plan(plan):
     line = "--world-size 20 --rank-offset 4 --local-world-size 16 --cp 4 --pp 2"
     out = plan(f"{line} --hierarchical-context-parallel-sizes 2 2 --output-format json").out
@@ -182,6 +188,7 @@ def test_no_flag_of_the_installed_megatron_is_taken_for_a_typo():
         ("--rank 8", "ranks are 0 to 7"),
         ("--order tp-dp --use-tp-pp-dp-mapping", "Drop one"),
         ("--num-layers 5 --num-layers-per-virtual-pipeline-stage 0", "at least 1"),
+        ("--pp 2 --num-layers 5 --num-layers-per-virtual-pipeline-stage 1", "5 % 2 = 1"),
         ("--world-size 0", "positive integer"),
         ("--world-size 99999999999", "above the limit"),
         ("--world-size 32768 --output-format svg", "at most 16384 ranks"),

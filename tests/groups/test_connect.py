@@ -54,3 +54,16 @@ def test_a_bad_group_is_named_on_every_rank_and_no_later_one_is_blamed(fault, li
 
     (message,) = set(run_on_ranks(rank, 4, timeout=120))
     assert message.splitlines()[:2] == ["The pp group could not be connected:", f"  {line}"]
+
+
+def test_a_wrong_sum_and_a_dead_group_are_named():
+    def rank():
+        groups, _ = build_process_group_collection(2, share_communicators=True)
+        with mock.patch.object(dist, "all_reduce"), pytest.raises(GridError) as caught:
+            connect_process_groups(groups)
+        assert "tp [0-1], rank 1: wrong sums [1, 2, 4], expected [2, 3, 5]" in str(caught.value)
+        dist.destroy_process_group(groups.dp)
+        with pytest.raises(GridError, match="ranks 0-1: is not a live process group"):
+            connect_process_groups(groups)
+
+    run_on_ranks(rank, 2, timeout=60)

@@ -99,3 +99,11 @@ def test_dtensors_work_on_a_rebuilt_grid():
             destroy_process_group_collection(groups, extras)
 
     run_on_ranks(rank, 2, timeout=120)
+
+
+def test_a_mesh_needs_names_and_this_rank():
+    with fake_world(3, 4):
+        with pytest.raises(GridError, match="no mesh_dim_names"):
+            from_device_mesh(init_device_mesh("cpu", (4,)))
+        with pytest.raises(GridError, match="Rank 3 is not in the mesh"):
+            from_device_mesh(DeviceMesh("cpu", [0, 1], mesh_dim_names=("dp",)))

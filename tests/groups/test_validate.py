@@ -142,3 +142,12 @@ def test_an_irregular_hand_made_grid_passes():
         tp, pp, one = dist.new_group([0, 3]), dist.new_group([0, 1]), dist.new_group([0])
         groups = ProcessGroupCollection(tp=tp, pp=pp, mp=dist.group.WORLD, dp=one, dp_cp=one)
         assert validate_process_groups(groups) is None
+
+
+def test_levels_of_context_parallelism_and_a_size_in_place_of_a_group():
+    with built(4, cp=4) as groups:
+        groups.tp_cp = 4
+        levels = config(context_parallel_size=4, hierarchical_context_parallel_sizes=[2, 2])
+        message = faults(groups, levels)
+    assert "tp_cp is not a process group but int" in message
+    assert "hierarchical_context_parallel_sizes=[2, 2], but hcp has []" in message

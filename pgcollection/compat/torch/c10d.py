@@ -17,7 +17,6 @@ from pgcollection.grid.options import Settings
 # A non-member's call takes no part in making a group on these. It does on MPI.
 _MEMBERS_ONLY_BACKENDS = {"nccl", "gloo", "ucc", "fake", "undefined"}
 
-
 _C10D = "torch.distributed.distributed_c10d"
 GROUPS = Feature("Building and checking groups")
 _DEFAULT_STORE = GROUPS.needs(f"{_C10D}:_get_default_store")
@@ -46,10 +45,6 @@ _CLEAR_NATIVE_CACHE = _MESHES.needs(
 )
 
 
-def _default_group() -> Any:
-    return dist.group.WORLD
-
-
 def default_store() -> dist.Store:
     store: dist.Store = _DEFAULT_STORE.get()()
     return store
@@ -67,7 +62,7 @@ def serve_store(listener: socket.socket) -> dist.TCPStore:
 
 def job_timeout() -> timedelta:
     """The ``timeout`` of ``init_process_group``, which a store that was passed in does not have."""
-    world = _default_group()
+    world: Any = dist.group.WORLD
     with contextlib.suppress(MissingName, AttributeError, IndexError, RuntimeError):  # MPI, fake.
         backend = _BACKEND.of(world)(_DEVICE_TYPES.of(world)[0])
         timeout: timedelta = _TIMEOUT.of(backend.options)
@@ -142,7 +137,7 @@ def can_skip_calls() -> bool:
 
 def names_follow_counter() -> bool:
     """Whether ``new_group`` names a group by a counter that can be set."""
-    if uses_torchcomms() or hasattr(_default_group(), "new_group"):  # Those get every call.
+    if uses_torchcomms() or hasattr(dist.group.WORLD, "new_group"):  # Those get every call.
         return False
     try:
         return _probe_names(_NEW_GROUP.get(), _GROUP_NAME.get())
@@ -183,7 +178,7 @@ def set_group_count(count: int) -> None:
 
 def can_split(backend: str | None) -> bool:
     """Whether groups of this backend can be split off the job's own NCCL communicator."""
-    world = _default_group()
+    world: Any = dist.group.WORLD
     # Before groups had a method for it, torch could split only a world that is NCCL alone.
     is_splittable = _default_backends() == {"nccl"} or hasattr(world, "split_group")
     return (
@@ -197,7 +192,7 @@ def can_split(backend: str | None) -> bool:
 
 def tell_world_its_ranks() -> None:
     """torch leaves them out of an NCCL world that is not the process's first. A split crashes."""
-    world = _default_group()
+    world: Any = dist.group.WORLD
     if is_nccl(world):
         options = _BACKEND.of(world)(torch.device("cuda")).options
         options.global_ranks_in_group = list(range(world.size()))
@@ -220,7 +215,7 @@ def device_unbound() -> Iterator[None]:
     With a device bound, non-members enter an NCCL split even for a Gloo group, whose members do
     not. A Gloo group over part of the job would hang.
     """
-    world = _default_group()
+    world: Any = dist.group.WORLD
     device = world.bound_device_id
     if device is None or uses_torchcomms():
         yield
@@ -235,13 +230,7 @@ def device_unbound() -> Iterator[None]:
 def bind_like_world(group: dist.ProcessGroup) -> None:
     """Tell a group that was made unbound its device, which ``barrier`` would otherwise guess."""
     if (real := registered(group)) is not None and is_nccl(real):
-        real.bound_device_id = _default_group().bound_device_id
-
-
-def set_gloo_timeout(group: Any, timeout: timedelta) -> None:
-    """Split off a job on "cpu:gloo,cuda:nccl", a group's Gloo half gets torch's default timeout."""
-    if "cpu:gloo" in dist.get_backend_config(group):
-        set_timeout(group, timeout)
+        real.bound_device_id = getattr(dist.group.WORLD, "bound_device_id", None)
 
 
 def forget_meshes() -> None:
