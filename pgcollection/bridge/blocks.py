@@ -11,19 +11,20 @@ import dataclasses
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
+from types import FrameType
+from typing import Any
 
 import torch.distributed as dist
 
 from pgcollection.accessors import AXES, GROUP_GLOBALS
 from pgcollection.bridge import variables
-from pgcollection.bridge.call_site import CallSite
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron.globals import SETTINGS
 from pgcollection.compat.megatron.layout import UnknownGroup
 from pgcollection.compat.torch import c10d
 from pgcollection.compat.torch.autograd import waits_for_this_backward
 from pgcollection.grid.errors import GridError
-from pgcollection.groups.state import GridState, identity, is_on, state_of
+from pgcollection.groups.state import GridState, identity, is_on
 
 ONE_GRID = "Megatron's globals hold one grid at a time for the whole process."
 
@@ -31,15 +32,18 @@ ONE_GRID = "Megatron's globals hold one grid at a time for the whole process."
 @dataclasses.dataclass(eq=False)
 class Block:
     #: The groups by field, those of the extras included.
-    fields: Mapping[str, object]
+    fields: Mapping[str, Any]
     #: The values of ``parallel_state``'s globals while this block is the newest.
     globals: Mapping[str, object]
-    state: GridState
-    site: CallSite
     as_whole_job: bool = False
+    #: The line that entered it, and the frame of the generator or coroutine that did, if any.
+    place: str = ""
+    frame: FrameType | None = None
+    thread: threading.Thread = dataclasses.field(default_factory=threading.current_thread)
+    job: dist.ProcessGroup | None = dataclasses.field(default_factory=lambda: dist.group.WORLD)
+    state: GridState = dataclasses.field(default_factory=lambda: variables.PROCESS)
     #: What is undone when the block ends.
     hooks: ExitStack = dataclasses.field(default_factory=ExitStack)
-    job: dist.ProcessGroup | None = dataclasses.field(default_factory=lambda: dist.group.WORLD)
 
     def is_on_grid_of(self, other: Block) -> bool:
         """Whether each could run on the other's groups, as far as the other has them."""
@@ -60,14 +64,9 @@ def newest() -> Block | None:
     return next(reversed(_blocks), None)
 
 
-def covered() -> list[Block]:
-    """The open blocks but for the newest, the oldest first."""
-    return _blocks[1:-1]
-
-
-def all_fields() -> list[Mapping[str, object]]:
-    """The groups of each open block, and of the global grid that they cover."""
-    return [block.fields for block in _blocks]
+def all_open() -> list[Block]:
+    """The oldest first."""
+    return _blocks[1:]
 
 
 def global_fields() -> Mapping[str, object]:
@@ -80,37 +79,26 @@ def state_for(fields: Mapping[str, object]) -> GridState:
     for block in reversed(_blocks):
         if is_on(fields, block.fields):
             return block.state
-    return variables.PROCESS if is_on(fields, global_fields()) else _own_state(fields)
+    return variables.PROCESS if is_on(fields, global_fields()) else variables.own_state(fields)
 
 
-def _own_state(fields: Mapping[str, object]) -> GridState:
-    state = state_of(fields)
-    state.releases.setdefault(variables, variables.release)
-    return state
-
-
-def enter(
-    fields: Mapping[str, object], values: Mapping[str, object], site: CallSite, as_whole_job: bool
-) -> Block:
-    """Bind the globals to ``values``, which hold the groups of ``fields``. Hold `lock`."""
+def enter(block: Block) -> None:
+    """Make the block the newest, and bind its globals. Hold `lock`."""
     forget_ended_job()
-    blocks = _blocks or [_outside(site)]
+    blocks = _blocks or [_outside()]
     outside, previous = blocks[0], blocks[-1]
-    # The random state of the registered global grid is the process's own.
-    is_registered = any(outside.fields.values()) and identity(fields) == identity(outside.fields)
-    state = outside.state if is_registered else _own_state(fields)
-    block = Block(fields, values, state, site, as_whole_job)
-    if _blocks and not block.is_on_grid_of(previous):
+    # The state of the global grid is the process's own.
+    if not any(outside.fields.values()) or identity(block.fields) != identity(outside.fields):
+        block.state = variables.own_state(block.fields)
+    if not block.is_on_grid_of(previous):
         _check_no_other_thread(block)
 
     previous.globals = megatron_globals.snapshot()
-    block.globals = dict.fromkeys(previous.globals) | dict(values)
+    block.globals = {**dict.fromkeys(previous.globals), **block.globals}
     if same_grid := [other for other in blocks if block.is_on_grid_of(other)]:
         _inherit(block, same_grid[-1])
-    _switch(previous, block)
     _blocks[:] = [*blocks, block]
-    _apply_default_settings(values)
-    return block
+    _bind(block)
 
 
 def leave(block: Block) -> None:
@@ -124,16 +112,19 @@ def leave(block: Block) -> None:
     later = _blocks[_blocks.index(block) + 1 :]
     _blocks.remove(block)
     if not later:
-        _switch(block, _blocks[-1])
-    in_the_way = [other for other in later if not other.is_on_grid_of(block)]
-    if later and _returns_to_another_grid(block):
-        in_the_way.append(later[-1])
+        _bind(_blocks[-1])
     if len(_blocks) == 1:
         _blocks.clear()  # Hold no group that the program may go on to destroy.
+    block.hooks.close()
+
+    in_the_way = [other for other in later if not other.is_on_grid_of(block)]
+    returned_to = [other for other in all_open() if other.thread is block.thread]
+    if later and returned_to and not returned_to[-1].is_on_grid_of(later[-1]):
+        in_the_way.append(later[-1])
     if in_the_way:
         raise GridError(
-            f"The use_process_groups block at {block.site.place} ended before the one at "
-            f"{in_the_way[0].site.place}, which began after it. {ONE_GRID} They now belong to "
+            f"The use_process_groups block at {block.place} ended before the one at "
+            f"{in_the_way[0].place}, which began after it. {ONE_GRID} They now belong to "
             "the newest open block, so code may have run on the wrong grid. End blocks in the "
             "reverse of the order in which they began."
         )
@@ -145,12 +136,10 @@ def forget_ended_job() -> None:
         return
     if any(c10d.is_alive(_blocks[-1].fields.get(axis)) for axis in AXES):
         return  # A framework has made the job again, and filled its wrappers of the groups anew.
-    outside, *ended = _blocks
-    _blocks.clear()
-    for block in reversed(ended):
-        block.hooks.close()
+    while _blocks:
+        _blocks.pop().hooks.close()
     if not c10d.is_alive(megatron_globals.axes()["dp"]):
-        megatron_globals.assign(dict.fromkeys(outside.globals))
+        megatron_globals.clear()
 
 
 def without_unknown_groups(values: Mapping[str, object]) -> dict[str, object]:
@@ -158,49 +147,30 @@ def without_unknown_groups(values: Mapping[str, object]) -> dict[str, object]:
     return {name: value for name, value in values.items() if not isinstance(value, UnknownGroup)}
 
 
-def _outside(site: CallSite) -> Block:
+def _outside() -> Block:
     values = megatron_globals.snapshot()
     fields = {field: values[name] for name, field in GROUP_GLOBALS.items() if name in values}
-    return Block(fields, values, variables.PROCESS, site)
+    return Block(fields, values)
 
 
 def _inherit(block: Block, outer: Block) -> None:
     """Keep bound what an open block of the grid has and this one lacks: its thread may need it."""
     known = without_unknown_groups(block.globals)
-    own = {name: value for name, value in known.items() if value}
-    block.globals = {**outer.globals, **own}
+    block.globals = {**outer.globals, **{name: value for name, value in known.items() if value}}
     block.fields = {**outer.fields, **block.fields}
     block.as_whole_job |= outer.as_whole_job
 
 
-def _switch(old: Block, new: Block) -> None:
-    current = megatron_globals.snapshot()
-    settings = {name: current[name] for name in SETTINGS if name in current}
-    if old.state is not new.state:
-        old.state.saved[SETTINGS] = settings
-        settings = new.state.saved.get(SETTINGS) or dict.fromkeys(settings)
-    megatron_globals.assign({**new.globals, **settings})
-
-
-def _apply_default_settings(values: Mapping[str, object]) -> None:
-    """The plan's virtual-pipeline size and rank hold until the program sets others."""
-    current = megatron_globals.snapshot()
-    defaults = values.keys() & SETTINGS
-    megatron_globals.assign({name: values[name] for name in defaults if current[name] is None})
+def _bind(block: Block) -> None:
+    """The settings outlast a block, so `variables` keeps them."""
+    megatron_globals.assign({name: v for name, v in block.globals.items() if name not in SETTINGS})
 
 
 def _check_no_other_thread(block: Block) -> None:
-    for other in reversed(_blocks[1:]):
-        thread = other.site.thread
-        if thread is not block.site.thread and not waits_for_this_backward(thread):
+    for other in reversed(all_open()):
+        if other.thread is not block.thread and not waits_for_this_backward(other.thread):
             raise GridError(
-                f"use_process_groups at {block.site.place} cannot enter another grid: the block at "
-                f"{other.site.place} is open in the thread {thread.name}. {ONE_GRID} Let the "
+                f"use_process_groups at {block.place} cannot enter another grid: the block at "
+                f"{other.place} is open in the thread {other.thread.name}. {ONE_GRID} Let the "
                 "threads take turns under a lock, or keep them on one grid."
             )
-
-
-def _returns_to_another_grid(ended: Block) -> bool:
-    """Whether the ended block's thread is now back in a block whose grid is not the bound one."""
-    own = [block for block in _blocks[1:] if block.site.thread is ended.site.thread]
-    return bool(own) and not own[-1].is_on_grid_of(_blocks[-1])

@@ -67,7 +67,7 @@ def initialize_model_parallel(
     make_buffer_if_needed()
     fields = fields_in(extras)
     if megatron_globals.axes()["dp"] is not None:  # Of a job that has been restarted since.
-        megatron_globals.assign(dict.fromkeys(megatron_globals.snapshot()))
+        megatron_globals.clear()
     megatron_globals.register(fields, extras.plan, created_in(extras))
     if fields["dp"] is not None:
         registered_groups.add(fields["dp"])

@@ -9,10 +9,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -20,158 +19,138 @@ from torch import nn
 from pgcollection.accessors import AXES
 from pgcollection.bridge import blocks, own_grid, variables
 from pgcollection.bridge.own_grid import Model
-from pgcollection.compat.imports import when_imported
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron import known_faults, release
 from pgcollection.compat.megatron.parameters import wrappers
-from pgcollection.compat.patches import Feature, Handler, MissingName, Target, replace_attribute
+from pgcollection.compat.patches import Feature, Handler, Target, replace_attribute
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.groups.model_faults import check_model
 from pgcollection.groups.state import differing_axes, is_on, models_are_watched, ranks_in
 
-_CORE = "megatron.core"
-_SCHEDULES = f"{_CORE}.pipeline_parallel.schedules"
-_LANGUAGE_MODULE = f"{_CORE}.models.common.language_module.language_module:LanguageModule"
-_BLOCK = f"{_CORE}.transformer.transformer_block:TransformerBlock"
-
-_CORRECTING = Feature("Correcting a model's config")
-_BUILD_ANY_MODULE = _CORRECTING.needs(f"{_CORE}.transformer.module:MegatronModule.__init__")
-_BUILD_EXPERTS = _CORRECTING.needs(f"{_CORE}.transformer.moe.moe_layer:MoELayer.__init__")
-
 _FEATURE = Feature("Checking a model, and running it on its own collection")
-_LANGUAGE_MODEL_CLASS, _BLOCK_CLASS = _FEATURE.needs(_LANGUAGE_MODULE), _FEATURE.needs(_BLOCK)
-_COMPILED_CLASS = _FEATURE.needs("torch._dynamo.eval_frame:OptimizedModule")
+_CORE = "megatron.core"
+_BLOCK = "transformer.transformer_block:TransformerBlock"
+_BLOCK_CLASS = _FEATURE.needs(f"{_CORE}.{_BLOCK}")
+#: With the releases that have each, if not all do.
 _MODEL_CLASSES = {
     _BLOCK: "",
-    f"{_CORE}.models.gpt.gpt_model:GPTModel": "",
-    f"{_CORE}.models.bert.bert_model:BertModel": "",
-    f"{_CORE}.models.T5.t5_model:T5Model": "",
-    f"{_CORE}.models.mamba.mamba_model:MambaModel": "<0.18",
-    f"{_CORE}.models.hybrid.hybrid_model:HybridModel": ">=0.18",
+    "models.gpt.gpt_model:GPTModel": "",
+    "models.bert.bert_model:BertModel": "",
+    "models.T5.t5_model:T5Model": "",
+    "models.mamba.mamba_model:MambaModel": "<0.18",
+    "models.hybrid.hybrid_model:HybridModel": ">=0.18",
 }
-_BUILDS = [_FEATURE.needs(f"{cls}.__init__", releases=when) for cls, when in _MODEL_CLASSES.items()]
-_STEPS = [
-    _FEATURE.needs(f"{_SCHEDULES}:forward_backward_no_pipelining"),
-    _FEATURE.needs(f"{_SCHEDULES}:forward_backward_pipelining_with_interleaving"),
-    _FEATURE.needs(f"{_SCHEDULES}:forward_backward_pipelining_without_interleaving"),
-]
-#: What captures CUDA graphs around a model, each with how to find that model from its ``self``.
-_CAPTURES: dict[Target, Callable[[Any], object]] = {
-    _FEATURE.needs(f"{_CORE}.full_cuda_graph:FullCudaGraphWrapper.__call__"): lambda self: None,
-    _FEATURE.needs(
-        f"{_CORE}.transformer.cuda_graphs:TECudaGraphHelper.create_cudagraphs"
-    ): lambda self: self.model,
-    _FEATURE.needs(
-        f"{_CORE}.optimizer.optimizer_cuda_graph:OptimizerCudaGraphWrapper.__call__",
-        releases=">=0.17",
-    ): lambda self: getattr(self.optimizer_step_func, "__self__", None),
-}
-_MAKE_OPTIMIZER = _FEATURE.needs(f"{_CORE}.optimizer:get_megatron_optimizer")
-_OTHER_USES = [
-    *(
-        _FEATURE.needs(f"{cls}.sharded_state_dict", releases=when)
-        for cls, when in _MODEL_CLASSES.items()
-    ),
-    _FEATURE.needs(f"{_CORE}.distributed.finalize_model_grads:finalize_model_grads"),
-    _FEATURE.needs(f"{_CORE}.distributed:DistributedDataParallel.__init__"),
-    _FEATURE.needs(f"{_CORE}.optimizer.optimizer:ChainedOptimizer.step"),
-    _FEATURE.needs(f"{_CORE}.optimizer.optimizer:ChainedOptimizer.sharded_state_dict"),
-]
 
-
-_hooks = contextlib.ExitStack()
 _optimized: weakref.WeakKeyDictionary[object, Model] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def watch_models() -> None:
-    atexit.register(_hooks.close)  # Python's own clean-up would find its modules gone.
-    _hooks.callback(own_grid.stop_redirecting)
-    handlers: dict[Target, Handler] = {
-        _BUILD_ANY_MODULE: _correct_config,
-        _BUILD_EXPERTS: _correct_experts,
-        _MAKE_OPTIMIZER: _make_optimizer,
-        **dict.fromkeys(_BUILDS, _build),
-        **dict.fromkeys(_STEPS, _step),
-        **dict.fromkeys(_OTHER_USES, _use),
-        **{target: functools.partial(_capture, find) for target, find in _CAPTURES.items()},
-    }
-    for target, handler in handlers.items():
-        start = functools.partial(target.intercept, functools.partial(_if_watched, handler))
-        _when_imported(target, start)
-    for target in (_LANGUAGE_MODEL_CLASS, _BLOCK_CLASS, _COMPILED_CLASS):
-        _when_imported(target, functools.partial(_watch_calls, target))
+    hooks = contextlib.ExitStack()
+    atexit.register(hooks.close)  # Python's own clean-up would find its modules gone.
+    hooks.callback(own_grid.stop_redirecting)
+    hooks.enter_context(_FEATURE.applied())
 
 
-def _when_imported(target: Target, start: Callable[[], Any]) -> None:
-    """We import no module of Megatron's for this, since frameworks patch some before that."""
+def _watches(path: str, releases: str = "") -> Callable[[Handler], Handler]:
+    """Declare a handler of that function of megatron.core, for while models are watched."""
 
-    def hook() -> None:
-        try:
-            _hooks.enter_context(start())
-        except MissingName as error:
-            if not target.releases:
-                warnings.warn(f"{error} Going on without it.", stacklevel=1)
+    def declare(handler: Handler) -> Handler:
+        @_FEATURE.intercepts(f"{_CORE}.{path}", releases=releases)
+        def if_watched(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
+            if models_are_watched():
+                return handler(proceed, *args, **kwargs)
+            return proceed(*args, **kwargs)
 
-    _hooks.enter_context(when_imported(target.module, hook))
+        return handler
 
-
-def _if_watched(handler: Handler, proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
-    if models_are_watched():
-        return handler(proceed, *args, **kwargs)
-    return proceed(*args, **kwargs)
+    return declare
 
 
+@_watches("transformer.module:MegatronModule.__init__")
 def _correct_config(proceed: Handler, module: nn.Module, config: object) -> None:
     known_faults.correct_config(config)
     proceed(module, config)
 
 
+@_watches("transformer.moe.moe_layer:MoELayer.__init__")
 def _correct_experts(proceed: Handler, layer: Any, /, *args: Any, **kwargs: Any) -> None:
     proceed(layer, *args, **kwargs)
     known_faults.correct_experts(layer)
 
 
+@_watches("tensor_parallel.random:model_parallel_cuda_manual_seed")
+def _seed(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
+    _seeded_for().clear()
+    return proceed(*args, **kwargs)
+
+
+@_watches("models.gpt.gpt_layer_specs:get_gpt_decoder_block_spec")
+@_watches("models.gpt.gpt_layer_specs:get_gpt_mtp_block_spec_for_backend")
+def _make_spec(proceed: Handler, /, config: object, *args: Any, **kwargs: Any) -> object:
+    """These take no collection. Before 0.20 they ask the globals although they are told a stage."""
+    if kwargs.get("pp_rank") is None:
+        return proceed(config, *args, **kwargs)
+    with own_grid.on_stage(kwargs["pp_rank"], config):
+        return proceed(config, *args, **kwargs)
+
+
 def _build(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
     fields, config = _collection_and_config_in([*args, *kwargs.values()])
     if torch.distributed.is_initialized():
-        check_model(fields or megatron_globals.known_fields(), config)
+        groups = fields or megatron_globals.known_fields()
+        check_model(groups, config)
+        _seeded_for().add(_layout(groups))
     if not is_on(fields, blocks.global_fields()) or blocks.newest():
-        variables.check_can_separate(config)
-    return _on_grid_of(_described_model("model", fields, config), proceed, args, kwargs)
+        for used in variables.used_by(config):
+            used.feature.check()  # Or we could not keep its state apart from that of other grids.
+    return own_grid.run(_model("model", fields, config), proceed, *args, **kwargs)
 
 
-def _capture(find: Callable[[Any], object], proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
-    model = _model_in([find(args[0]), *args], kwargs)
-    return _on_grid_of(model._replace(is_stateful=True), proceed, args, kwargs)
-
-
-def _step(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
-    model = _model_in(args, kwargs)
-    _check_block(model)
-    return _on_grid_of(model, proceed, args, kwargs)
-
-
-def _use(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
-    return _on_grid_of(_model_in(args, kwargs), proceed, args, kwargs)
-
-
+@_watches("optimizer:get_megatron_optimizer")
 def _make_optimizer(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
-    model = _model_in(args, kwargs)
-    optimizer = _on_grid_of(model, proceed, args, kwargs)
+    model = _model_in(*args, *kwargs.values())
+    optimizer = own_grid.run(model, proceed, *args, **kwargs)
     _optimized[optimizer] = model
     return optimizer
 
 
-def _on_grid_of(model: Model, proceed: Handler, args: Any, kwargs: Any) -> object:
-    scope = own_grid.scope_for(model)
-    if scope is None:
-        return proceed(*args, **kwargs)
-    with own_grid.entered(scope):
-        return proceed(*args, **kwargs)
+@_watches("pipeline_parallel.schedules:forward_backward_no_pipelining")
+@_watches("pipeline_parallel.schedules:forward_backward_pipelining_with_interleaving")
+@_watches("pipeline_parallel.schedules:forward_backward_pipelining_without_interleaving")
+def _step(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
+    model = _model_in(*args, *kwargs.values())
+    _check_may_run(model)
+    return own_grid.run(model, proceed, *args, **kwargs)
 
 
+@_watches("full_cuda_graph:FullCudaGraphWrapper.__call__")
+@_watches("transformer.cuda_graphs:TECudaGraphHelper.create_cudagraphs")
+@_watches("optimizer.optimizer_cuda_graph:OptimizerCudaGraphWrapper.__call__", ">=0.17")
+def _capture(proceed: Handler, capturer: Any, /, *args: Any, **kwargs: Any) -> object:
+    """The first is given the model, the second holds it, and the third its optimizer's method."""
+    optimizer = getattr(getattr(capturer, "optimizer_step_func", None), "__self__", None)
+    model = _model_in(getattr(capturer, "model", optimizer), *args, *kwargs.values())
+    return own_grid.run(model._replace(is_stateful=True), proceed, capturer, *args, **kwargs)
+
+
+@_watches("distributed.finalize_model_grads:finalize_model_grads")
+@_watches("distributed:DistributedDataParallel.__init__")
+@_watches("optimizer.optimizer:ChainedOptimizer.step")
+@_watches("optimizer.optimizer:ChainedOptimizer.sharded_state_dict")
+def _use(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
+    return own_grid.run(_model_in(*args, *kwargs.values()), proceed, *args, **kwargs)
+
+
+for _class, _releases in _MODEL_CLASSES.items():
+    _watches(f"{_class}.__init__", _releases)(_build)
+    _watches(f"{_class}.sharded_state_dict", _releases)(_use)
+
+
+@_FEATURE.patches(f"{_CORE}.models.common.language_module.language_module:LanguageModule")
+@_FEATURE.patches(f"{_CORE}.{_BLOCK}")
+@_FEATURE.patches("torch._dynamo.eval_frame:OptimizedModule")
 def _watch_calls(target: Target) -> contextlib.AbstractContextManager[object]:
     """Not an interception, which would keep torch.compile out of the model."""
     cls: Any = target.get()
@@ -196,25 +175,48 @@ def _watch_calls(target: Target) -> contextlib.AbstractContextManager[object]:
 def _scope_of_call(module: nn.Module) -> own_grid.Scope | None:
     if not models_are_watched():
         return None
-    model = _model_in([module], {})
+    model = _model_in(module)
     # A tower of another model may have groups of its own on purpose.
     if not isinstance(list(wrappers(module))[-1], _BLOCK_CLASS.get()):
-        _check_block(model)
+        _check_may_run(model)
     if not own_grid.is_redirecting and is_on(model.fields, megatron_globals.axes()):
         return None
     return own_grid.scope_for(model)
 
 
-def _check_block(model: Model) -> None:
+def _check_may_run(model: Model) -> None:
     block = blocks.newest()
-    if block is None or is_on(model.fields, block.fields):
-        return
-    if axes := differing_axes(model.fields, block.fields):
+    is_elsewhere = block and not is_on(model.fields, block.fields)
+    if block and is_elsewhere and (axes := differing_axes(model.fields, block.fields)):
         raise GridError(
             f"This {model.name} is on the grid with {_described(model.fields, axes)}, but runs in "
-            f"the use_process_groups block at {block.site.place}, whose grid has "
+            f"the use_process_groups block at {block.place}, whose grid has "
             f"{_described(block.fields, axes)}. Run it in a block of its own grid."
         )
+    if model.drops_out:
+        _claim_random_state(model)
+
+
+def _claim_random_state(model: Model) -> None:
+    """The seeds say which ranks draw the same masks, so they are right for one layout only."""
+    layout, seeded_for = _layout(model.fields), _seeded_for()
+    if seeded_for and layout not in seeded_for:
+        raise GridError(
+            f"This {model.name} trains with dropout, but the random state was last seeded or used "
+            "for a model on a grid with other ranks. Seed, build and train each model in a "
+            "use_process_groups block of its grid, which has a random state of its own."
+        )
+    seeded_for.clear()
+    seeded_for.add(layout)
+
+
+def _seeded_for() -> set[object]:
+    """The layouts of the models built since the last seeding, until one trains with dropout."""
+    return cast(set[object], variables.trackers.installed.saved.setdefault(__name__, set()))
+
+
+def _layout(fields: Mapping[str, Any]) -> object:
+    return tuple(tuple(ranks_in(fields, axis)) for axis in ("tp", "pp", "cp", "ep"))
 
 
 def _described(fields: Mapping[str, Any], axes: Iterable[str]) -> str:
@@ -224,10 +226,9 @@ def _described(fields: Mapping[str, Any], axes: Iterable[str]) -> str:
     return " and ".join(f"{axis} {len(its)} ({name_ranks(its)})" for axis, its in ranks.items())
 
 
-def _model_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Model:
-    """The model among the arguments, or else what their collection and config tell."""
-    values = [*args, *kwargs.values()]
-    for value in values:
+def _model_in(*arguments: object) -> Model:
+    """The model among a call's arguments, or else what their collection and config tell."""
+    for value in arguments:
         if isinstance(value, list) and value:
             value = value[0]
         if isinstance(value, nn.Module) and "_modules" in vars(value):  # Or it is being built.
@@ -235,13 +236,13 @@ def _model_in(args: Iterable[Any], kwargs: Mapping[str, Any]) -> Model:
             own = [vars(core).get("pg_collection"), vars(core).get("config")]
             fields, config = _collection_and_config_in(own)
             if fields:
-                return _described_model(type(core).__name__, fields, config)
+                return _model(type(core).__name__, fields, config, core.training)
         elif isinstance(value, release.module("optimizer").MegatronOptimizer):
             return _optimized.get(value) or Model("optimizer", {})
-    return _described_model("model", *_collection_and_config_in(values))
+    return _model("model", *_collection_and_config_in(arguments))
 
 
-def _collection_and_config_in(values: list[object]) -> tuple[Mapping[str, Any], object]:
+def _collection_and_config_in(values: Iterable[object]) -> tuple[Mapping[str, Any], object]:
     fields: Mapping[str, Any] = {}
     config = None
     for value in values:
@@ -252,6 +253,8 @@ def _collection_and_config_in(values: list[object]) -> tuple[Mapping[str, Any], 
     return fields, config
 
 
-def _described_model(name: str, fields: Mapping[str, Any], config: object) -> Model:
+def _model(name: str, fields: Mapping[str, Any], config: object, trains: bool = False) -> Model:
     virtual_size = getattr(config, "virtual_pipeline_model_parallel_size", None)
-    return Model(name, fields, virtual_size, variables.is_stateful(config))
+    dropout = getattr(config, "hidden_dropout", 0) or getattr(config, "attention_dropout", 0)
+    is_stateful = bool(variables.used_by(config))
+    return Model(name, fields, virtual_size, is_stateful, drops_out=trains and dropout > 0)

@@ -1,33 +1,41 @@
-"""Reduce the MoE auxiliary losses after the pipeline stages have agreed on what there is."""
+"""Reduce the MoE auxiliary losses after the pipeline stages have agreed on what there is.
+
+Megatron's tracker holds a dict for each loss before 0.18, and a dataclass with the like since.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.megatron.moe_losses import (
-    TrackedLoss,
-    averaging_steps,
-    track,
-    tracked_losses,
-)
+from pgcollection.compat.patches import Feature
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
+_MOE = "megatron.core.transformer.moe"
+_FEATURE = Feature("reduce_moe_losses")
+_TRACKER = _FEATURE.needs(f"{_MOE}.moe_logging:get_moe_metrics_tracker", releases=">=0.18")
+_SYNC = _FEATURE.needs(f"{_MOE}.moe_logging:MoEMetricsTracker._sync_metrics", releases=">=0.18")
+_OLD_TRACKER = _FEATURE.needs(f"{_MOE}.moe_utils:_MOE_LAYER_WISE_LOGGING_TRACKER", releases="<0.18")
+OLD_REDUCTION = f"{_MOE}.moe_utils:reduce_aux_losses_tracker_across_ranks"
+_OLD_SYNC = _FEATURE.needs(OLD_REDUCTION, releases="<0.18")
 
-class _LossLayout(NamedTuple):
-    """A tracked loss as another stage can understand it: groups by their fields."""
+
+class _Offer(NamedTuple):
+    """A tracked loss as another stage can make it."""
 
     length: int
+    #: For each of its groups, the collection's field that holds it.
+    fields: dict[str, str]
+    kind: type
     dtype: torch.dtype
-    on_gpu: bool
-    reduce_field: str | None
-    avg_field: str | None
-    dp_average: bool
+    device: str
+    flags: dict[str, bool]
 
 
 def reduce_moe_losses(
@@ -68,62 +76,63 @@ def reduce_moe_losses(
         )
     if isinstance(names, str):
         raise TypeError(f"names must be a list of names: pass [{names!r}]")
-    losses = tracked_losses()
-    agreed = _agree(losses, list(losses if names is None else names), fields)
-    for name, layout in agreed.items():
-        if name not in losses or len(losses[name].values) < layout.length:
-            losses[name] = _fitted(losses.get(name), layout, fields)
-            track(name, losses[name])
-        _reduce(losses[name], pg_collection)
-    return {name: losses[name].values for name in agreed}
+    agreed = agree_on_losses(fields, names)
+    if has_old_tracker():
+        _OLD_SYNC.get()(agreed, pg_collection)
+    else:
+        # Without this field Megatron would take the replicas from the global grid.
+        replicas = fields.get("dp_cp_gtp_remat") or fields["dp"]
+        groups = SimpleNamespace(pp=fields["pp"], dp=fields["dp"], dp_cp_gtp_remat=replicas)
+        _SYNC.get()(_TRACKER.get()(), agreed, groups)
+    return {name: _contents(_tracked()[name])["values"] for name in agreed}
 
 
-def _agree(
-    losses: Mapping[str, TrackedLoss], wanted: list[str], fields: Mapping[str, Any]
-) -> dict[str, _LossLayout]:
-    """The fullest layout of each wanted loss, in one order on every stage."""
-    own = wanted, {name: _layout(loss, fields) for name, loss in losses.items()}
-    stages = [own] * fields["pp"].size()
+def has_old_tracker() -> bool:
+    return not _TRACKER.exists()
+
+
+def agree_on_losses(fields: Mapping[str, Any], names: Iterable[str] | None) -> list[str]:
+    """Give each stage every wanted loss at its full length. Returns their names, in one order."""
+    tracked = _tracked()
+    offers = {name: _offer(loss, fields) for name, loss in tracked.items()}
+    stages = [(list(tracked if names is None else names), offers)] * fields["pp"].size()
     if len(stages) > 1:
-        dist.all_gather_object(stages, own, group=fields["pp"])
-    agreed = {}
-    for name in sorted({name for names, _ in stages for name in names}):
-        if offers := [layouts[name] for _, layouts in stages if name in layouts]:
-            agreed[name] = max(offers, key=_fullness)
+        dist.all_gather_object(stages, stages[0], group=fields["pp"])
+    agreed = []
+    for name in sorted({name for wanted, _ in stages for name in wanted}):
+        if offered := [its_offers[name] for _, its_offers in stages if name in its_offers]:
+            fullest = max(offered, key=lambda offer: (offer.length, len(offer.fields)))
+            if name not in offers or offers[name].length < fullest.length:
+                tracked[name] = _grown(_contents(tracked.get(name, {})), fullest, fields)
+            agreed.append(name)
     return agreed
 
 
-def _fullness(layout: _LossLayout) -> tuple[int, bool]:
-    return layout.length, bool(layout.reduce_field or layout.avg_field)
+def _tracked() -> dict[str, Any]:
+    losses: dict[str, Any] = _OLD_TRACKER.get() if has_old_tracker() else _TRACKER.get()().metrics
+    return losses
 
 
-def _layout(loss: TrackedLoss, fields: Mapping[str, Any]) -> _LossLayout:
-    def field_of(group: dist.ProcessGroup | None) -> str | None:
-        return next((name for name in fields if group is not None and fields[name] is group), None)
-
-    values, groups = loss.values, (field_of(loss.reduce_group), field_of(loss.avg_group))
-    return _LossLayout(
-        len(values), values.dtype, values.device.type != "cpu", *groups, loss.dp_average
-    )
+def _contents(loss: Any) -> dict[str, Any]:
+    return loss if isinstance(loss, dict) else vars(loss)
 
 
-def _fitted(
-    loss: TrackedLoss | None, layout: _LossLayout, fields: Mapping[str, Any]
-) -> TrackedLoss:
-    device = "cuda" if layout.on_gpu else "cpu"
-    values = torch.zeros(layout.length, dtype=layout.dtype, device=device)
-    if loss is not None:
-        values[: len(loss.values)] = loss.values
-        if loss.reduce_group is not None or loss.avg_group is not None:
-            return TrackedLoss(values, loss.reduce_group, loss.avg_group, loss.dp_average)
-    # Reduce as the stages with MoE layers do, so that this one ends with their values.
-    groups = (fields.get(layout.reduce_field or ""), fields.get(layout.avg_field or ""))
-    return TrackedLoss(values, *groups, layout.dp_average)
+def _offer(loss: object, fields: Mapping[str, Any]) -> _Offer:
+    contents = _contents(loss)
+    field_of = {
+        id(group): name for name, group in fields.items() if isinstance(group, dist.ProcessGroup)
+    }
+    groups = {key: field_of[id(value)] for key, value in contents.items() if id(value) in field_of}
+    flags = {key: value for key, value in contents.items() if isinstance(value, bool)}
+    values = contents["values"]
+    return _Offer(len(values), groups, type(loss), values.dtype, values.device.type, flags)
 
 
-def _reduce(loss: TrackedLoss, pg_collection: ProcessGroupCollection) -> None:
-    dist.all_reduce(loss.values, group=pg_collection.pp)
-    if loss.reduce_group is not None:
-        dist.all_reduce(loss.values, group=loss.reduce_group)
-    for group in averaging_steps(loss, pg_collection):
-        dist.all_reduce(loss.values, op=dist.ReduceOp.AVG, group=group)
+def _grown(own: dict[str, Any], offer: _Offer, fields: Mapping[str, Any]) -> object:
+    values = torch.zeros(offer.length, dtype=offer.dtype, device=offer.device)
+    if own:
+        values[: len(own["values"])] = own["values"]
+    if not own.get("reduce_group") and not own.get("avg_group"):
+        # Reduce as the stages with MoE layers do, so that this one ends with their values.
+        own = offer.flags | {key: fields.get(field) for key, field in offer.fields.items()}
+    return offer.kind(**own | {"values": values})

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -21,14 +20,14 @@ from pgcollection.bridge import blocks, variables
 from pgcollection.bridge.blocks import Block
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron import release
-from pgcollection.compat.patches import intercept_function
+from pgcollection.compat.patches import Handler
 from pgcollection.compat.torch import autograd, c10d
 from pgcollection.grid.errors import GridError
 from pgcollection.groups.state import GridState, is_on
 
 _VIRTUAL_SIZE = "get_virtual_pipeline_model_parallel_world_size"
-# Megatron asks this before it takes the group for FP8's amax.
-_HAS_GRID = "model_parallel_is_initialized"
+# Megatron asks these before it takes the group for FP8's amax, or for a layer that was given none.
+_HAS_GRID = ("model_parallel_is_initialized", "is_initialized")
 
 
 class Model(NamedTuple):
@@ -39,6 +38,8 @@ class Model(NamedTuple):
     virtual_size: int | None = None
     #: Whether it keeps FP8 state or CUDA graphs.
     is_stateful: bool = False
+    #: Whether it is in training mode, with dropout.
+    drops_out: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,18 +65,25 @@ is_redirecting = False
 
 def scope_for(model: Model) -> Scope | None:
     """None if this thread is on that grid already, or the grid has been destroyed."""
-    fields, current = model.fields, _current()
-    if current is not None and is_on(fields, current.fields):
+    current, bound = _current(), megatron_globals.axes()
+    if current is not None and is_on(model.fields, current.fields):
         return None
-    if is_on(fields, megatron_globals.axes()):
-        state, fields, copy = blocks.state_for(fields), megatron_globals.axes(), None
-    elif all(c10d.is_alive(fields[axis]) for axis in AXES if fields.get(axis)):
-        state, fields = blocks.state_for(fields), blocks.without_unknown_groups(fields)
-        copy = _copy_for(fields, state)
+    fields, copy = bound, None
+    if not is_on(model.fields, bound):
+        if not all(c10d.is_alive(model.fields[axis]) for axis in AXES if model.fields.get(axis)):
+            return None
+        fields = blocks.without_unknown_groups(model.fields)
+        copy = _copy_for(fields)
         _redirect_accessors()
-    else:
-        return None
+    state = blocks.state_for(model.fields)
     return Scope(model, fields, state, copy, blocks.newest(), variables.is_quantizing())
+
+
+def run(model: Model, function: Handler, /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function on the model's grid."""
+    scope = scope_for(model)
+    with entered(scope) if scope else contextlib.nullcontext():
+        return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -139,40 +147,37 @@ def _current() -> Scope | None:
     return None
 
 
-def _copy_for(fields: Mapping[str, Any], state: GridState) -> dict[str, Any]:
-    copy: dict[str, Any]
-    made_for, copy = state.saved.get(__name__, (None, {}))
-    if made_for != fields:
+def _copy_for(fields: Mapping[str, Any]) -> dict[str, Any]:
+    saved = blocks.state_for(fields).saved
+    if __name__ not in saved or saved[__name__][0] != fields:
         copy = release.private_copy("parallel_state")
         copy.update(megatron_globals.group_values(fields))
-        state.saved[__name__] = fields, copy
-    return copy
+        saved[__name__] = fields, copy
+    return cast(dict[str, Any], saved[__name__][1])
 
 
 def _redirect_accessors() -> None:
     global is_redirecting
     with blocks.lock:
-        if is_redirecting:
-            return
-        names = [name for name, accessor in ACCESSORS.items() if accessor.field]
-        for name, stock in megatron_globals.functions([*names, _VIRTUAL_SIZE, _HAS_GRID]).items():
-            handler = functools.partial(_answer, name, list(inspect.signature(stock).parameters))
+        if not is_redirecting:
+            names = [name for name, accessor in ACCESSORS.items() if accessor.field]
+            names += [_VIRTUAL_SIZE, *_HAS_GRID]
             # Innermost, so that the guard against reads of the globals still sees the call.
-            _redirections.enter_context(intercept_function(stock, handler, innermost=True))
-        is_redirecting = True
+            _redirections.push(megatron_globals.intercept(names, _answer, innermost=True))
+            is_redirecting = True
 
 
-def _answer(
-    name: str, parameters: list[str], proceed: Callable[..., object], /, *args: Any, **kwargs: Any
-) -> object:
+def _answer(name: str, proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
     scope = _current()
     if scope is None or scope.copy is None:
         return proceed(*args, **kwargs)
     if name == _VIRTUAL_SIZE:
         return scope.model.virtual_size
-    if name == _HAS_GRID:
+    if name in _HAS_GRID:
         return bool(scope.fields.get("tp_dp_cp")) or proceed()
-    flags = dict(zip(parameters, args, strict=False), **kwargs) if args else kwargs
+    flags = kwargs
+    if args:
+        flags = inspect.signature(scope.copy[name]).bind(*args, **kwargs).arguments
     field = ACCESSORS[name].field_for(flags) or ""
     if field in SPANS_GTP:
         field, _ = SPANS_GTP[field]
@@ -180,3 +185,18 @@ def _answer(
         return proceed(*args, **kwargs)
     scope.copy[megatron_globals.VIRTUAL_SIZE] = scope.model.virtual_size
     return scope.copy[name](*args, **kwargs)
+
+
+def on_stage(pp_rank: int, config: Any) -> contextlib.ExitStack:
+    """Have this thread's accessors tell of that stage of the config's pipeline, with no grid."""
+    owner = threading.current_thread()
+    answers = {
+        "get_pipeline_model_parallel_rank": pp_rank,
+        "get_pipeline_model_parallel_world_size": config.pipeline_model_parallel_size,
+        _VIRTUAL_SIZE: config.virtual_pipeline_model_parallel_size,
+    }
+
+    def answer(name: str, proceed: Handler, /, *args: object) -> object:
+        return answers[name] if threading.current_thread() is owner else proceed(*args)
+
+    return megatron_globals.intercept(answers, answer, innermost=True)

@@ -14,13 +14,13 @@ import inspect
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch.distributed as dist
 
 from pgcollection.bridge import blocks
-from pgcollection.compat.patches import Feature, Target
+from pgcollection.compat.patches import Feature, Handler, Target
 from pgcollection.compat.torch import c10d
 from pgcollection.compat.torch.default_group import as_default_group
 from pgcollection.grid.errors import GridError
@@ -31,33 +31,18 @@ from pgcollection.groups.model_faults import grid_size
 _FEATURE = Feature("as_whole_job")
 _CHECKPOINTS = "megatron.core.dist_checkpointing.serialization"
 _TRAINING = "megatron.training.checkpointing"
-#: Where Megatron communicates with the whole job, whatever groups it was given, by the user's name.
-_JOB_WIDE = {
-    "save": _FEATURE.needs(f"{_CHECKPOINTS}:save"),
-    "load": _FEATURE.needs(f"{_CHECKPOINTS}:load"),
-    "get_megatron_optimizer": _FEATURE.needs("megatron.core.optimizer:_get_param_groups"),
-    "save_checkpoint": _FEATURE.needs(f"{_TRAINING}:save_checkpoint", releases=">=0.21"),
-    "load_checkpoint": _FEATURE.needs(f"{_TRAINING}:load_checkpoint", releases=">=0.21"),
-}
-
 _PARTIAL = "on a grid that covers a part of the job"
 _JOINTLY = "To involve the whole job, make the call on every rank, without as_whole_job."
 _ALONE = "To involve only the grid's ranks, pass as_whole_job=True to use_process_groups."
 _SECONDS_TO_WARNING = 30.0
 
 
-@contextlib.contextmanager
-def watch_job_wide_calls(fields: Mapping[str, Any], as_whole_job: bool) -> Iterator[None]:
-    """Nothing is intercepted unless these groups cover a part of the job."""
-    with contextlib.ExitStack() as stack:
-        if is_partial(fields):
-            if as_whole_job:
-                _FEATURE.check()
-            for name, target in _JOB_WIDE.items():
-                if target.is_imported() or (target.module != _TRAINING and target.exists()):
-                    handler = functools.partial(_on_job_wide_call, name, target)
-                    stack.enter_context(target.intercept(handler))
-        yield
+def watch(block: blocks.Block) -> None:
+    """Nothing is intercepted unless the block's groups cover a part of the job."""
+    if is_partial(block.fields):
+        if block.as_whole_job:
+            _FEATURE.check()
+        block.hooks.enter_context(_FEATURE.applied())
 
 
 def _is_outside(fields: Mapping[str, object]) -> bool:
@@ -69,53 +54,50 @@ def is_partial(fields: Mapping[str, Any]) -> bool:
     return _is_outside(fields) if size is None else size < dist.get_world_size()
 
 
-def _on_job_wide_call(
-    name: str,
-    target: Target,
-    proceed: Callable[..., object],
-    /,
-    *args: object,
-    **kwargs: object,
-) -> object:
+@_FEATURE.patches(f"{_CHECKPOINTS}:save")
+@_FEATURE.patches(f"{_CHECKPOINTS}:load")
+@_FEATURE.patches("megatron.core.optimizer:_get_param_groups")
+@_FEATURE.patches(f"{_TRAINING}:save_checkpoint", releases=">=0.21")
+@_FEATURE.patches(f"{_TRAINING}:load_checkpoint", releases=">=0.21")
+def _watch_calls(target: Target) -> contextlib.AbstractContextManager[None]:
+    """These communicate with the whole job, whatever groups they were given."""
+    return target.intercept(functools.partial(_on_job_wide_call, target))
+
+
+def _on_job_wide_call(target: Target, proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
     block = blocks.newest()
-    if block is None or not is_partial(block.fields):  # Also inside a call that came this way.
-        return proceed(*args, **kwargs)
+    name = target.locate()[1].replace("_get_param_groups", "get_megatron_optimizer")
     arguments = inspect.signature(target.get()).bind(*args, **kwargs).arguments
-    if name == "get_megatron_optimizer" and arguments.get("process_group") is not None:
-        return proceed(*args, **kwargs)  # The caller has said who takes part.
-    if not block.as_whole_job:
-        with _warn_if_slow(name), _one_directory_at_a_time(name, arguments):
-            return proceed(*args, **kwargs)
-    group = _group_of_all_ranks(name, block.fields)
-    ranks = dist.get_process_group_ranks(group)
-    _check_supported(name, arguments, ranks)
-    if name == "save":
-        _claim_directory(arguments["checkpoint_dir"], ranks)
-    with as_default_group(group):
+    # A caller that gives a group has said who takes part. Inside such a call, no grid is partial.
+    has_group = name == "get_megatron_optimizer" and arguments.get("process_group") is not None
+    if block is None or not is_partial(block.fields) or has_group:
+        return proceed(*args, **kwargs)
+    with contextlib.ExitStack() as stack:
+        if block.as_whole_job:
+            group = _group_of_all_ranks(name, block.fields)
+            _check_alone(name, arguments, dist.get_process_group_ranks(group))
+            stack.enter_context(as_default_group(group))
+        else:
+            stack.callback(_warn_if_slow(name).cancel)
+            if name == "save":
+                stack.enter_context(_one_directory_at_a_time(arguments["checkpoint_dir"]))
         return proceed(*args, **kwargs)
 
 
-@contextlib.contextmanager
-def _warn_if_slow(name: str) -> Iterator[None]:
+def _warn_if_slow(name: str) -> threading.Timer:
     message = (
         f"Megatron's {name} has run for {_SECONDS_TO_WARNING:g} s {_PARTIAL}. It waits until "
         f"every rank of the job has called it. {_ALONE}"
     )
     timer = threading.Timer(_SECONDS_TO_WARNING, warnings.warn, (message, RuntimeWarning))
     timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    return timer
 
 
 @contextlib.contextmanager
-def _one_directory_at_a_time(name: str, arguments: Mapping[str, Any]) -> Iterator[None]:
+def _one_directory_at_a_time(directory: str) -> Iterator[None]:
     """Megatron would take two grids' saves for one, and leave neither directory whole."""
-    if name != "save":
-        yield
-        return
-    store, ours = c10d.default_store(), os.path.abspath(arguments["checkpoint_dir"])
+    store, ours = c10d.default_store(), os.path.abspath(directory)
     # An attempt that died in a save has left its key behind.
     key = f"pgcollection/saving/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
     theirs = store.compare_set(key, "", ours).decode()
@@ -148,8 +130,8 @@ def _group_of_all_ranks(name: str, fields: Mapping[str, Any]) -> dist.ProcessGro
     )
 
 
-def _check_supported(name: str, arguments: Mapping[str, Any], ranks: list[int]) -> None:
-    if _JOB_WIDE[name].module == _TRAINING:
+def _check_alone(name: str, arguments: Mapping[str, Any], ranks: list[int]) -> None:
+    if name in ("save_checkpoint", "load_checkpoint"):
         raise GridError(
             f"megatron.training's {name} waits for every rank, so it would hang {_PARTIAL}. Use "
             f"megatron.core.dist_checkpointing's save and load. {_JOINTLY}"
@@ -166,14 +148,11 @@ def _check_supported(name: str, arguments: Mapping[str, Any], ranks: list[int]) 
             f"{name_ranks(ranks)}. Pass one of the grid's own groups, such as "
             f"pg_collection.dp_cp. {_JOINTLY}"
         )
-
-
-def _claim_directory(directory: str | os.PathLike[str], ranks: list[int]) -> None:
-    """Two grids that saved to one directory would overwrite each other's files."""
-    key, ours = f"pgcollection/checkpoints/{os.path.abspath(directory)}", name_ranks(ranks)
-    owner = c10d.default_store().compare_set(key, "", ours).decode()
-    if owner != ours:
-        raise GridError(
-            f"The grid of {ours} cannot save to {directory}, where the grid of {owner} saves. "
-            f"Give each grid a directory of its own. {_JOINTLY}"
-        )
+    if name == "save":  # Two grids that saved to one directory would overwrite each other's files.
+        directory, ours = os.path.abspath(arguments["checkpoint_dir"]), name_ranks(ranks)
+        key = f"pgcollection/checkpoints/{directory}"
+        if (owner := c10d.default_store().compare_set(key, "", ours).decode()) != ours:
+            raise GridError(
+                f"The grid of {ours} cannot save to {directory}, where the grid of {owner} saves. "
+                f"Give each grid a directory of its own. {_JOINTLY}"
+            )

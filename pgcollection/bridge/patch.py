@@ -3,39 +3,39 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from datetime import timedelta
+from typing import Any
 
-from pgcollection.bridge import own_grid
+import torch
+import torch.distributed as dist
+
+from pgcollection.bridge import blocks, moe_losses, own_grid, partial_grid
 from pgcollection.bridge.initialize import initialize_model_parallel
 from pgcollection.bridge.models import watch_models
-from pgcollection.bridge.moe_losses import reduce_moe_losses
-from pgcollection.bridge.timeouts import update_timeouts
 from pgcollection.compat import stack
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron import release
-from pgcollection.compat.megatron.moe_losses import safe_loss_reduction
-from pgcollection.compat.patches import Feature, MissingName, intercept_function, replace_attribute
+from pgcollection.compat.patches import (
+    Feature,
+    Handler,
+    MissingName,
+    Target,
+    intercept_function,
+    replace_attribute,
+)
+from pgcollection.compat.torch import c10d
 from pgcollection.grid.arguments import switch
 from pgcollection.groups import buffer, expert_dp, warning
-from pgcollection.groups.state import watchers
+from pgcollection.groups.extras import each_group
+from pgcollection.groups.state import jobs_with_partial_grids, made_groups, watchers
 
-if TYPE_CHECKING:
-    from megatron.core.process_groups_config import ProcessGroupCollection
-
-_Proceed = Callable[..., object]
-
+_FEATURE = Feature("patch_megatron")
 _STATE = "megatron.core.parallel_state"
 _COLLECTION = "megatron.core.process_groups_config:ProcessGroupCollection"
-_INITIALIZE = Feature("Building Megatron's groups").needs(f"{_STATE}:initialize_model_parallel")
-_UPDATE_TIMEOUT = Feature("Updating every grid's timeout").needs(f"{_STATE}:update_pg_timeout")
-_DDP_GROUPS = Feature("A collective expt_dp").needs(f"{_COLLECTION}.setup_process_groups_for_ddp")
-_FROM_GLOBALS = Feature("Warning of fallbacks").needs(f"{_COLLECTION}.use_mpu_process_groups")
-
-_applied = ExitStack()
-#: The calls of `patch_megatron` that are not undone yet, each with whether it asked for sharing.
-_holders: dict[ExitStack, bool] = {}
+#: The calls of `patch_megatron` that asked for sharing, and are not undone yet.
+_sharing: set[ExitStack] = set()
 
 
 def patch_megatron(*, share_communicators: bool = False) -> ExitStack:
@@ -68,53 +68,23 @@ def patch_megatron(*, share_communicators: bool = False) -> ExitStack:
         ```
     """
     share = switch("share_communicators", share_communicators)
-    if not _holders:
-        _apply()
+    release.module("parallel_state")  # So that what is missing shows now.
     handle = ExitStack()
-    _holders[handle] = share
-    handle.callback(_release, handle)
+    handle.enter_context(_FEATURE.applied())
+    if share:
+        _sharing.add(handle)
+        handle.callback(_sharing.discard, handle)
     return handle
 
 
-def _release(handle: ExitStack) -> None:
-    del _holders[handle]
-    if not _holders:
-        _applied.close()
+@_FEATURE.patches(f"{_STATE}:initialize_model_parallel")
+def _build_with_our_builder(target: Target) -> AbstractContextManager[object]:
+    """Under a framework's wrapper, so that the wrapper still does its own work."""
+    return intercept_function(release.stock_function(*target.locate()), _initialize)
 
 
-def _apply() -> None:
-    parts: list[Callable[[], AbstractContextManager[object]]] = [
-        # Under a framework's wrapper, so that the wrapper still does its own work.
-        lambda: intercept_function(release.stock_function(*_INITIALIZE.locate()), _initialize),
-        lambda: _UPDATE_TIMEOUT.intercept(update_timeouts),
-        lambda: _DDP_GROUPS.intercept(_collective_expt_dp),
-        lambda: safe_loss_reduction(reduce_moe_losses),
-        buffer.made_on_first_use,
-        _fallback_warnings,
-        _shared_by_copies,
-        _watching_models,
-    ]
-    with ExitStack() as applied:
-        for part in parts:
-            try:
-                applied.enter_context(part())
-            except MissingName as error:
-                warnings.warn(f"{error} That part of Megatron is not patched.", stacklevel=3)
-        _applied.push(applied.pop_all())
-
-
-def _watching_models() -> ExitStack:
-    megatron_globals.GLOBAL_GRID.check()
-    watch_models()
-    watching = ExitStack()
-    watchers.add(watching)
-    watching.callback(watchers.discard, watching)
-    watching.callback(own_grid.stop_redirecting)
-    return watching
-
-
-def _initialize(proceed: _Proceed, /, *args: Any, **kwargs: Any) -> object:
-    share = kwargs.pop("share_communicators", any(_holders.values()))
+def _initialize(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
+    share = kwargs.pop("share_communicators", bool(_sharing))
     try:
         return initialize_model_parallel(*args, share_communicators=share, **kwargs)
     except MissingName as error:
@@ -123,32 +93,50 @@ def _initialize(proceed: _Proceed, /, *args: Any, **kwargs: Any) -> object:
     return proceed(*args, **kwargs)
 
 
-def _collective_expt_dp(
-    proceed: _Proceed,
-    pg_collection: ProcessGroupCollection | None,
-    config: object,
-    ddp_config: object,
-) -> object:
+@_FEATURE.patches(_COLLECTION)
+@contextmanager
+def _watch_models(target: Target) -> Iterator[None]:
+    megatron_globals.GLOBAL_GRID.check()
+    watch_models()
+    watchers.add(_FEATURE)
+    try:
+        yield
+    finally:
+        watchers.discard(_FEATURE)
+        own_grid.stop_redirecting()
+
+
+@_FEATURE.patches("megatron.core.utils:GlobalMemoryBuffer")
+def _make_buffer_on_first_use(target: Target) -> AbstractContextManager[object]:
+    return buffer.made_on_first_use()
+
+
+@_FEATURE.patches(_COLLECTION)
+def _share_with_copies(target: Target) -> AbstractContextManager[object]:
+    """A group is a handle, which cannot be copied; a copied config keeps the same collection."""
+    if "__deepcopy__" in vars(target.get()):
+        return nullcontext()
+    return replace_attribute(target.get(), "__deepcopy__", lambda self, memo: self)
+
+
+@_FEATURE.intercepts(f"{_COLLECTION}.setup_process_groups_for_ddp")
+def _make_expt_dp(proceed: Handler, pg_collection: Any, config: Any, ddp_config: Any) -> object:
     if pg_collection is not None:
         expert_dp.ensure(pg_collection, has_experts=bool(getattr(config, "num_moe_experts", None)))
     return proceed(pg_collection, config, ddp_config)
 
 
-def _fallback_warnings() -> AbstractContextManager[object]:
-    """Unless the installed Megatron gives one itself."""
-    _FROM_GLOBALS.locate()
+@_FEATURE.patches(f"{_COLLECTION}.use_mpu_process_groups")
+def _warn_of_fallbacks(target: Target) -> AbstractContextManager[object]:
+    """Unless the installed Megatron does so itself."""
     # A copy, since the guard may be on, and Megatron may warn only once.
     copy = release.private_copy("process_groups_config")
     with warnings.catch_warnings(record=True, action="always") as caught, suppress(AssertionError):
         copy["ProcessGroupCollection"].use_mpu_process_groups([])
-    if caught:
-        return nullcontext()
-    return _FROM_GLOBALS.intercept(_warn_of_fallback)
+    return nullcontext() if caught else target.intercept(_fall_back)
 
 
-def _warn_of_fallback(
-    proceed: _Proceed, cls: type, required_pgs: list[str] | None = None
-) -> object:
+def _fall_back(proceed: Handler, cls: type, required_pgs: list[str] | None = None) -> object:
     collection = proceed(cls, required_pgs)
     frame, level = stack.caller_of_intercepted()
     level += warning.frames_that_only_forward(frame, "megatron.core", "pgcollection")
@@ -158,9 +146,47 @@ def _warn_of_fallback(
     return collection
 
 
-def _shared_by_copies() -> AbstractContextManager[object]:
-    """A group is a handle, which cannot be copied; a copied config keeps the same collection."""
-    collection = release.collection_class()
-    if "__deepcopy__" in vars(collection):
-        return nullcontext()
-    return replace_attribute(collection, "__deepcopy__", lambda self, memo: self)
+@_FEATURE.patches(moe_losses.OLD_REDUCTION, releases="<0.18")
+def _agree_on_moe_losses(target: Target) -> AbstractContextManager[object]:
+    return target.intercept(_reduce_losses) if moe_losses.has_old_tracker() else nullcontext()
+
+
+def _reduce_losses(
+    proceed: Handler, track_names: Iterable[str] | None = None, pg_collection: Any = None
+) -> None:
+    if pg_collection is None:  # Through the accessor that stock calls, which raises with no grid.
+        pp = release.module("parallel_state").get_pipeline_model_parallel_group()
+        fields = megatron_globals.known_fields() | {"pp": pp}
+    else:
+        fields = vars(pg_collection)
+    proceed(moe_losses.agree_on_losses(fields, track_names), pg_collection)
+
+
+@_FEATURE.intercepts(f"{_STATE}:update_pg_timeout")
+def _update_timeouts(proceed: Handler, timeout: timedelta, pg: object = None) -> None:
+    if pg is not None:
+        proceed(timeout, pg)
+        return
+    _wait_for_peers()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    groups = [dist.group.WORLD, *made_groups, *megatron_globals.created_groups()]
+    for fields in (blocks.global_fields(), *(block.fields for block in blocks.all_open())):
+        groups += [group for _, group in each_group(fields)]
+    for group in dict.fromkeys(filter(None, map(c10d.registered, groups))):
+        c10d.set_timeout(group, timeout)
+
+
+def _wait_for_peers() -> None:
+    """A rank that went ahead with a shorter timeout would give up on one that is still starting.
+
+    Once a grid covers only a part of the job, no rank can tell whether the others will come too.
+    """
+    fields = megatron_globals.known_fields()
+    block = blocks.newest()
+    if partial_grid.is_partial(block.fields if block else fields):
+        for name in ("mp", "dp_cp"):
+            if fields.get(name):
+                dist.barrier(fields[name])
+    elif dist.group.WORLD not in jobs_with_partial_grids:
+        dist.barrier()

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import inspect
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from contextlib import ContextDecorator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from pgcollection.accessors import ACCESSORS, ANSWER_BEFORE_GRID, FIELDS
 from pgcollection.bridge import blocks, partial_grid, pauses, variables
 from pgcollection.bridge.blocks import Block
-from pgcollection.bridge.call_site import CallSite
 from pgcollection.bridge.models import watch_models
 from pgcollection.compat.megatron import globals as megatron_globals
-from pgcollection.compat.patches import intercept_function
+from pgcollection.compat.patches import Handler
 from pgcollection.compat.torch import c10d, dynamo
 from pgcollection.grid.errors import GridError
 from pgcollection.groups.buffer import make_buffer_if_needed
@@ -33,8 +33,8 @@ from pgcollection.groups.state import watchers
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_RUN_LATER = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 
 def use_process_groups(
@@ -80,68 +80,55 @@ def use_process_groups(
     return GridScope(pg_collection, extras, as_whole_job)
 
 
-class GridScope:
+@dataclasses.dataclass(eq=False)
+class GridScope(ContextDecorator):
     """What `use_process_groups` returns: a reusable context manager and decorator."""
 
-    def __init__(
-        self,
-        pg_collection: ProcessGroupCollection,
-        extras: StandardGridExtras | None,
-        as_whole_job: bool,
-    ) -> None:
-        self._pg_collection, self._extras, self._as_whole_job = pg_collection, extras, as_whole_job
-        self._open: list[Block] = []
+    _pg_collection: ProcessGroupCollection
+    _extras: StandardGridExtras | None
+    _as_whole_job: bool
+    _open: list[Block] = dataclasses.field(default_factory=list)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __enter__(self) -> ProcessGroupCollection:
-        _check(self._pg_collection, self._extras)
-        fields = blocks.without_unknown_groups(
-            {**fields_in(self._extras), **vars(self._pg_collection)}
-        )
+        pg_collection, extras = self._pg_collection, self._extras
+        _check(pg_collection, extras)
+        fields = blocks.without_unknown_groups({**fields_in(extras), **vars(pg_collection)})
         values = megatron_globals.group_values(fields)
-        if self._extras is not None:
-            values |= megatron_globals.plan_values(self._extras.plan, created_in(self._extras))
-        site = CallSite.here()
+        if extras is not None:
+            values |= megatron_globals.plan_values(extras.plan, created_in(extras))
+        block = Block(fields, values, self._as_whole_job, *pauses.call_site())
         with blocks.lock:
-            _prepare_process()
-            block = blocks.enter(fields, values, site, self._as_whole_job)
+            variables.trackers.feature.check()
+            dynamo.guard_on_groups()
+            make_buffer_if_needed()
+            watch_models()
+            blocks.enter(block)
             self._open.append(block)
             try:
                 _install_hooks(block)
+                megatron_globals.default_settings(values)
             except BaseException:
                 self.__exit__()
                 raise
-        return self._pg_collection
+        return pg_collection
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __exit__(self, *error: object) -> None:
         with blocks.lock:
-            thread = threading.current_thread()
-            own = [block for block in self._open if block.site.thread is thread]
+            own = [block for block in self._open if block.thread is threading.current_thread()]
             block = (own or self._open)[-1]
             self._open.remove(block)
-            with block.hooks:
-                blocks.leave(block)
+            blocks.leave(block)
 
-    def __call__(self, function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
-        if _runs_after_the_call(function) or _runs_after_the_call(inspect.unwrap(function)):
+    def __call__(self, function: _Function) -> _Function:
+        if any(test(function) or test(inspect.unwrap(function)) for test in _RUN_LATER):
             raise TypeError(
                 f"use_process_groups cannot decorate {getattr(function, '__name__', function)}, "
                 "whose body runs after the call returns. Use a `with` block inside it, between "
                 "one yield or await and the next."
             )
-
-        @functools.wraps(function)
-        def on_grid(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
-            with self:
-                return function(*args, **kwargs)
-
-        return on_grid
-
-
-def _runs_after_the_call(function: object) -> bool:
-    kinds = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    return any(is_kind(function) for is_kind in kinds)
+        return super().__call__(function)
 
 
 def _check(pg_collection: ProcessGroupCollection, extras: StandardGridExtras | None) -> None:
@@ -158,13 +145,6 @@ def _check(pg_collection: ProcessGroupCollection, extras: StandardGridExtras | N
         )
 
 
-def _prepare_process() -> None:
-    variables.TRACKERS.check()
-    dynamo.guard_on_groups()
-    make_buffer_if_needed()
-    watch_models()
-
-
 def _install_hooks(block: Block) -> None:
     """Each hook asks for the newest block when it runs, since an inner one may cover this one."""
     watchers.add(block)
@@ -176,12 +156,10 @@ def _install_hooks(block: Block) -> None:
     else:
         block.hooks.enter_context(variables.fp8.of(block.state))
     # Stock's other accessors raise when their group is missing. These would answer None or False.
-    for name, accessor in megatron_globals.functions(ANSWER_BEFORE_GRID).items():
-        if _lacks_group_for(name, block):
-            refuse = functools.partial(_refuse_if_unset, name)
-            block.hooks.enter_context(intercept_function(accessor, refuse))
-    block.hooks.enter_context(partial_grid.watch_job_wide_calls(block.fields, block.as_whole_job))
-    pauses.watch_pauses(block)
+    unanswerable = [name for name in ANSWER_BEFORE_GRID if _lacks_group_for(name, block)]
+    block.hooks.push(megatron_globals.intercept(unanswerable, _refuse_if_unset))
+    partial_grid.watch(block)
+    pauses.watch(block)
 
 
 def _lacks_group_for(accessor: str, block: Block) -> bool:
@@ -192,9 +170,7 @@ def _lacks_group_for(accessor: str, block: Block) -> bool:
     return field == "expt_tp" and block.fields[field] is None and any(block.fields.values())
 
 
-def _refuse_if_unset(
-    name: str, proceed: Callable[..., object], /, *args: object, **kwargs: object
-) -> object:
+def _refuse_if_unset(name: str, proceed: Handler, /, *args: object, **kwargs: object) -> object:
     block, field = blocks.newest(), ACCESSORS[name].field
     if block is not None and _lacks_group_for(name, block):
         raise GridError(

@@ -4,19 +4,15 @@ Patching a module's attribute misses every ``from module import name`` that ran 
 the function's code object reaches them all, on every thread. Only `patches` uses this.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
-import types
 from collections.abc import Callable, Iterator
+from types import FunctionType
 from typing import Any
 
-import torch
-
-#: Called as ``handler(proceed, *args, **kwargs)``; ``proceed`` is the function as it was.
-Handler = Callable[..., object]
+#: Called as ``handler(proceed, *args, **kwargs)``, where ``proceed`` is the function as it was.
+Handler = Callable[..., Any]
 
 
 def _trampoline(*args: Any, **kwargs: Any) -> Any:
@@ -28,51 +24,46 @@ def _trampoline(*args: Any, **kwargs: Any) -> Any:
     return _routes[key].call(*args, **kwargs)
 
 
-class _Interception:
-    """The handlers on one function, the newest outermost. They may leave in any order."""
+class _Route:
+    """The handlers on one function, the outermost last."""
 
-    def __init__(self, function: types.FunctionType) -> None:
+    def __init__(self, function: FunctionType) -> None:
+        import torch  # Only now: declaring a patch imports nothing.
+
         self.handlers: list[Handler] = []
-        self.original = types.FunctionType(
-            function.__code__,
-            function.__globals__,
-            function.__name__,
-            function.__defaults__,
-            function.__closure__,
-        )
-        self.original.__kwdefaults__ = function.__kwdefaults__
+        self.original = copy_function(function, function.__globals__)
+        self.call = torch.compiler.disable(self._call)  # Handlers look at the stack.
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # Handlers look at the stack.
-    def call(self, /, *args: object, **kwargs: object) -> object:
-        call: Callable[..., object] = self.original
+    def _call(self, /, *args: object, **kwargs: object) -> object:
+        call: Handler = self.original
         for handler in tuple(self.handlers):
             call = functools.partial(handler, call)
         return call(*args, **kwargs)
 
-    def code(self, key: int) -> types.CodeType:
-        template, original = _trampoline.__code__, self.original.__code__
-        return template.replace(
+
+#: By the function's id. A route outlasts its handlers, for a thread that is just entering it.
+_routes: dict[int, _Route] = {}
+
+
+@contextlib.contextmanager
+def intercept_function(function: Any, handler: Handler, innermost: bool = False) -> Iterator[None]:
+    """`Target.intercept`, for a function that was reached from a declared name.
+
+    The newest handler runs first, but an ``innermost`` one runs after those that are there.
+    """
+    function = inspect.unwrap(getattr(function, "__func__", function))
+    key = id(function)
+    if key not in _routes or not _routes[key].handlers:
+        _routes[key] = _Route(function)
+        function.__signature__ = inspect.signature(function)
+        # Once inlined, torch.compile would keep the trampoline's parameters for it.
+        function._torchdynamo_disable = True
+        template, original = _trampoline.__code__, function.__code__
+        function.__code__ = template.replace(
             co_consts=tuple(key if value == "the key" else value for value in template.co_consts),
             co_name=original.co_name,
             co_freevars=original.co_freevars,
         )
-
-
-#: By the function's id. A route outlasts its handlers, for a thread that is just entering it.
-_routes: dict[int, _Interception] = {}
-
-
-@contextlib.contextmanager
-def intercept(function: Any, handler: Handler, innermost: bool = False) -> Iterator[None]:
-    """Send calls of ``function`` through ``handler``. Each is a graph break to torch.compile."""
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    key = id(function)
-    if key not in _routes or not _routes[key].handlers:
-        _routes[key] = _Interception(function)
-        function.__signature__ = inspect.signature(function)
-        # Once inlined, torch.compile would keep the trampoline's parameters for it.
-        function._torchdynamo_disable = True
-        function.__code__ = _routes[key].code(key)
     route = _routes[key]
     route.handlers.insert(0 if innermost else len(route.handlers), handler)
     try:
@@ -82,3 +73,12 @@ def intercept(function: Any, handler: Handler, innermost: bool = False) -> Itera
         if not route.handlers:
             function.__code__ = route.original.__code__
             del function.__signature__, function._torchdynamo_disable
+
+
+def copy_function(function: Any, namespace: dict[str, Any]) -> FunctionType:
+    """The function as it is now, with these globals."""
+    copy = FunctionType(
+        function.__code__, namespace, function.__name__, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

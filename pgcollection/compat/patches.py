@@ -1,11 +1,14 @@
 """The one way to replace another project's function, or to use one of its private names.
 
-A feature declares what it needs at the top of its module. Declaring imports nothing:
+A feature declares what it needs and what it patches. Declaring imports nothing:
 
-    _FEATURE = Feature("as_whole_job")
-    _SAVE = _FEATURE.needs("megatron.core.dist_checkpointing.serialization:save")
+    _FEATURE = Feature("megatron_on_cpu")
+    _GROUPS = _FEATURE.needs("torch.distributed.distributed_c10d:_world.pg_map")
 
-    with _SAVE.intercept(handler):
+    @_FEATURE.intercepts("torch.distributed:barrier")
+    def _barrier(proceed, *args, **kwargs): ...
+
+    with _FEATURE.applied():
         ...
 
 A name that is gone raises `MissingName` where it is used, so it costs that feature alone. One test
@@ -19,16 +22,20 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import posixpath
 import sys
+import threading
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import FrameType, ModuleType
 from typing import Any
 
 from pgcollection.compat.imports import when_imported
+from pgcollection.compat.intercept import Handler as Handler
+from pgcollection.compat.intercept import copy_function as copy_function
+from pgcollection.compat.intercept import intercept_function as intercept_function
 from pgcollection.grid.errors import GridError
-
-#: Called as ``handler(proceed, *args, **kwargs)``, where ``proceed`` is the function as it was.
-Handler = Callable[..., Any]
 
 #: The targets of every module that has been imported.
 DECLARED: list[Target] = []
@@ -38,10 +45,15 @@ class MissingName(GridError):
     """The installed release of another project lacks a name that a feature needs."""
 
 
-@dataclasses.dataclass(frozen=True)
 class Feature:
-    #: As a user knows it, such as ``"use_process_groups"``.
-    name: str
+    def __init__(self, name: str) -> None:
+        """``name`` is as a user knows it, such as ``"use_process_groups"``."""
+        self.name = name
+        #: How many blocks of `applied` are open.
+        self.users = 0
+        self._patches: list[tuple[Target, _Patch]] = []
+        self._undo = contextlib.ExitStack()
+        self._lock = threading.RLock()
 
     def needs(self, *paths: str, releases: str = "") -> Target:
         """Declare a name.
@@ -56,11 +68,61 @@ class Feature:
         DECLARED.append(target)
         return target
 
+    def patches(self, *paths: str, releases: str = "") -> Callable[[_Patch], _Patch]:
+        """Declare a patch: a function of the name's `Target`, whose result undoes it at exit."""
+
+        def declare(patch: _Patch) -> _Patch:
+            self._patches.append((self.needs(*paths, releases=releases), patch))
+            return patch
+
+        return declare
+
+    def intercepts(self, *paths: str, releases: str = "") -> Callable[[Handler], Handler]:
+        """Declare a patch that sends a function's calls through the decorated handler."""
+
+        def declare(handler: Handler) -> Handler:
+            self.patches(*paths, releases=releases)(lambda target: target.intercept(handler))
+            return handler
+
+        return declare
+
+    def replaces(self, path: str, value: object, releases: str = "") -> None:
+        """Declare a patch that binds the name to ``value``."""
+        self.patches(path, releases=releases)(lambda target: target.replace(value))
+
     def check(self) -> None:
         """Raise, before the feature has changed anything, if a name of every release is gone."""
         for target in DECLARED:
             if target.feature == self.name and not target.releases:
                 target.locate()
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Keep the patches in place until the last such block has ended, in whatever order.
+
+        Each waits for the program to import its module, since frameworks prepare some of those
+        imports. One whose name is gone is left out, with a warning.
+        """
+        try:
+            with self._lock:
+                self.users += 1
+                for target, patch in self._patches if self.users == 1 else ():
+                    start = functools.partial(self._start, target, patch)
+                    self._undo.enter_context(when_imported(target.module, start))
+            yield
+        finally:
+            with self._lock:
+                self.users -= 1
+                if not self.users:
+                    self._undo.close()
+
+    def _start(self, target: Target, patch: _Patch) -> None:
+        try:
+            target.locate()
+            self._undo.enter_context(patch(target))
+        except MissingName as error:
+            if not target.releases:
+                warnings.warn(f"{error} That part is not patched.", stacklevel=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +133,9 @@ class Target:
 
     @property
     def module(self) -> str:
-        """That of the first path."""
-        return _module_of(self.paths[0])
+        """Its module, or for a name that has moved, the package that has all of its homes."""
+        homes = [_module_of(path).replace(".", "/") for path in self.paths]
+        return posixpath.commonpath(homes).replace("/", ".")
 
     def exists(self) -> bool:
         return any(_find(path) for path in self.paths)
@@ -109,31 +172,19 @@ class Target:
                 return getattr(instance, path.replace(":", ".").rpartition(".")[2])
         raise self._missing()
 
-    def intercept(self, handler: Handler) -> contextlib.AbstractContextManager[None]:
+    def intercept(self, handler: Handler) -> AbstractContextManager[None]:
         """Send a Python function's calls through ``handler``, by whatever name they reach it.
 
         Interceptions stack, and may end in any order. Each call is a graph break to torch.compile.
         """
         return intercept_function(self.get(), handler)
 
-    @contextlib.contextmanager
-    def intercept_when_imported(self, handler: Handler) -> Iterator[None]:
-        """`intercept`, from the time that the program itself imports the first path's module."""
-        with contextlib.ExitStack() as stack:
-
-            def start() -> None:
-                if not self.releases or self.exists():
-                    stack.enter_context(self.intercept(handler))
-
-            with when_imported(self.module, start):
-                yield
-
-    def replace(self, value: object) -> contextlib.AbstractContextManager[object]:
+    def replace(self, value: object) -> AbstractContextManager[object]:
         """Bind the name to ``value``, for what is no Python function. Earlier imports miss it."""
         return replace_attribute(*self.locate(), value)
 
     def _missing(self) -> MissingName:
-        project = self.module.partition(".")[0]
+        project = _module_of(self.paths[0]).partition(".")[0]
         names = " or ".join(path.replace(":", ".") for path in self.paths)
         return MissingName(
             f"{self.feature} needs {names}, which the installed {project} lacks. Upgrade "
@@ -141,21 +192,10 @@ class Target:
         )
 
 
-def intercept_function(
-    function: Any, handler: Handler, *, innermost: bool = False
-) -> contextlib.AbstractContextManager[None]:
-    """`Target.intercept`, for a function that was reached from a declared name.
-
-    The newest handler runs first, but an ``innermost`` one runs after those that are there.
-    """
-    from pgcollection.compat.intercept import intercept  # Only now, for it imports torch.
-
-    return intercept(function, handler, innermost)
+_Patch = Callable[[Target], AbstractContextManager[object]]
 
 
-def replace_attribute(
-    owner: object, name: str, value: object
-) -> contextlib.AbstractContextManager[object]:
+def replace_attribute(owner: object, name: str, value: object) -> AbstractContextManager[object]:
     """`Target.replace`, on an object that was reached from a declared name. It may add a name."""
     from unittest.mock import patch  # Only now, for it imports asyncio.
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -91,7 +90,9 @@ def misfit(given: Any) -> str | None:
     tp, pp, cp, ep = (integer(name, sizes[name]) for name in ("tp", "pp", "cp", "ep"))
     least = pp * math.lcm(tp * cp, ep * integer("expt_tp", sizes["expt_tp"] or tp))
     plan_grid(least, **_arguments(**sizes))
-    ranks = _world_size()
+    ranks = int(os.environ["WORLD_SIZE"]) if is_launched() else 1
+    if dist.is_initialized():
+        ranks = dist.get_world_size()
     try:
         plan_grid(ranks, **_arguments(**sizes))
     except GridError:
@@ -107,19 +108,9 @@ def is_launched() -> bool:
     return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
 
 
-def _world_size() -> int:
+def end_world() -> None:
     if dist.is_initialized():
-        return dist.get_world_size()
-    return int(os.environ["WORLD_SIZE"]) if is_launched() else 1
-
-
-def join_world(make_store: Callable[[], dist.Store] | None = None) -> ExitStack:
-    """Initialise ``torch.distributed`` unless it is. Closing the result undoes just that."""
-    stack = ExitStack()
-    if not dist.is_initialized():
-        init_world(make_store() if make_store else None)
-        stack.callback(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-    return stack
+        dist.destroy_process_group()
 
 
 def init_world(store: dist.Store | None, backend: str | None = None) -> None:

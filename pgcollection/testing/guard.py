@@ -1,23 +1,23 @@
 """Prove that code takes its groups from a collection, not from ``parallel_state``."""
 
-import difflib
+import dataclasses
 import functools
 import inspect
 import json
 import os
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from types import FrameType, TracebackType
-from typing import Any, NamedTuple, TypeVar, cast
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ContextDecorator, ExitStack
+from types import FrameType
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 from pgcollection.accessors import ACCESSORS, STAGE_PREDICATES
-from pgcollection.testing import remedies
-from pgcollection.testing.omitted import trace_read
-from pgcollection.testing.reads import FALLBACK, PRIVATE_GLOBALS, SHIM, observe_reads
+from pgcollection.compat import stack
+from pgcollection.grid.errors import suggest
+from pgcollection.testing import reads, remedies
 
-F = TypeVar("F", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # In a set of allowed names, it stands for the reads that no argument to Megatron prevents.
 _UNAVOIDABLE = "unavoidable"
@@ -39,123 +39,48 @@ class GlobalRead(NamedTuple):
         return f"{self.file}:{self.line}: {self.name} reads the global grid; {self.remedy}"
 
 
-class Watch:
-    """The reads of one block, but for those allowed.
-
-    They are kept in a file, which forks share, so that the reads of ranks and workers count too.
-    """
-
-    def __init__(self, allowed: frozenset[str], *, forbids: bool) -> None:
-        self.allowed = allowed
-        self.forbids = forbids
-        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self._logged: set[GlobalRead] = set()
-
-    def add(self, read: GlobalRead) -> None:
-        if read not in self._logged:
-            self._logged.add(read)
-            self.log.write(json.dumps(read).encode() + b"\n")
-
-    def reads(self) -> list[GlobalRead]:
-        """Each distinct read so far, in the order of their first occurrence."""
-        log = self.log.fileno()
-        lines = os.pread(log, os.fstat(log).st_size, 0).splitlines()
-        return [GlobalRead(*json.loads(line)) for line in dict.fromkeys(lines)]
-
-
-_watches: list[Watch] = []
+#: The open blocks. Each has its reads in a file, which forks share, so that theirs count too.
+_open: list[tuple["Guard", IO[bytes], set[GlobalRead]]] = []
 _observation = ExitStack()
 _lock = threading.RLock()
 
 
-@contextmanager
-def watching(allowed: frozenset[str] = frozenset(), *, forbids: bool) -> Iterator[Watch]:
-    """Collect the reads of the block. Blocks may overlap in any order, as those of threads do."""
-    watch = Watch(allowed, forbids=forbids)
-    with watch.log:
-        with _lock:
-            if not _watches:
-                _observation.enter_context(observe_reads(_on_read))
-            _watches.append(watch)
-        try:
-            yield watch
-        finally:
-            with _lock:
-                _watches.remove(watch)
-                if not _watches:
-                    _observation.close()
+@dataclasses.dataclass(eq=False)
+class Guard(ContextDecorator):
+    """What `forbid_global_process_groups` returns. Its blocks may overlap in any order."""
 
-
-def _on_read(name: str, arguments: Mapping[str, object], reader: FrameType) -> None:
-    __tracebackhide__ = True
-    names, remedy = {name}, f"use {_replacement(name, arguments)}"
-    if inside_megatron := trace_read(reader):
-        remedy = remedies.for_megatrons_read(name, inside_megatron)
-        if not inside_megatron.omitted:
-            names.add(_UNAVOIDABLE)
-    read = GlobalRead(reader.f_code.co_filename, reader.f_lineno, name, remedy)
-    with _lock:
-        concerned = [watch for watch in _watches if watch.allowed.isdisjoint(names)]
-        for watch in concerned:
-            watch.add(read)
-    if any(watch.forbids for watch in concerned):
-        raise GlobalReadError(str(read))
-
-
-def _replacement(name: str, arguments: Mapping[str, Any]) -> str:
-    if name in ACCESSORS:
-        return remedies.for_accessor(name, arguments)
-    if name in PRIVATE_GLOBALS:
-        return remedies.for_field(PRIVATE_GLOBALS[name])
-    fields = arguments.get("required_pgs") or arguments.get("names")
-    return "a pg_collection from the caller" + (f", with {', '.join(fields)}" if fields else "")
-
-
-@contextmanager
-def _forbidding(allowed: frozenset[str]) -> Iterator[None]:
-    __tracebackhide__ = True
-    with watching(allowed, forbids=True) as watch:
-        try:
-            yield
-        except (Exception, KeyboardInterrupt) as error:
-            if unmentioned := [read for read in watch.reads() if str(read) not in str(error)]:
-                error.add_note(_swallowed(unmentioned))
-            raise
-        except BaseException as error:  # pytest.skip and sys.exit(0) would pass for success.
-            if reads := watch.reads():
-                raise GlobalReadError(_swallowed(reads)) from error
-            raise
-        if reads := watch.reads():
-            raise GlobalReadError(_swallowed(reads))
-
-
-def _swallowed(reads: list[GlobalRead]) -> str:
-    heading = "These reads were refused, but the error was caught or was in another thread or rank:"
-    return "\n  ".join([heading, *map(str, reads)])
-
-
-class Guard:
-    """What `forbid_global_process_groups` returns: a reusable context manager and decorator."""
-
-    def __init__(self, allowed: frozenset[str]) -> None:
-        self.allowed = allowed
-        self._entries: list[AbstractContextManager[None]] = []
+    allowed: set[str]
+    #: If given, the reads are added to it when a block ends, and nothing is raised.
+    report: list[GlobalRead] | None = None
 
     def __enter__(self) -> None:
-        entry = _forbidding(self.allowed)
-        entry.__enter__()
-        self._entries.append(entry)
+        with _lock:
+            if not _open:
+                _observation.enter_context(reads.observed(_on_read))
+            _open.append((self, tempfile.TemporaryFile("a+b", buffering=0), set()))
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         __tracebackhide__ = True
-        self._entries.pop().__exit__(kind, error, traceback)
+        found = self._end_block()
+        if self.report is not None:
+            self.report += found
+        elif isinstance(error, Exception | KeyboardInterrupt):
+            if unmentioned := [read for read in found if str(read) not in str(error)]:
+                error.add_note(_swallowed(unmentioned))
+        elif found:  # Also for pytest.skip and sys.exit(0), which would pass for success.
+            raise GlobalReadError(_swallowed(found)) from error
 
-    def __call__(self, function: F) -> F:
+    def _end_block(self) -> list[GlobalRead]:
+        with _lock:
+            *_, block = (block for block in _open if block[0] is self)
+            _open.remove(block)
+            if not _open:
+                _observation.close()
+        with block[1] as log:
+            lines = os.pread(log.fileno(), os.fstat(log.fileno()).st_size, 0).splitlines()
+        return [GlobalRead(*json.loads(line)) for line in dict.fromkeys(lines)]
+
+    def __call__(self, function: _Function) -> _Function:
         runs_later = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         if runs_later or inspect.isclass(function):
             raise TypeError(
@@ -163,19 +88,39 @@ class Guard:
                 "runs after the call returns. Use a `with` block inside it or, on a test class, "
                 "@pytest.mark.forbid_global_process_groups."
             )
+        if not inspect.iscoroutinefunction(function):
+            return super().__call__(function)
 
-        def guarded(*args: object, **kwargs: object) -> object:
-            __tracebackhide__ = True
-            with Guard(self.allowed):
-                return function(*args, **kwargs)
-
-        async def guarded_async(*args: object, **kwargs: object) -> object:
-            __tracebackhide__ = True
-            with Guard(self.allowed):
+        @functools.wraps(function)
+        async def guarded(*args: object, **kwargs: object) -> object:
+            with self:
                 return await function(*args, **kwargs)
 
-        wrapper = guarded_async if inspect.iscoroutinefunction(function) else guarded
-        return cast(F, functools.wraps(function)(wrapper))
+        return cast(_Function, guarded)
+
+
+def _on_read(name: str, arguments: Mapping[str, Any], reader: FrameType) -> None:
+    __tracebackhide__ = True
+    remedy, is_avoidable = f"use {remedies.for_users_read(name, arguments)}", True
+    if stack.is_in(reader, "megatron"):
+        remedy, is_avoidable = remedies.for_megatrons_read(name, reader)
+    names = {name} if is_avoidable else {name, _UNAVOIDABLE}
+    read = GlobalRead(reader.f_code.co_filename, reader.f_lineno, name, remedy)
+    is_forbidden = False
+    with _lock:
+        for guard, log, logged in _open:
+            if guard.allowed.isdisjoint(names):
+                is_forbidden |= guard.report is None
+                if read not in logged:
+                    logged.add(read)
+                    log.write(json.dumps(read).encode() + b"\n")
+    if is_forbidden:
+        raise GlobalReadError(str(read))
+
+
+def _swallowed(reads: list[GlobalRead]) -> str:
+    heading = "These reads were refused, but the error was caught or was in another thread or rank:"
+    return "\n  ".join([heading, *map(str, reads)])
 
 
 def forbid_global_process_groups(
@@ -216,23 +161,17 @@ def forbid_global_process_groups(
             Trainer(groups).step()
         ```
     """
-    allowed = _known_names(allow)
+    if isinstance(allow, str):
+        raise TypeError(f"allow takes a list of names: write allow=[{allow!r}]")
+    allowed = set(allow)
+    known = [*ACCESSORS, *remedies.PRIVATE_GLOBALS, reads.SHIM, reads.FALLBACK]
+    for name in allowed.difference(known):
+        hint = suggest(getattr(name, "__name__", str(name)), known)
+        raise ValueError(f"allow: {name!r} is not the name of a read of the global grid. {hint}")
     if not forbid_shim:
-        allowed |= {SHIM, FALLBACK}
+        allowed |= {reads.SHIM, reads.FALLBACK}
     if not forbid_stage_predicates:
         allowed |= STAGE_PREDICATES
     if not forbid_unavoidable:
-        allowed |= {_UNAVOIDABLE}
+        allowed.add(_UNAVOIDABLE)
     return Guard(allowed)
-
-
-def _known_names(allow: Iterable[str]) -> frozenset[str]:
-    if isinstance(allow, str):
-        raise TypeError(f"allow takes a list of names: write allow=[{allow!r}]")
-    known = [*ACCESSORS, *PRIVATE_GLOBALS, SHIM, FALLBACK]
-    names = frozenset(allow)
-    for name in names.difference(known):
-        nearest = difflib.get_close_matches(str(getattr(name, "__name__", name)), known, n=1)
-        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-        raise ValueError(f"allow: {name!r} is not the name of a read of the global grid.{hint}")
-    return names

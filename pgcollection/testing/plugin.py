@@ -1,29 +1,30 @@
-"""The pytest plugin: its options, markers and fixtures.
+"""The pytest plugin: its options, markers and fixtures, and the report of reads.
 
 pytest loads this module in every run of every project. So it imports torch only for a test that
-asks, and it works on pytest 6 and pluggy 1.0. The hooks, which need later ones, are in other
-modules and are registered on demand.
+asks, and until then works on pytest 6 and pluggy 1.0.
 """
 
 from __future__ import annotations
 
+import collections
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
-    from pgcollection.testing.plugin_guard import GuardHooks
-
 _FORBID = "forbid_global_process_groups"
 _ALLOW = "allow_global_process_groups"
 _REPORT = "--report-global-process-groups"
 _STALL = "rank_stall_seconds"
-_GUARD_HOOKS, _LOCKSTEP_HOOKS = "pgcollection-guard", "pgcollection-lockstep"
+_LOCKSTEP, _READS = "pgcollection-lockstep", "reads of the global grid"
+
+#: The guard of each test that has one, until its teardown.
+_guards: dict[pytest.Item, ExitStack] = {}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -47,25 +48,21 @@ def pytest_configure(config: pytest.Config) -> None:
         "forbid_unavoidable=True): fail if the test reads Megatron's global grid",
     )
     config.addinivalue_line("markers", f"{_ALLOW}: let the test read Megatron's global grid")
-    if config.getoption(_REPORT):
-        _require_recent_pytest()
-        from pgcollection.testing.plugin_guard import ReadsReport
-
-        config.pluginmanager.register(ReadsReport(config.rootpath))
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
     config = session.config
     fixtures = {name for item in session.items for name in getattr(item, "fixturenames", ())}
-    if _has_new_hook_wrappers():
-        _guard_hooks(config)  # Ahead of time, for a test may ask for its fixture as it runs.
     has_peers = "MASTER_ADDR" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     if "grid_pg_collection" in fixtures and has_peers and not config.option.collectonly:
         _require_recent_pytest()
-        from pgcollection.testing.plugin_lockstep import LockstepHooks
+        from pgcollection.testing.lockstep import Lockstep
 
-        hooks = LockstepHooks(session.items, _stall_seconds(config))
-        config.pluginmanager.register(hooks, _LOCKSTEP_HOOKS)
+        try:
+            stall_seconds = float(config.getini(_STALL) or 0)
+        except ValueError as error:
+            raise pytest.UsageError(f"{_STALL} must be a number: {error}") from None
+        config.pluginmanager.register(Lockstep(session.items, stall_seconds), _LOCKSTEP)
 
 
 @pytest.fixture
@@ -85,19 +82,21 @@ def grid_pg_collection(request: pytest.FixtureRequest) -> Iterator[ProcessGroupC
             assert grid_pg_collection.tp.size() == 2
         ```
     """
+    import torch.distributed as dist
+
     from pgcollection.groups.build import destroy_process_group_collection
     from pgcollection.testing import grids
 
     sizes = getattr(request, "param", {})
     if reason := grids.misfit(sizes):
         pytest.skip(reason)
-    hooks = request.config.pluginmanager.get_plugin(_LOCKSTEP_HOOKS)
+    lockstep = request.config.pluginmanager.get_plugin(_LOCKSTEP)
     with ExitStack() as stack:
-        world = grids.join_world(hooks.lockstep.world_store if hooks else None)
-        if grids.is_launched():  # Forming a world takes long, so this one lasts for the session.
-            request.config.add_cleanup(world.close)
-        else:
-            stack.enter_context(world)
+        if not dist.is_initialized():
+            grids.init_world(lockstep.world_store() if lockstep else None)
+            # A world of several ranks takes long to form, so it lasts for the session.
+            at_end = request.config.add_cleanup if grids.is_launched() else stack.callback
+            at_end(grids.end_world)
         pg_collection = grids.build_test_pg_collection(**sizes)
         stack.callback(destroy_process_group_collection, pg_collection, None)
         yield pg_collection
@@ -120,39 +119,60 @@ def _pgcollection_guard(request: pytest.FixtureRequest) -> None:
 
 
 def _start_guard(request: pytest.FixtureRequest) -> None:
-    mark = request.node.get_closest_marker(_FORBID, pytest.mark.forbid_global_process_groups.mark)
-    _guard_hooks(request.config).start(request, mark, request.config.getoption(_REPORT))
-
-
-def _guard_hooks(config: pytest.Config) -> GuardHooks:
     _require_recent_pytest()
-    from pgcollection.testing.plugin_guard import GuardHooks
+    from pgcollection.testing.guard import GlobalReadError, forbid_global_process_groups
 
-    hooks: GuardHooks | None = config.pluginmanager.get_plugin(_GUARD_HOOKS)
-    if hooks is None:
-        config.pluginmanager.register(hooks := GuardHooks(), _GUARD_HOOKS)
-    return hooks
+    item = request.node
+    if item in _guards:
+        return
+    mark = item.get_closest_marker(_FORBID, pytest.mark.forbid_global_process_groups.mark)
+    guard = forbid_global_process_groups(*mark.args, **mark.kwargs)
+    stack = _guards[item] = ExitStack()
+    if request.config.getoption(_REPORT):
+        found: list[Any] = []
+        guard.report = found
+        # As plain tuples in the test's reports, they also cross from pytest-xdist's workers.
+        stack.callback(lambda: item.user_properties.extend((_READS, read[:]) for read in found))
+    stack.enter_context(guard)
+
+    @request.addfinalizer
+    def end_after_a_failed_setup() -> None:
+        with suppress(GlobalReadError):
+            _guards.pop(item).close()
 
 
-def _has_new_hook_wrappers() -> bool:
-    try:
-        pytest.hookimpl(wrapper=True)
-    except TypeError:
-        return False
-    return hasattr(pytest, "StashKey")
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, None]:
+    """End the guard with the test, so that a swallowed read fails it, and not its teardown."""
+    __tracebackhide__ = True
+    outcome = yield
+    if item in _guards:
+        try:
+            with _guards[item]:
+                outcome.get_result()
+        except BaseException as error:
+            outcome.force_exception(error)
+
+
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, config: pytest.Config
+) -> None:
+    if not config.getoption(_REPORT):
+        return
+    tests = collections.defaultdict(set)
+    for reports in terminalreporter.stats.values():
+        for report in reports:
+            for key, read in getattr(report, "user_properties", ()):
+                if key == _READS:
+                    tests[tuple(read)].add(report.nodeid)
+    sites = {(file, line) for file, line, *_ in tests}
+    terminalreporter.section(f"call sites that read the global grid: {len(sites)}")
+    for (file, line, name, remedy), readers in sorted(tests.items()):
+        path = file.removeprefix(f"{config.rootpath}{os.sep}")
+        count = f"{len(readers)} test{'s' * (len(readers) > 1)}"
+        terminalreporter.line(f"{path}:{line}: {name} in {count}; {remedy}")
 
 
 def _require_recent_pytest() -> None:
-    if not _has_new_hook_wrappers():
-        raise pytest.UsageError(
-            "This use of pgcollection's plugin needs a later pytest or pluggy: "
-            "pip install 'pytest>=8'"
-        )
-
-
-def _stall_seconds(config: pytest.Config) -> float | None:
-    value = config.getini(_STALL)
-    try:
-        return float(value) if value else None
-    except ValueError:
-        raise pytest.UsageError(f"{_STALL} must be a number, not {value!r}.") from None
+    if int(pytest.__version__.partition(".")[0]) < 8:
+        raise pytest.UsageError("This use of pgcollection needs a later pytest: 8 or above.")

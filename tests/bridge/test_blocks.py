@@ -70,7 +70,7 @@ def test_generators_that_take_turns_on_two_grids_raise(grids):
     assert (next(first), next(second)) == (2, 4)
     with pytest.raises(GridError, match="ended before") as caught:
         next(first)
-    assert "was resumed inside" in str(caught.value.__context__)
+    assert "a task paused" in str(caught.value.__context__)
     assert_names(caught, sizes, other_sizes)
     assert list(second) == []
 
@@ -127,7 +127,7 @@ def test_a_block_does_not_run_on_the_grid_of_a_generator_that_it_consumes(grids)
         for generator in (sizes, guarded):
             for _ in generator(grids[1]):
                 assert size_in(grids[0]) == 2
-                with pytest.raises(GridError, match="generator or task is paused") as caught:
+                with pytest.raises(GridError, match="a task paused") as caught:
                     tp_size()
                 assert_names(caught, generator)
 
@@ -145,7 +145,7 @@ def test_a_context_manager_of_the_users_own_nests(grids):
     with on(grids[0]), on(grids[1]):
         assert tp_size() == 4
         for _ in paused(grids[0]):
-            with pytest.raises(GridError, match="generator or task is paused"):
+            with pytest.raises(GridError, match="a task paused"):
                 tp_size()
 
 
@@ -186,7 +186,7 @@ def test_tasks_may_share_a_grid_and_nest_but_not_interleave_two(grids):
         return await turns
 
     error, _ = asyncio.run(main())
-    assert "was resumed inside" in str(error.__context__)
+    assert "a task paused" in str(error.__context__)
 
 
 def test_a_coroutine_in_another_grids_block_lends_its_grid_to_its_own_tasks_only(grids):

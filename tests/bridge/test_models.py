@@ -11,6 +11,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 
+import tiny_gpt
 from pgcollection import (
     GridError,
     build_process_group_collection,
@@ -23,7 +24,7 @@ from pgcollection import (
 )
 from pgcollection.testing import forbid_global_process_groups, megatron_on_cpu, run_on_ranks
 from tests.fake_backend import fake_world
-from tests.groups.oracle import MINOR, recorded_calls, reset_globals
+from tests.groups.oracle import recorded_calls, reset_globals
 from tiny_gpt import Trainer
 
 
@@ -56,9 +57,13 @@ EXPERT_BIAS = {
 
 def test_a_model_on_its_own_collection_needs_no_global_grid_and_ignores_another():
     def rank():
-        # Before 0.20, MTP's spec function reads the globals, and takes no collection.
-        mtp = {"mtp_num_layers": 1} if MINOR >= 20 else {}
-        cases = [(TP2_PP2, mtp), ({"expert_model_parallel_size": 2}, EXPERT_BIAS)]
+        interleaved = {"virtual_pipeline_model_parallel_size": 2}
+        layout = {"pipeline_model_parallel_layout": "Et|t|tt|tmL", "num_layers": 5}
+        cases = [
+            (TP2_PP2, {"mtp_num_layers": 1}),
+            (TP2_PP2 | interleaved, {"mtp_num_layers": 1} | interleaved | layout),
+            ({"expert_model_parallel_size": 2}, EXPERT_BIAS),
+        ]
         expected = [on_stock(grid, lambda s=settings: steps(**s)) for grid, settings in cases]
         with patch_megatron():
             built = [build_process_group_collection(**grid)[0] for grid, _ in cases]
@@ -70,6 +75,29 @@ def test_a_model_on_its_own_collection_needs_no_global_grid_and_ignores_another(
             assert parallel_state.get_tensor_model_parallel_world_size() == 4
 
     run_on_ranks(rank, 4, timeout=400)
+
+
+def test_dropout_is_refused_on_a_random_state_that_serves_another_grid():
+    def rank():
+        alone = on_stock({"tensor_model_parallel_size": 2}, lambda: steps(dropout=0.1))
+        with patch_megatron():
+            tensor, data = (build_process_group_collection(tp)[0] for tp in (2, 1))
+            reference = Trainer(data)
+            actor = Trainer(tensor, dropout=0.1)
+            assert [(actor.step(), reference.step())[0] for _ in alone] == alone
+            critic = Trainer(data, dropout=0.1)
+            for run in (actor.step, lambda: loss_of(actor.model[0])):
+                with pytest.raises(GridError, match=r"trains with dropout.* use_process_groups"):
+                    run()
+            critic.step()
+            loss_of(actor.model[0].eval())
+            actor.model[0].train()
+            tiny_gpt._seed(0, tensor)
+            actor.step()
+            with pytest.raises(GridError, match="trains with dropout"):
+                critic.step()
+
+    run_on_ranks(rank, 2, timeout=300)
 
 
 def loss_of(model):

@@ -324,9 +324,9 @@ def test_the_tensors_taken_for_shards_are_those_that_megatrons_checkpoints_shard
 
 def test_a_job_in_which_every_rank_differs_asks_few_ranks_for_their_checksums():
     ranks = range(16384)
-    found = report.mismatches("dp_cp", ranks, [1 + rank % 8 for rank in ranks], ranks)
-    (shown,) = report.sample(found)
-    held = [{"weight": rank} for rank in report.witnesses(shown)]
+    found = list(report.mismatches("dp_cp", ranks, [1 + rank % 8 for rank in ranks], ranks))
+    shown = found[0]
+    held = [{"weight": rank} for rank in shown.witnesses()]
     (line,) = report.describe(shown, held)
     assert (len(found), len(held)) == (8, 16)
     assert len(line) < 300 and line.endswith("differ in weight")

@@ -1,5 +1,6 @@
 """Every name that a feature has declared exists, and one that is gone costs that feature alone."""
 
+import contextlib
 import importlib
 import json
 import pkgutil
@@ -59,3 +60,21 @@ def test_an_attribute_of_instances_is_found_by_its_class():
     strict = Target("the feature", ("json:JSONDecoder.strict",), "")
     assert strict.exists() and strict.of(json.JSONDecoder(strict=False)) is False
     assert not Target("the feature", ("json:JSONDecoder.lenient",), "").exists()
+
+
+def test_patches_wait_for_their_modules_and_last_until_the_last_block_ends(tmp_path, monkeypatch):
+    (tmp_path / "lazy_package").mkdir()
+    (tmp_path / "lazy_package/module.py").write_text("def answer(): return 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(patches, "DECLARED", [])
+    feature = patches.Feature("the feature")
+    feature.intercepts("lazy_package.module:answer")(lambda proceed: proceed() + 1)
+    feature.replaces("lazy_package.module:gone", 0)
+    with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
+        first.enter_context(feature.applied())
+        second.enter_context(feature.applied())
+        with pytest.warns(match="the feature needs lazy_package.module.gone"):
+            from lazy_package.module import answer
+        first.close()
+        assert answer() == 2
+    assert answer() == 1

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import collections
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 
@@ -19,30 +19,19 @@ KEY_MULTIPLIER = 0x2C1B3C6D
 
 WORD_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _WORDS_AT_ONCE = 1 << 20
-_TENSORS_AT_ONCE = 1024
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-def checksums(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """One checksum for each tensor. A GPU sums one batch while the next is being drawn."""
-    filling: dict[tuple[int, int], dict[int, torch.Tensor]] = collections.defaultdict(dict)
-    launched: list[tuple[list[int], torch.Tensor]] = []
-
-    def launch(device: int, item_size: int) -> None:
-        batch = filling.pop((device, item_size))
-        launched.append((list(batch), _sum_batch(list(batch.values()), min(item_size, 4))))
-
+def checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """One checksum for each tensor. A GPU sums all those with one size of element at once."""
+    batches = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
-        kind = tensor.get_device(), tensor.itemsize
-        filling[kind][index] = tensor
-        if len(filling[kind]) == _TENSORS_AT_ONCE:
-            launch(*kind)
-    for kind in list(filling):
-        launch(*kind)
-    by_index: dict[int, int] = {}
-    for indices, sums in launched:
-        by_index.update(zip(indices, sums.tolist(), strict=True))
-    return [by_index[index] for index in range(len(by_index))]
+        batches[tensor.get_device(), tensor.itemsize].append(index)
+    sums: dict[int, int] = {}
+    for (_, item_size), indices in batches.items():
+        batch = _sum_batch([tensors[index] for index in indices], min(item_size, 4))
+        sums.update(zip(indices, batch.tolist(), strict=True))
+    return [sums[index] for index in range(len(tensors))]
 
 
 def _sum_batch(tensors: list[torch.Tensor], word_size: int) -> torch.Tensor:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from pgcollection.accessors import (
@@ -17,7 +18,7 @@ from pgcollection.accessors import (
 )
 from pgcollection.compat.megatron import release
 from pgcollection.compat.megatron.layout import unknown_globals
-from pgcollection.compat.patches import Feature
+from pgcollection.compat.patches import Feature, Handler, intercept_function
 from pgcollection.grid.plan import GridPlan, shape_in, table_of
 
 if TYPE_CHECKING:
@@ -29,13 +30,9 @@ OPTIONAL_FIELDS = frozenset(
     | {"inter_dist_opt", "inter_expt_dist_opt", "intra_dp_cp_gloo", "intra_expt_dp_gloo"}
 )
 _DICT_FIELDS = ("dynamic_cp", "dynamic_tp_cp")
-# 0.16's symmetric buffer belongs to one tensor-parallel group, unlike the plain buffer.
-_GRID_GLOBALS = (*GROUP_GLOBALS, *RANKS_GLOBALS, *STATE_GLOBALS, "_GLOBAL_SYMMETRIC_MEMORY_BUFFER")
-#: The globals that a program sets on a grid which is already built.
-SETTINGS = (
-    *(name for name in STATE_GLOBALS if name.startswith(("_MPU_", "_VIRTUAL_"))),
-    "_GLOBAL_SYMMETRIC_MEMORY_BUFFER",
-)
+#: The globals that a program sets on a grid which is built, with the releases that have each.
+SETTINGS = {name: ">=0.16" for name in STATE_GLOBALS if name.startswith(("_MPU_", "_VIRTUAL_"))}
+SETTINGS["_GLOBAL_SYMMETRIC_MEMORY_BUFFER"] = "<0.17"  # It belongs to one tensor-parallel group.
 VIRTUAL_SIZE = "_VIRTUAL_PIPELINE_MODEL_PARALLEL_WORLD_SIZE"
 
 _STATE = "megatron.core.parallel_state"
@@ -105,10 +102,17 @@ def known_fields() -> dict[str, Any]:
     return {field: namespace[name] for field, name in homes.items()} if _has_any_group() else {}
 
 
-def functions(names: Iterable[str]) -> dict[str, Any]:
-    """Those of these functions that the release has, and that are not replaced by a mock."""
-    found = {name: _namespace().get(name) for name in names}
-    return {name: function for name, function in found.items() if inspect.isfunction(function)}
+def intercept(names: Iterable[str], handler: Handler, innermost: bool = False) -> ExitStack:
+    """Send these functions' calls to ``handler(name, proceed, ...)``, until the result is closed.
+
+    Those that the release lacks, or that a mock has replaced, are left out.
+    """
+    hooks = ExitStack()
+    for name in names:
+        if inspect.isfunction(function := _namespace().get(name)):
+            named = functools.partial(handler, name)
+            hooks.enter_context(intercept_function(function, named, innermost))
+    return hooks
 
 
 def created_groups() -> list[dist.ProcessGroup]:
@@ -119,13 +123,22 @@ def created_groups() -> list[dist.ProcessGroup]:
 def snapshot() -> dict[str, Any]:
     """Every global that belongs to one grid."""
     namespace = _namespace()
-    names = (*_GRID_GLOBALS, *unknown_globals())
+    names = (*GROUP_GLOBALS, *RANKS_GLOBALS, *STATE_GLOBALS, *SETTINGS, *unknown_globals())
     return {name: namespace[name] for name in names if name in namespace}
 
 
 def assign(values: Mapping[str, object]) -> None:
     namespace = _namespace()
     namespace.update({name: value for name, value in values.items() if name in namespace})
+
+
+def clear() -> None:
+    assign(dict.fromkeys(snapshot()))
+
+
+def default_settings(values: Mapping[str, object]) -> None:
+    """Give the `SETTINGS` that the program has not set these values."""
+    assign({name: values.get(name) for name in SETTINGS if _namespace().get(name) is None})
 
 
 def group_values(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,19 +1,14 @@
 """Real Megatron models where there is no GPU."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from importlib.util import find_spec
 
 import torch
 
+from pgcollection.testing.cpu import cuda, gloo, training, without_te
 
-@dataclass
-class _Process:
-    open_blocks: int = 0
-    is_gloo_rank: bool = False
-
-
-_process = _Process()
+_is_gloo_rank = False
 
 
 @contextmanager
@@ -43,32 +38,19 @@ def megatron_on_cpu() -> Iterator[None]:
             loss, gradient_norm = Trainer().step()
         ```
     """
-    # Only now: `run_on_ranks` imports this module, and should not cost an import of Megatron.
-    from pgcollection.testing.cpu.cuda import cuda_stand_ins
-    from pgcollection.testing.cpu.gloo import gloo_for_nccl
-    from pgcollection.testing.cpu.training import training_stand_ins
-    from pgcollection.testing.cpu.without_te import transformer_engine_stand_ins
-
-    # Unlike is_available(), device_count() does not start the driver.
-    on_cpu = _process.is_gloo_rank or torch.cuda.device_count() == 0
     with ExitStack() as stack:
-        stack.enter_context(transformer_engine_stand_ins())
-        if on_cpu:
-            stack.enter_context(cuda_stand_ins())
-            stack.enter_context(gloo_for_nccl())
-        stack.enter_context(training_stand_ins(on_cpu))
-        _process.open_blocks += 1
-        try:
-            yield
-        finally:
-            _process.open_blocks -= 1
-
-
-@contextmanager
-def as_gloo_rank() -> Iterator[None]:
-    """In a fork, which cannot use its parent's GPU: put the parent's open block on the CPU."""
-    _process.is_gloo_rank = True
-    with ExitStack() as stack:
-        if _process.open_blocks and torch.cuda.device_count() > 0:
-            stack.enter_context(megatron_on_cpu())
+        if find_spec("transformer_engine") is None:
+            stack.enter_context(without_te.FEATURE.applied())
+        # Unlike is_available(), device_count() does not start the driver.
+        if _is_gloo_rank or torch.cuda.device_count() == 0:
+            stack.enter_context(cuda.stand_ins())
+            stack.enter_context(gloo.FEATURE.applied())
+        stack.enter_context(training.FEATURE.applied())
         yield
+
+
+def as_gloo_rank() -> AbstractContextManager[None]:
+    """In a fork, which cannot use its parent's GPU: put the parent's open block on the CPU."""
+    global _is_gloo_rank
+    _is_gloo_rank = True
+    return megatron_on_cpu() if training.FEATURE.users and not cuda.FEATURE.users else nullcontext()

@@ -5,8 +5,8 @@ import inspect
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from pgcollection.compat.overlay import Overlay
-from pgcollection.compat.patches import Feature
+from pgcollection.compat.patches import Feature, Handler, Target
 
+FEATURE = Feature("megatron_on_cpu")
 _CPU = torch.device("cpu")
 _FACTORIES = (
     *("arange", "as_tensor", "empty", "eye", "full", "linspace", "ones", "tensor", "zeros"),
@@ -64,22 +65,20 @@ def _cpu_for_cuda(device: object) -> object:
     return _CPU if named or type(device) is int else device
 
 
-def _create(proceed: Callable[..., torch.Tensor], *args: object, **kwargs: object) -> torch.Tensor:
+def _create(proceed: Handler, *args: object, **kwargs: object) -> object:
     if "device" in kwargs:
         kwargs["device"] = _cpu_for_cuda(kwargs["device"])
     kwargs.pop("pin_memory", None)
     return proceed(*args, **kwargs)
 
 
-def _to(proceed: Callable[..., Any], tensor: torch.Tensor, *args: object, **kwargs: object) -> Any:
+def _to(proceed: Handler, tensor: torch.Tensor, *args: object, **kwargs: object) -> Any:
     if args:
         args = (_cpu_for_cuda(args[0]), *args[1:])
     return _create(proceed, tensor, *args, **kwargs)
 
 
-def _type(
-    proceed: Callable[..., Any], tensor: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any
-) -> Any:
+def _type(proceed: Handler, tensor: object, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     """The optimizers recognise parameters by names such as ``torch.cuda.FloatTensor``."""
     if dtype is None:
         return proceed(tensor).replace("torch.cuda.", "torch.").replace("torch.", "torch.cuda.")
@@ -127,6 +126,7 @@ _CUDA = {
     **_RANDOM_STATE,
     **{f"random.{name}": stand_in for name, stand_in in _RANDOM_STATE.items()},
 }
+_METHODS: dict[str, Handler] = {"Tensor.to": _to, "Tensor.type": _type}
 _ELSEWHERE = {
     "torch:accelerator.is_available": lambda: False,
     "torch:Tensor.cuda": lambda tensor, *args, **kwargs: tensor,
@@ -141,42 +141,9 @@ _ELSEWHERE = {
         torch, device=lambda *args: _CPU
     ),
 }
-
-_FEATURE = Feature("megatron_on_cpu")
-_REPLACED = {_FEATURE.needs(f"torch.cuda:{name}"): value for name, value in _CUDA.items()}
-_REPLACED |= {_FEATURE.needs(path): value for path, value in _ELSEWHERE.items()}
-_WRAPPED: dict[Any, Callable[..., Any]] = {
-    **{_FEATURE.needs(f"torch:{name}"): _create for name in _FACTORIES},
-    _FEATURE.needs("torch:Tensor.to"): _to,
-    _FEATURE.needs("torch:Tensor.type"): _type,
-}
-_FACTORY_TABLE = _FEATURE.needs("torch.utils._device:_device_constructors")
-_CLEAR_DYNAMO_TABLE = _FEATURE.needs("torch._dynamo.trace_rules:clear_lru_cache")
-
-
-@contextmanager
-def cuda_stand_ins() -> Iterator[None]:
-    """Serve CUDA's devices, streams and random state from the CPU until the block ends."""
-    # Whatever captures torch's functions must do so first, or it would keep ours for ever:
-    # Megatron's modules, and the cached table behind `with torch.device(...)`.
-    for name in _IMPORTED_WHILE_TRAINING:
-        with suppress(ImportError):
-            import_module(f"megatron.core.{name}")
-    present = [target for target in _REPLACED if target.exists()]  # No one calls the others.
-    _FACTORY_TABLE.get()()
-    with ExitStack() as stack:
-        # Megatron's fused functions would each take seconds to compile, and need a C++ compiler.
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(_CLEAR_DYNAMO_TABLE.get())  # Its table of torch's functions may list ours.
-        for target in present:
-            stack.enter_context(target.replace(_distinct(_REPLACED[target])))
-        for target, handler in _WRAPPED.items():
-            stack.enter_context(target.replace(_wrap(target.get(), handler)))
-        # One generator serves as both here, which the RNG tracker would remark on at every use.
-        log = logging.getLogger("megatron.core.tensor_parallel.random")
-        log.addFilter(quiet := lambda record: "CPU RNG state" not in record.getMessage())
-        stack.callback(log.removeFilter, quiet)
-        yield
+_FACTORY_TABLE = FEATURE.needs("torch.utils._device:_device_constructors")
+_CLEAR_DYNAMO_TABLE = FEATURE.needs("torch._dynamo.trace_rules:clear_lru_cache")
+_START_LOADER = FEATURE.needs("torch.utils.data:DataLoader.__iter__")
 
 
 def _distinct(stand_in: Any) -> object:
@@ -186,5 +153,51 @@ def _distinct(stand_in: Any) -> object:
     return stand_in
 
 
-def _wrap(builtin: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(builtin)(lambda *args, **kwargs: handler(builtin, *args, **kwargs))
+def _wrap(handler: Handler, target: Target) -> AbstractContextManager[object]:
+    """`Target.intercept` for a builtin."""
+    builtin = target.get()
+    return target.replace(functools.wraps(builtin)(lambda *a, **kw: handler(builtin, *a, **kw)))
+
+
+for _path, _stand_in in (
+    {f"torch.cuda:{name}": _CUDA[name] for name in _CUDA} | _ELSEWHERE
+).items():
+    FEATURE.replaces(_path, _distinct(_stand_in))
+for _name, _handler in {**dict.fromkeys(_FACTORIES, _create), **_METHODS}.items():
+    FEATURE.patches(f"torch:{_name}")(functools.partial(_wrap, _handler))
+
+
+@FEATURE.patches("megatron.training.initialize:torch", releases=">=0.21")
+@contextmanager
+def _let_training_start(target: Target) -> Iterator[None]:
+    """It builds no grid unless it sees a GPU. torch itself must go on seeing none."""
+    cuda = Overlay(torch.cuda, is_available=lambda: True, device_count=lambda: 1)
+    with target.replace(Overlay(torch, cuda=cuda)), _START_LOADER.intercept(_keep_random_state):
+        yield
+
+
+def _keep_random_state(proceed: Handler, loader: object) -> object:
+    """A loader draws a seed when it starts, as after resuming. Here that would shift dropout."""
+    with torch.random.fork_rng(devices=[]):
+        return proceed(loader)
+
+
+@contextmanager
+def stand_ins() -> Iterator[None]:
+    """Serve CUDA's devices, streams and random state from the CPU until the block ends."""
+    # Whatever captures torch's functions must do so first, or it would keep ours for ever:
+    # Megatron's modules, and the cached table behind `with torch.device(...)`.
+    for name in _IMPORTED_WHILE_TRAINING:
+        with suppress(ImportError):
+            import_module(f"megatron.core.{name}")
+    _FACTORY_TABLE.get()()
+    with ExitStack() as stack:
+        # Megatron's fused functions would each take seconds to compile, and need a C++ compiler.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.callback(_CLEAR_DYNAMO_TABLE.get())  # Its table of torch's functions may list ours.
+        stack.enter_context(FEATURE.applied())
+        # One generator serves as both here, which the RNG tracker would remark on at every use.
+        log = logging.getLogger("megatron.core.tensor_parallel.random")
+        log.addFilter(quiet := lambda record: "CPU RNG state" not in record.getMessage())
+        stack.callback(log.removeFilter, quiet)
+        yield

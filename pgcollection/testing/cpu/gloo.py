@@ -1,57 +1,40 @@
 """Serve a job that asks for NCCL with Gloo."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.patches import Feature
+from pgcollection.compat.patches import Feature, Handler
 from pgcollection.compat.torch import c10d
 
-_FEATURE = Feature("megatron_on_cpu")
-_INIT = _FEATURE.needs("torch.distributed:init_process_group")
-_NEW_GROUP = _FEATURE.needs("torch.distributed:new_group")
-_BARRIER = _FEATURE.needs("torch.distributed:barrier")
-_ALL_GATHER = _FEATURE.needs("torch.distributed:all_gather")
+FEATURE = Feature("megatron_on_cpu")
 
 
-@contextmanager
-def gloo_for_nccl() -> Iterator[None]:
-    with (
-        _INIT.intercept(_init_process_group),
-        _NEW_GROUP.intercept(_new_group),
-        _BARRIER.intercept(_barrier),
-        _ALL_GATHER.intercept(_all_gather),
-    ):
-        yield
-
-
+@FEATURE.intercepts("torch.distributed:init_process_group")
 def _init_process_group(
-    proceed: Callable[..., None], backend: str | None = None, *args: object, **kwargs: object
+    proceed: Handler, backend: str | None = None, *args: Any, **kwargs: Any
 ) -> None:
     if backend is None or "nccl" in backend:
         backend, kwargs = "gloo", kwargs | {"device_id": None, "pg_options": None}
     proceed(backend, *args, **kwargs)
 
 
-def _new_group(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+@FEATURE.intercepts("torch.distributed:new_group")
+def _new_group(proceed: Handler, *args: Any, **kwargs: Any) -> Any:
     if "nccl" in (kwargs.get("backend") or "") and not c10d.is_fake():  # A preflight notes it.
         kwargs |= {"backend": "gloo", "pg_options": None}
     return proceed(*args, **kwargs)
 
 
-def _barrier(proceed: Callable[..., object], *args: object, **kwargs: object) -> object:
+@FEATURE.intercepts("torch.distributed:barrier")
+def _barrier(proceed: Handler, *args: Any, **kwargs: Any) -> object:
     return proceed(*args, **kwargs | {"device_ids": None})
 
 
+@FEATURE.intercepts("torch.distributed:all_gather")
 def _all_gather(
-    proceed: Callable[..., Any],
-    tensor_list: list[torch.Tensor],
-    tensor: torch.Tensor,
-    group: dist.ProcessGroup | None = None,
-    async_op: bool = False,
+    proceed: Handler, tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False
 ) -> Any:
     """Expert tensor parallelism gathers parts of unequal sizes. NCCL can; Gloo needs padding."""
     if len(tensor_list) != dist.get_world_size(group):
@@ -70,9 +53,7 @@ def _all_gather(
     return work
 
 
-def _check_sizes(
-    all_gather: Callable[..., Any], sent: int, expected: list[int], group: dist.ProcessGroup | None
-) -> None:
+def _check_sizes(all_gather: Handler, sent: int, expected: list[int], group: Any) -> None:
     """Padding would pass for data. Even parts are checked too: a peer's list may be uneven."""
     own = torch.tensor([sent, *expected], device="cpu")
     rows = [torch.empty_like(own) for _ in expected]

@@ -2,67 +2,36 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from importlib import import_module
-from importlib.util import find_spec
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
 
-from pgcollection.compat.imports import when_imported
-from pgcollection.compat.patches import Feature, replace_attribute
+from pgcollection.compat.patches import Feature, Handler, Target, replace_attribute
 
-_FEATURE = Feature("megatron_on_cpu")
+FEATURE = Feature("megatron_on_cpu")
 _LAYERS, _HYBRID = "megatron.core.transformer", "megatron.core.models.hybrid"
-_NEW_NORM = _FEATURE.needs(
+_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
+_HYBRID_NORM = FEATURE.needs(f"{_HYBRID}.hybrid_block:TENorm", releases=">=0.18,<0.21")
+
+# Where an import fails, Megatron leaves mocks and gaps that its own code then trips over.
+FEATURE.replaces(f"{_LAYERS}.multi_latent_attention:HAVE_TE", False)
+FEATURE.replaces(f"{_LAYERS}.multi_latent_attention:QuantizedTensor", (), ">=0.21")
+_IS_INFERENCE_LINEAR = f"{_LAYERS}.multi_token_prediction:is_inference_column_parallel_linear"
+FEATURE.replaces(_IS_INFERENCE_LINEAR, lambda layer: False, ">=0.21")
+
+
+@FEATURE.patches(f"{_LAYERS}.moe.moe_utils:RouterGatingLinearFunction")
+def _have_no_router_gemm(target: Target) -> AbstractContextManager[object]:
+    """It compares this name with None."""
+    return replace_attribute(target.locate()[0], "te_general_gemm", None)
+
+
+@FEATURE.intercepts(
     "megatron.core.ops.norm.torch_norm:WrappedTorchNorm.__new__",
     f"{_LAYERS}.torch_norm:WrappedTorchNorm.__new__",
 )
-_NEW_ATTENTION = _FEATURE.needs(f"{_LAYERS}.dot_product_attention:DotProductAttention.__init__")
-_OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
-_GET_STATE = _FEATURE.needs(f"{_OPTIMIZER}.state_dict")
-_LOAD_STATE = _FEATURE.needs(f"{_OPTIMIZER}.load_state_dict")
-_ROUTER_GEMM = _FEATURE.needs(f"{_LAYERS}.moe.moe_utils:te_general_gemm", releases=">=0.21")
-_IS_INFERENCE_LINEAR = _FEATURE.needs(
-    f"{_LAYERS}.multi_token_prediction:is_inference_column_parallel_linear", releases=">=0.21"
-)
-_LATENT_HAS_TE = _FEATURE.needs(f"{_LAYERS}.multi_latent_attention:HAVE_TE")
-_QUANTIZED = _FEATURE.needs(f"{_LAYERS}.multi_latent_attention:QuantizedTensor", releases=">=0.21")
-_HYBRID_SPEC = _FEATURE.needs(f"{_HYBRID}.hybrid_layer_specs:hybrid_stack_spec", releases=">=0.18")
-_HYBRID_NORM = _FEATURE.needs(f"{_HYBRID}.hybrid_block:TENorm", releases=">=0.18,<0.21")
-
-
-@contextmanager
-def transformer_engine_stand_ins() -> Iterator[None]:
-    """Make Megatron's models train, save and resume without it."""
-    with ExitStack() as stack:
-        if find_spec("transformer_engine") is None:
-            _settle_missing_imports(stack)
-            stack.enter_context(_NEW_NORM.intercept(_new_norm))
-            stack.enter_context(_NEW_ATTENTION.intercept(_new_attention))
-            stack.enter_context(_GET_STATE.intercept(_optimizer_state))
-            stack.enter_context(_LOAD_STATE.intercept(_load_optimizer_state))
-            specs = f"{_HYBRID}.hybrid_layer_specs"
-            stack.enter_context(when_imported(specs, lambda: _use_local_layers(stack)))
-        yield
-
-
-def _settle_missing_imports(stack: ExitStack) -> None:
-    """Where an import fails, Megatron leaves mocks and gaps that its own code then trips over."""
-    stack.enter_context(_LATENT_HAS_TE.replace(False))
-    if not _ROUTER_GEMM.exists():  # It is compared with None.
-        moe_utils = import_module(f"{_LAYERS}.moe.moe_utils")
-        stack.enter_context(replace_attribute(moe_utils, "te_general_gemm", None))
-    if _IS_INFERENCE_LINEAR.exists():  # This and the next ask `isinstance` about a mock.
-        stack.enter_context(_IS_INFERENCE_LINEAR.replace(lambda layer: False))
-    if _QUANTIZED.exists() and not isinstance(_QUANTIZED.get(), type):
-        stack.enter_context(_QUANTIZED.replace(()))
-
-
-def _new_norm(
-    proceed: Callable[..., Any], cls: type, config: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _new_norm(proceed: Handler, cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
     """The torch norm refuses sequence parallelism, yet needs only its gradients summed over TP."""
     accepted = copy.copy(config)
     accepted.sequence_parallel = False
@@ -72,16 +41,11 @@ def _new_norm(
     return norm
 
 
-def _new_attention(
-    proceed: Callable[..., None],
-    self: Any,
-    config: Any,
-    *args: object,
-    k_channels: int = 0,
-    v_channels: int = 0,
-    **kwargs: object,
-) -> None:
+@FEATURE.intercepts(f"{_LAYERS}.dot_product_attention:DotProductAttention.__init__")
+def _new_attention(proceed: Handler, self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
     """The local attention knows neither context parallelism nor latent attention's widths."""
+    kwargs.pop("k_channels", None)
+    v_channels = kwargs.pop("v_channels", None)
     is_causal = getattr(kwargs.get("attn_mask_type"), "name", None) == "causal"
     if config.context_parallel_size == 1 or not is_causal:
         proceed(self, config, *args, **kwargs)
@@ -94,7 +58,7 @@ def _new_attention(
         self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition
 
 
-def _over_the_whole_sequence(forward: Callable[..., Any], cp: Any) -> Callable[..., Any]:
+def _over_the_whole_sequence(forward: Handler, cp: Any) -> Handler:
     """Gather the sequence, attend causally, and keep this rank's part."""
     from megatron.core.tensor_parallel import gather_from_sequence_parallel_region as gather
 
@@ -114,7 +78,8 @@ def _has_torch_adam(optimizer: Any) -> bool:
     return isinstance(getattr(optimizer, "optimizer", None), torch.optim.Adam | torch.optim.AdamW)
 
 
-def _optimizer_state(proceed: Callable[..., object], self: Any) -> object:
+@FEATURE.intercepts(f"{_OPTIMIZER}.state_dict")
+def _optimizer_state(proceed: Handler, self: Any) -> object:
     """It asserts on a state that is still empty, as it is when a checkpoint is loaded."""
     if not _has_torch_adam(self) or self.optimizer.state:
         return proceed(self)
@@ -122,9 +87,8 @@ def _optimizer_state(proceed: Callable[..., object], self: Any) -> object:
         return proceed(self)
 
 
-def _load_optimizer_state(
-    proceed: Callable[..., None], self: Any, *args: Any, **kwargs: Any
-) -> None:
+@FEATURE.intercepts(f"{_OPTIMIZER}.load_state_dict")
+def _load_optimizer_state(proceed: Handler, self: Any, *args: Any, **kwargs: Any) -> None:
     """It gives all parameters one ``step``, which Adam would then advance once for each.
 
     Before 0.21 it also overwrites that with zero, and copies into tensors that need gradients.
@@ -138,11 +102,12 @@ def _load_optimizer_state(
             self.optimizer.state[parameter]["step"] = torch.tensor(float(group["step"]))
 
 
-def _use_local_layers(stack: ExitStack) -> None:
+@FEATURE.patches(f"{_HYBRID}.hybrid_layer_specs:hybrid_stack_spec", releases=">=0.18")
+def _use_local_layers(spec: Target) -> ExitStack:
     """``HybridModel`` has no local spec. Its layers are the halves of a GPT layer, which has."""
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec as local_spec
 
-    layers = _HYBRID_SPEC.get().submodules
+    layers, stack = spec.get().submodules, ExitStack()
     attention = ("input_layernorm", "self_attention", "self_attn_bda")
     mlp = ("pre_mlp_layernorm", "mlp", "mlp_bda")
     halves = {
@@ -167,3 +132,4 @@ def _use_local_layers(stack: ExitStack) -> None:
         stack.enter_context(replace_attribute(layers, "final_norm", norm))
     else:
         stack.enter_context(_HYBRID_NORM.replace(norm))
+    return stack
