@@ -25,28 +25,19 @@ from pathlib import Path
 from pgcollection.accessors import ACCESSORS, ANSWER_BEFORE_DISTRIBUTED, Reads
 from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.analysis.calls import Invocation
-from pgcollection_migrate.analysis.classes import own_method
 from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, fallbacks_in
 from pgcollection_migrate.analysis.guards import absent, is_group_name, missing_groups
-from pgcollection_migrate.analysis.project import PARAMETER, Project, methods
+from pgcollection_migrate.analysis.project import PARAMETER, Project
 from pgcollection_migrate.megatron_tables import GroupParameter
 from pgcollection_migrate.releases import Releases
-from pgcollection_migrate.rules._accessors import field_of, is_portable
+from pgcollection_migrate.rules.accessors import field_of, is_portable
 from pgcollection_migrate.rules.base import Reference
 from pgcollection_migrate.scanner import Scanner
-from pgcollection_migrate.syntax import flow
-from pgcollection_migrate.syntax.nodes import (
-    called_name,
-    dotted,
-    is_none,
-    keyword,
-    parameters,
-    positional,
-    string,
-    strings,
-)
-from pgcollection_migrate.syntax.scopes import Module, Scope
+from pgcollection_migrate.search import reachable
+from pgcollection_migrate.syntax import flow, tree
+from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none, keyword, string, strings
+from pgcollection_migrate.syntax.scopes import Module, Scope, opened_by, scope_of
 
 TAKES = {Reads.GROUP: "group", Reads.SIZE: "size", Reads.RANK: "rank"}
 #: The schedules need more than an argument, and `build_module` takes any. Each has a rule.
@@ -68,14 +59,14 @@ def _rows(package: Path) -> Iterator[tuple[str, dict[str, object]]]:
     project = Project(map(Module.read, sorted(files)), [package.parent])
     reader = TableReader(Codebase(project, Releases(tuple(megatron_tables.tables()), "")))
     for path, module in project.modules.items():
-        if module.is_parallel_state or not project.parses(module):
+        if path == package / "core/parallel_state.py" or not project.parses(module):
             continue
         name = ".".join(path.relative_to(package).with_suffix("").parts).removesuffix(".__init__")
         for node in module.top.statements:
             if not isinstance(node, ast.FunctionDef | ast.ClassDef):
                 continue
             if not node.name.startswith(("_", *HAVE_OWN_RULE)):
-                row = reader.row(module.scope(node))
+                row = reader.row(opened_by(node))
                 if row is not None:
                     if _count_definitions(project, node.name) > 1:
                         row["has_namesake"] = True
@@ -83,7 +74,7 @@ def _rows(package: Path) -> Iterator[tuple[str, dict[str, object]]]:
 
 
 def _count_definitions(project: Project, name: str) -> int:
-    modules = project.parsed_with(name)
+    modules = project.mentioning(name)
     bindings = [item for module in modules for item in module.top.bindings.get(name, ())]
     return sum(isinstance(item.node, ast.FunctionDef | ast.ClassDef) for item in bindings)
 
@@ -97,8 +88,8 @@ class TableReader:
         # `get_all_ranks` only labels the files of a debugging option.
         self._reads = [read for read in scanner.violations if read.name != "get_all_ranks"]
         readers = [read.scope.outermost for read in self._reads]
-        for module, call in codebase.project.calls_of("build_module"):  # A spec may hold anything.
-            readers.append(module.scope_of(call).outermost)
+        for call in codebase.project.calls_of("build_module"):  # A spec may hold anything.
+            readers.append(scope_of(call).outermost)
         self._may_read = self._with_callers(readers, past_fallbacks=True)
         self._must_read = self._with_callers(self._reads_anyway(), past_fallbacks=False)
 
@@ -129,11 +120,11 @@ class TableReader:
         return row
 
     def _methods(self, cls: Scope) -> list[Scope]:
-        return [item for base in self.codebase.hierarchy.ancestors(cls) for item in methods(base)]
+        return [item for base in self.codebase.hierarchy.ancestors(cls) for item in base.methods]
 
     def _parameters(self, function: Scope, skipped: int) -> list[GroupParameter]:
         found = []
-        for name in (item.arg for item in parameters(function.function)):
+        for name in function.parameters:
             if not is_none(function.default(name)):
                 continue
             parameter = None
@@ -149,7 +140,7 @@ class TableReader:
                 found.append(dataclasses.replace(parameter, name=name, position=position))
         for call in function.calls_of("get", "pop"):  # as in `kwargs.pop("tp_group", None)`
             name = string(call.args[0]) if call.args else None
-            is_of_kwargs = dotted(call.func).startswith("kwargs.") and function.parameter("kwargs")
+            is_of_kwargs = dotted(call.func).startswith("kwargs.") and function.kwargs == "kwargs"
             if is_of_kwargs and name and is_group_name(name):
                 found.append(GroupParameter(name, None, "group"))
         return list(dict.fromkeys(found))
@@ -162,19 +153,19 @@ class TableReader:
             if not read.guarded:
                 found.append(function)
                 continue
-            names = [name for name in map(dotted, read.guards) if function.parameter(name)]
+            names = [name for name in map(dotted, read.guards) if name in function.parameters]
             for caller in self._calls_of(function):
                 if any(caller.passes(name, function.position(name)) is False for name in names):
                     found.append(caller.scope.outermost)
         return found
 
     def _with_callers(self, functions: list[Scope], *, past_fallbacks: bool) -> set[Scope]:
-        for function in functions:  # The list grows.
+        def callers(function: Scope) -> Iterator[Scope]:
             for caller in self._calls_of(function):
-                is_fallback = missing_groups(caller.scope, caller.node, gives_group=False)
-                if caller.scope.outermost not in functions and (past_fallbacks or not is_fallback):
-                    functions.append(caller.scope.outermost)
-        return set(functions)
+                if past_fallbacks or not missing_groups(caller.node):
+                    yield caller.scope.outermost
+
+        return set(reachable(functions, callers))
 
     def _calls_of(self, function: Scope) -> list[Invocation]:
         """Those that run it, and do not just bind it with ``partial``."""
@@ -184,8 +175,8 @@ class TableReader:
     def _initializer(self, cls: Scope) -> Scope | None:
         """The first ``__init__`` that names its arguments. A mixin's only hands them on."""
         for base in self.codebase.hierarchy.ancestors(cls):
-            init = own_method(base, "__init__")
-            if init and (len(positional(init.function)) > 1 or not init.function.args.vararg):
+            init = base.method("__init__")
+            if init and (len(init.positional) > 1 or not init.node.args.vararg):
                 return init
         return None
 
@@ -195,9 +186,8 @@ class TableReader:
         if not stores or stores[0].scope.name != "__init__" or not stores[0].value:
             return []
         init, value = stores[0].scope, stores[0].value
-        for fallback in fallbacks_in(init) if dotted(value) == PARAMETER else ():
-            is_settled = flow.precedes(init.module, fallback.statement, value)
-            if is_settled and fallback.variable == PARAMETER:
+        for fallback in fallbacks_in(init, PARAMETER) if dotted(value) == PARAMETER else ():
+            if flow.precedes(fallback.statement, value):
                 if fallback.listing is None:
                     return [ANY_FIELD]
                 # Of a list that depends on the config, the part that is always there.
@@ -216,20 +206,20 @@ class TableReader:
         return self._known[function, name]
 
     def _read_here(self, function: Scope, name: str) -> Iterator[GroupParameter]:
-        module, aliases = function.module, _aliases(function, name)
+        aliases = _aliases(function, name)
         for call in function.calls_of(*ACCESSORS):
-            tests = list(flow.conditions(module, call, function.node))
+            tests = list(flow.conditions(call, function.node))
             if any(dotted(item) in aliases for test in tests for item in absent(*test)):
                 yield from self._of_accessor(function, name, call, is_unconditional=len(tests) == 1)
 
     def _of_accessor(
         self, function: Scope, name: str, call: ast.Call, *, is_unconditional: bool
     ) -> Iterator[GroupParameter]:
-        module, accessor = function.module, called_name(call)
-        target = self.codebase.project.external_name(module, call.func)
-        field = field_of(Reference(module, call.func, call, target))
+        accessor = called_name(call)
+        target = self.codebase.project.external(call.func).name
+        field = field_of(Reference(call.func, call, target))
         takes = "group" if name.endswith("group") else TAKES.get(ACCESSORS[accessor].reads)
-        is_assigned = name in map(dotted, getattr(module.statement(call), "targets", []))
+        is_assigned = name in map(dotted, getattr(tree.statement(call), "targets", []))
         is_known = takes and field and (is_portable(field) or "gtp" in name)
         if is_known and (is_assigned or takes == "group"):
             answers = keyword(call, "check_initialized") or accessor in ANSWER_BEFORE_DISTRIBUTED
@@ -249,15 +239,13 @@ class TableReader:
                     GroupParameter(name, None, "group", "tp", True, communicates), call
                 )
                 continue
-            invocation = self.codebase.calls.at(module, call.func)
+            invocation = self.codebase.calls.at(call.func)
             callee = invocation and invocation.callee
-            for item in parameters(callee.function) if isinstance(callee, Scope) else ():
-                is_passed = (
-                    dotted(invocation.argument(item.arg, callee.position(item.arg))) in aliases
-                )
-                if is_passed and (inner := self.falls_back(callee, item.arg)):
-                    is_at_top = module.parent(module.statement(call)) is function.node
-                    needs_grid = inner.needs_grid and is_at_top and flow.always_runs(module, call)
+            for item in callee.parameters if isinstance(callee, Scope) else ():
+                is_passed = dotted(invocation.argument(item, callee.position(item))) in aliases
+                if is_passed and (inner := self.falls_back(callee, item)):
+                    is_at_top = tree.parent(tree.statement(call)) is function.node
+                    needs_grid = inner.needs_grid and is_at_top and flow.always_runs(call)
                     yield _as_called(dataclasses.replace(inner, needs_grid=needs_grid), call)
 
 

@@ -80,9 +80,10 @@ def _check_syntax(workspace: Workspace, scanner: Scanner) -> None:
     named, words = set(workspace.paths), {*scanner.words, "megatron", "pg_collection"}
     for module in progress(workspace.targets, "Parsing"):
         try:
-            is_relevant = not module.words.isdisjoint(words)
-            if is_relevant or module.path in named or len(module.data) <= _ALWAYS_PARSED_BYTES:
-                module.check_syntax(keep=is_relevant)
+            if not module.words.isdisjoint(words):
+                _ = module.tree  # The scan will need it, so it is kept.
+            elif module.path in named or len(module.data) <= _ALWAYS_PARSED_BYTES:
+                module.check_syntax()
         except FileError as error:
             workspace.errors.append(error)
 

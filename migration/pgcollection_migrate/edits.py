@@ -7,16 +7,14 @@ The texts are templates, in which these stand for something that only the planne
     $<a.b.name>      something that must be imported
 """
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import TypeAlias
 
 from pgcollection_migrate.reasons import Reason
 
-FIELD = re.compile(r"\$groups\.(\w+)")
 IMPORT = re.compile(r"\$<([\w.]+)>")
 
 
@@ -28,9 +26,8 @@ class Replace:
 
 @dataclasses.dataclass(frozen=True)
 class AddArgument:
-    """Without a ``name``, it is added by position."""
-
     node: ast.Call
+    #: Without a name, it is added by position.
     name: str | None
     text: str
 
@@ -46,22 +43,18 @@ Edit: TypeAlias = Replace | AddArgument | InsertBefore
 
 @dataclasses.dataclass(frozen=True)
 class Fix:
-    edits: tuple[Edit, ...]
+    edits: Sequence[Edit]
     #: Whether the old code raises without a global grid, as the helper does, and gives no stand-in.
     needs_grid: bool = True
     #: The ways in which the new code may differ from the old.
-    hazards: tuple[Reason, ...] = ()
-    #: Whether the old code can stay, in a conditional expression, for callers that pass nothing.
-    allows_conditional: bool = True
-    #: The fields that are needed of ``$given``, where the edits hand it on.
-    needs: tuple[str, ...] = ()
-    #: The variable that the old code already tests, which must be the planner's choice too.
-    given: str = ""
+    hazards: Sequence[Reason] = ()
 
     @property
     def fields(self) -> list[str]:
-        return list(dict.fromkeys(name for edit in self.edits for name in FIELD.findall(edit.text)))
+        texts = " ".join(edit.text for edit in self.edits)
+        return list(dict.fromkeys(re.findall(r"\$groups\.(\w+)", texts)))
 
     @property
-    def uses_collection(self) -> bool:
-        return any("$groups" in edit.text or "$given" in edit.text for edit in self.edits)
+    def hands_on(self) -> bool:
+        """Whether the whole collection goes on to other code, which may ask for any field."""
+        return any("$given" in edit.text for edit in self.edits)

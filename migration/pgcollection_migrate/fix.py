@@ -45,8 +45,8 @@ class Migration:
         """
         relies_on: dict[Path, set[Path]] = defaultdict(set)
         for plan in self.plans:
-            for module, others in plan.relies_on.items():
-                relies_on[module.path].update(other.path for other in others)
+            for path, others in plan.relies_on.items():
+                relies_on[path] |= others
         ordered, seen = [], set()
 
         def visit(path: Path) -> None:
@@ -63,7 +63,7 @@ class Migration:
 
     def rewrites_in(self, paths: list[Path]) -> list[Rewrite]:
         every = (rewrite for plan in self.plans for rewrite in plan.rewrites)
-        return [rewrite for rewrite in every if rewrite.violation.module.path in paths]
+        return [rewrite for rewrite in every if rewrite.site.module.path in paths]
 
 
 def migrate(project: Project, settings: MigrateSettings) -> Migration:

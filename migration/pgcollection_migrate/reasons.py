@@ -44,6 +44,11 @@ class Reason:
     #: Whether a conditional expression that keeps the accessor avoids the trouble.
     allows_conditional: bool = False
 
+    @property
+    def unliftable(self) -> Reason:
+        """For where the code shows that the assumption does not hold."""
+        return dataclasses.replace(self, assumption=None)
+
 
 # What no collection can express.
 NO_FIELD = Reason(
@@ -60,6 +65,11 @@ NOT_CALLED = Reason(
     "not-called",
     "it is not called here",
     "hand over the group, or a function that reads a collection",
+)
+PRIVATE_GLOBAL = Reason(
+    "private-global",
+    "it is a private global",
+    "read the collection's field; replace writes with `use_process_groups`",
 )
 ARGUMENTS = Reason(
     "arguments",
@@ -93,14 +103,14 @@ FIXED_SIGNATURE = Reason(
     "the function cannot take another argument, or no caller could pass one",
     "keep the collection on an object that the function already gets",
 )
-HANDED_OVER = Reason(
-    "fixed-signature",
+CALLBACK = Reason(
+    "callback",
     "the function is handed over as a callback, and its receiver would pass no collection",
-    "add the parameter, and hand over `functools.partial(..., pg_collection=pg_collection)`",
+    "hand over `functools.partial(..., pg_collection=pg_collection)`, and add that parameter",
 )
 AUTOGRAD = Reason(
     "autograd",
-    "this autograd function is not of a form that can take another input",
+    "this autograd function, or its call, is not of a form that can take another input",
     "pass the group to `apply`, keep it on ctx, and return one more None from `backward`",
 )
 TEST = Reason("test", "it is in a test", "use the `grid_pg_collection` fixture")
@@ -123,11 +133,6 @@ SETS_UP_GRID = Reason(
     "sets-up-grid",
     "the function is an entry point, or sets up the global grid",
     "use the collection that `pgcollection.initialize_model_parallel` returns",
-)
-ASKS_FOR_GRID = Reason(
-    "asks-for-grid",
-    "the function asks whether there is a global grid",
-    "ask only when there is no collection: `pg_collection is not None or is_initialized()`",
 )
 FOREIGN_BASE = Reason(
     "foreign-base",
@@ -187,13 +192,32 @@ PARTIAL_COLLECTION = Reason(
     "add the fields to the project's partial collections, then use it",
     Assumption.COMPLETE_COLLECTIONS,
 )
+KEPT_BY_CALLEE = Reason(
+    "kept-by-callee",
+    "the new object would keep real groups, and could then be neither pickled nor copied",
+    "pass `pg_collection` by hand",
+    Assumption.COMPLETE_COLLECTIONS,
+)
 
 # Why the helper may answer differently from the accessor.
 EARLY_ANSWER = Reason(
     "early-answer",
-    "the code may run before the grid exists, where the helper raises",
+    "the code may run without a grid, where the helper raises RuntimeError",
     "call `resolve_process_groups` once, and use the collection's fields",
     Assumption.GRID_INITIALIZED,
+    allows_conditional=True,
+)
+CONFIG_AT_HAND = Reason(
+    "config-at-hand",
+    "the config or loop at hand may not have the global grid's number of virtual stages",
+    "use its number",
+    Assumption.MATCHING_CONFIG,
+    allows_conditional=True,
+)
+IS_THE_FALLBACK = Reason(
+    "fallback",
+    "it gives a whole collection, so it serves as the fallback itself",
+    "take the collection from the caller",
     allows_conditional=True,
 )
 OPTIONAL_GROUP = Reason(
@@ -205,14 +229,7 @@ OPTIONAL_GROUP = Reason(
 USED_AS_TEST = Reason(
     "used-as-test",
     "the code tests whether there is a global grid",
-    "test `pg_collection` for None instead",
-    allows_conditional=True,
-)
-CAUGHT_BY_CALLER = Reason(
-    "caught-by-caller",
-    "a caller catches AssertionError, and the helper raises RuntimeError",
-    "catch both, then use the helper",
-    Assumption.GRID_INITIALIZED,
+    "test that only when `pg_collection` is None",
     allows_conditional=True,
 )
 NO_PLACE = Reason(
@@ -235,9 +252,6 @@ WRAPPER = Reason(
 )
 
 # Why a call cannot be given an argument.
-CALL_FORM = Reason(
-    "call-form", "an argument cannot safely be added to this call", "pass the argument by hand"
-)
 UNPACKED = Reason(
     "unpacked",
     "the call unpacks arguments that may hold the group already",
@@ -248,6 +262,43 @@ REPLACED = Reason(
     "replaced",
     "the project patches other code into the callee's place",
     "add the argument to that code too, then pass it here",
+)
+OTHER_CALLEES = Reason(
+    "other-callees",
+    "the call may reach other functions too, as overrides or through a variable or a table",
+    "pass the group or the collection, once each of them takes it",
+    Assumption.FLEXIBLE_SIGNATURES,
+)
+OTHER_DEFAULT = Reason(
+    "other-default",
+    "the callee is not seen to take None for the global grid",
+    "pass `pg_collection` if that is what the callee needs, or silence the call with a comment",
+)
+OTHER_RELEASE = Reason(
+    "megatron-version",
+    "not every release of megatron-core that `fix` writes for takes this argument",
+    "require a later release, or call it under `pgcollection.use_process_groups`",
+)
+READS_ANYWAY = Reason(
+    "reads-anyway",
+    "no argument is seen to take the place of the global grid in the callee, or in what it builds",
+    "pass it the groups that it takes, or call it under `pgcollection.use_process_groups`",
+)
+PROBED_SIGNATURE = Reason(
+    "probed-signature",
+    "the function asks whether the callee takes a group, so this call may be for an older release",
+    "pass the group in the branch for the releases that take it",
+)
+GLOO_GROUPS = Reason(
+    "gloo-groups",
+    "before megatron-core 0.21, the optimizer refuses a collection together with Gloo groups",
+    "pass `pg_collection` with `use_gloo_process_groups=False`",
+)
+SCHEDULE = Reason(
+    "schedule",
+    "the schedule needs the model's config, and no plain `model=` is at hand where it is chosen",
+    "choose it with `pp_size` and `vp_size`, and call it with `pg_collection` and "
+    "`p2p_communicator=P2PCommunicator(pg_collection.pp, config)`",
 )
 
 

@@ -1,7 +1,5 @@
 """Run the rules over a project."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 import re
@@ -12,9 +10,7 @@ from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.project import COLLECTION, SHIM, STATE, External
 from pgcollection_migrate.rules import all_rules
 from pgcollection_migrate.rules.base import Reference, Violation
-from pgcollection_migrate.syntax.nodes import called_name, dotted, is_load, last_name, string
-from pgcollection_migrate.syntax.scopes import Module
-from pgcollection_migrate.syntax.source import last_line
+from pgcollection_migrate.syntax import nodes, tree
 
 _IGNORE = re.compile(r"#\s*pgcollection:\s*ignore(?:\[([^\]]*)\])?(?![\w\[])")
 
@@ -32,54 +28,47 @@ class Scanner:
         references = list(self._references())
         found: dict[ast.expr, Violation] = {}
         for rule in self.rules:  # A later code takes an earlier one's place.
-            for violation in filter(
-                None, [*map(rule.check, references), *rule.search(found.values())]
+            for item in filter(
+                None, [*map(rule.check, references), *rule.search([*found.values()])]
             ):
-                found[violation.node] = self._with_plain_field(violation)
+                field = item.field and self.codebase.releases.plainest(item.field)
+                found[item.node] = dataclasses.replace(item, field=field)
         reported = [item for item in found.values() if not self.is_silenced(item)]
         return sorted(reported, key=lambda item: (item.module.path, item.place))
 
     def is_silenced(self, violation: Violation) -> bool:
         """By the settings, or a comment on a line of the call or on the first of its statement."""
         module, node, code = violation.module, violation.node, violation.rule.code
-        if code in self.ignore or module.is_parallel_state:
+        if code in self.ignore or ".".join(module.import_path.parts[-3:]) == STATE:
             return True
         if b"pgcollection:" not in module.data:
             return False
-        for line in {module.statement(node).lineno, *range(node.lineno, last_line(node) + 1)}:
+        for line in {tree.statement(node).lineno, *range(node.lineno, tree.last_line(node) + 1)}:
             for match in _IGNORE.finditer(module.comments.get(line, "")):
                 if match[1] is None or code in re.split(r"[\s,]+", match[1].upper()):
                     return True
         return False
 
-    def _with_plain_field(self, violation: Violation) -> Violation:
-        field = violation.field and self.codebase.releases.plainest(violation.field)
-        return dataclasses.replace(violation, field=field)
-
     def _references(self) -> Iterator[Reference]:
         project = self.codebase.project
-        places = dict.fromkeys(place for word in self.words for place in project.references(word))
-        for module, node in places:
-            yield from self._named(module, node)
-            if project.external_name(module, node) == STATE:
-                yield from self._taken_from_state(module, node)
+        for node in {node: None for word in self.words for node in project.references(word)}:
+            yield from self._named(node)
+            if project.external(node).name != STATE:
+                continue
+            match tree.parent(node):  # Whatever is asked of it, also under a name of no release.
+                case ast.Attribute() as attribute:
+                    yield from self._named(attribute)
+                case ast.Call(ast.Name("getattr" | "setattr"), [owner, name, *_]) as call:
+                    if owner is node:
+                        yield Reference(call, None, f"{STATE}.{nodes.string(name) or '?'}")
 
-    def _taken_from_state(self, module: Module, state: ast.expr) -> Iterator[Reference]:
-        """Whatever is asked of the module, also under a name that no release has."""
-        parent = module.parent(state)
-        if isinstance(parent, ast.Attribute):
-            yield from self._named(module, parent)
-        elif isinstance(parent, ast.Call) and dotted(parent.func) in ("getattr", "setattr"):
-            for name in parent.args[1:2] if parent.args[0] is state else ():
-                yield Reference(module, parent, None, f"{STATE}.{string(name) or '?'}")
-
-    def _named(self, module: Module, node: ast.expr) -> Iterator[Reference]:
-        is_probe = called_name(module.parent(node)) == "signature"  # It asks of the release.
-        if is_probe or (isinstance(node, ast.Name) and not is_load(node)):
+    def _named(self, node: ast.expr) -> Iterator[Reference]:
+        is_probe = nodes.called_name(tree.parent(node)) == "signature"  # It asks of the release.
+        if is_probe or (isinstance(node, ast.Name) and not nodes.is_load(node)):
             return
-        value = self.codebase.project.resolve(module, node)
-        is_on_object = isinstance(node, ast.Attribute) and dotted(node.value) != "self"
-        if value is None and is_on_object and last_name(node) == SHIM:
+        value = self.codebase.project.resolve(node)
+        is_shim = isinstance(node, ast.Attribute) and node.attr == SHIM
+        if value is None and is_shim and nodes.dotted(node) != f"self.{SHIM}":
             value = External(f"{COLLECTION}.{SHIM}", indirect=True)
         if isinstance(value, External):
-            yield Reference(module, node, module.call_of(node), value.name, value.indirect)
+            yield Reference(node, tree.call_of(node), value.name, value.indirect)

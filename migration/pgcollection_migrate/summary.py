@@ -12,6 +12,7 @@ from pgcollection_migrate.planning.plan import ProjectPlan
 from pgcollection_migrate.reasons import Assumption, Reason
 from pgcollection_migrate.report import count, printable, shown
 from pgcollection_migrate.rules.base import Violation
+from pgcollection_migrate.syntax.scopes import scope_of
 
 
 def summary(
@@ -28,7 +29,7 @@ def summary(
     lasting = set(map(_identity, left))  # A later round may fix what an earlier one left.
     remarked = _unguarded(placed, named).items()
     lines = list(_remarks({item: why for item, why in remarked if _identity(item) in lasting}))
-    reads = [item for item in rewrites if item.violation.rule.is_read]
+    reads = [item for item in rewrites if item.site.rule.is_read]
     kept = Counter(item.keep for item in reads if item.keep)
     for reason, number in kept.most_common():
         lines.append(
@@ -54,7 +55,7 @@ def summary(
 
 def _last_line(verb: str, reads: list[Rewrite], files: int, left: int) -> str:
     fixed = [item for item in reads if not item.keep]
-    fallbacks = sum(item.violation.guarded for item in fixed)
+    fallbacks = sum(item.site.guarded for item in fixed)
     line = f"{verb} {count(len(fixed) - fallbacks, 'read')}"
     if fallbacks:
         line += f" and {count(fallbacks, 'fallback')}"
@@ -106,9 +107,7 @@ def _offers(plan: ProjectPlan, named: set[Path]) -> Iterator[str]:
 
     def gain(assumed: frozenset[Assumption]) -> int:
         rewrites = ProjectPlan(plan.sites, plan.assumed | assumed).rewrites
-        reads = [
-            item.violation for item in rewrites if item.violation.rule.is_read and not item.keep
-        ]
+        reads = [item.site for item in rewrites if item.site.rule.is_read and not item.keep]
         return sum(read.module.path in named for read in reads)
 
     gains = {item: gain(frozenset({item})) for item in Assumption if item in liftable}
@@ -121,11 +120,11 @@ def _offers(plan: ProjectPlan, named: set[Path]) -> Iterator[str]:
 
 def _mocks(plan: ProjectPlan, rewrites: list[Rewrite]) -> Iterator[str]:
     """The tests that replace something of which the source now makes another use."""
-    names = {rewrite.violation.name for rewrite in rewrites if not rewrite.keep}
+    names = {rewrite.site.name for rewrite in rewrites if not rewrite.keep}
     places: dict[Path, tuple[int, str]] = {}
     for name in sorted(names and {*names, "mpu", "parallel_state"}):
-        for mock in plan.codebase.patches.under(name, in_tests=True):
-            places.setdefault(mock.module.path, (mock.line, name))
+        for mock in plan.codebase.patches.under(name, True):
+            places.setdefault(scope_of(mock.node).module.path, (mock.node.lineno, name))
     for path, (line, name) in sorted(places.items()):
         yield f"{printable(shown(path))}:{line}: this test replaces `{name}`, whose users changed"
     if places:

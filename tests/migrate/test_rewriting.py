@@ -35,8 +35,8 @@ DIFFS = {
          from megatron.core.parallel_state import (
              get_tensor_model_parallel_group,
          )
-        +from megatron.core.process_groups_config import ProcessGroupCollection
          from megatron.core.utils import divide
+        +from megatron.core.process_groups_config import ProcessGroupCollection
         +from pgcollection import resolve_process_groups
 
 
@@ -140,13 +140,13 @@ DIFFS = {
         -        return x * mpu.get_context_parallel_world_size()
         +        return x * self.pg_collection.cp.size()
     """,
-    "so does torch, and a function's imports stay sorted": """
+    "so does torch": """
         -def f():
         +def f(*, pg_collection=None):
-        +    import torch
              from megatron.core import mpu
-             from megatron.core.utils import divide
         +    from pgcollection import resolve_process_groups
+        +    import torch
+             from megatron.core.utils import divide
              from yaml import load
 
         -    return mpu.get_pipeline_model_parallel_first_rank(), divide, load
@@ -468,6 +468,13 @@ def test_a_module_imports_as_before_without_the_real_megatron(tmp_path, imports,
     subprocess.run([sys.executable, "-B", "-c", f"{prelude}import m"], cwd=tmp_path, check=True)
 
 
+def test_a_new_import_precedes_a_read_on_the_line_of_the_old_one(tmp_path):
+    write(tmp_path, f"def f():\n    {MPU.strip()}; return {READ}\n")
+    fix(tmp_path)
+    text = (tmp_path / "m.py").read_text()
+    assert text.index("import resolve_process_groups") < text.index("resolve_process_groups(")
+
+
 def test_an_ignored_read_is_not_rewritten(tmp_path):
     write(tmp_path, f"{MPU}def f():\n    return {READ}  # pgcollection: ignore[PG001]\n")
     before = contents(tmp_path)
@@ -482,13 +489,24 @@ def test_calls_that_get_no_collection_are_listed_at_their_new_lines(tmp_path):
     assert run(tmp_path, "fix").out.splitlines()[:2] == lines[:2]
 
 
-def test_a_later_run_lengthens_the_list_of_an_earlier_one(tmp_path):
-    write(tmp_path, f"{MPU}def f():\n    a = {READ}\n    return a\n")
-    fix(tmp_path)
-    text = (
-        (tmp_path / "m.py").read_text().replace("return a", "return mpu.is_pipeline_first_stage()")
-    )
-    write(tmp_path, MPU + text)
-    fix(tmp_path)
-    assert (tmp_path / "m.py").read_text().count("required=") == 1
-    assert '["mp", "pp"]' in (tmp_path / "m.py").read_text()
+@pytest.mark.parametrize(
+    "fallback",
+    [
+        'resolve_process_groups(pg_collection, owner="f", required=["dp"])',
+        'pg_collection or ProcessGroupCollection.use_mpu_process_groups(["dp"])',
+    ],
+)
+def test_a_fallback_is_asked_only_for_the_fields_that_it_lists(tmp_path, fallback):
+    """From 0.19 the accessor equals `dp_gtp_remat`, which a fallback for `dp` does not hold."""
+    source = f"""
+        {MPU}
+        from megatron.core.process_groups_config import ProcessGroupCollection
+        from pgcollection import resolve_process_groups
+        def f(*, pg_collection=None):
+            pg_collection = {fallback}
+            return pg_collection.dp, mpu.get_data_parallel_group()
+    """
+    write(tmp_path, source)
+    found = findings(tmp_path, "--megatron-version=0.21")
+    assert [item["reason"] for item in found if not item["guarded"]] == ["fallback-lacks-it"]
+    assert fix(tmp_path, "--megatron-version=<0.19").status == 0

@@ -1,56 +1,34 @@
 """Autograd functions, whose inputs are positional and each need a gradient from ``backward``."""
 
-from __future__ import annotations
-
 import ast
 
-from pgcollection_migrate.analysis.classes import Hierarchy, own_method
-from pgcollection_migrate.syntax.nodes import called_name, is_none, positional
+from pgcollection_migrate.syntax import tree
+from pgcollection_migrate.syntax.nodes import called_name, constant, is_none
 from pgcollection_migrate.syntax.scopes import Scope
 
-#: Methods whose arguments or results mirror the inputs too.
-_MIRRORS = frozenset({"setup_context", "jvp", "vjp", "vmap", "symbolic", "apply"})
+#: Further methods whose arguments or results mirror the inputs.
+HOOKS = frozenset({"setup_context", "jvp", "vjp", "vmap", "symbolic", "apply"})
 
 
-def is_autograd_method(hierarchy: Hierarchy, function: Scope) -> bool:
-    return (
-        function.cls is not None
-        and function.name in {"forward", "backward", *_MIRRORS}
-        and any(base.endswith("Function") for base in hierarchy.outside_bases(function.cls))
-    )
-
-
-def can_gain_input(hierarchy: Hierarchy, cls: Scope) -> bool:
-    forward, backward = own_method(cls, "forward"), own_method(cls, "backward")
-    if not (forward and backward and forward.first_parameter and backward.first_parameter):
+def can_gain_input(cls: Scope) -> bool:
+    forward, backward = cls.method("forward"), cls.method("backward")
+    if not (forward and backward and forward.positional) or HOOKS & cls.bindings.keys():
         return False
-    if _MIRRORS & cls.bindings.keys() or len(hierarchy.family(cls)) > 1:
+    if len(forward.parameters) > len(forward.positional):
         return False
-    if not all(_is_indexed(cls, use) for use in cls.spelt("needs_input_grad")):
-        return False  # That tuple would grow.
-    arguments = forward.function.args
-    if arguments.vararg or arguments.kwarg or arguments.kwonlyargs:
-        return False
-    returned = [item for item in backward.statements if isinstance(item, ast.Return)]
-    return all(gradient_count(item, inputs(forward)) for item in returned)
+    for use in cls.spelt("needs_input_grad"):  # That tuple would grow.
+        if constant(getattr(tree.parent(use), "slice", None)) is None:
+            return False
+    return all(gradient_count(statement.value, forward) for statement in backward.returns)
 
 
-def _is_indexed(cls: Scope, node: ast.expr) -> bool:
-    parent = cls.module.parent(node)
-    return isinstance(parent, ast.Subscript) and isinstance(parent.slice, ast.Constant)
-
-
-def inputs(forward: Scope) -> list[str]:
-    return [parameter.arg for parameter in positional(forward.function)[1:]]
-
-
-def gradient_count(statement: ast.Return, names: list[str]) -> int | None:
-    """How many gradients ``backward`` returns here, where that can be seen."""
-    value = statement.value
-    if isinstance(value, ast.Tuple):
-        starred = any(isinstance(item, ast.Starred) for item in value.elts)
-        return None if starred else len(value.elts)
-    may_be_tuple = called_name(value) in ("tuple", "backward", "grad") or (
-        isinstance(value, ast.BinOp) and ast.Tuple in (type(value.left), type(value.right))
-    )
-    return 1 if value and not may_be_tuple and (len(names) == 1 or is_none(value)) else None
+def gradient_count(returned: ast.expr | None, forward: Scope) -> int:
+    """How many gradients ``backward`` returns here, or 0 where that cannot be seen."""
+    match returned:
+        case ast.Tuple(elts=items):
+            return 0 if any(isinstance(item, ast.Starred) for item in items) else len(items)
+        case None | ast.BinOp(left=ast.Tuple()) | ast.BinOp(right=ast.Tuple()):
+            return 0
+    if called_name(returned) in ("tuple", "backward", "grad"):
+        return 0
+    return int(is_none(returned) or len(forward.positional) == 2)  # ``ctx`` and one input

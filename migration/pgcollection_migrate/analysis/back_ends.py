@@ -1,67 +1,56 @@
 """Tell code that serves Megatron alone from code that other back ends share."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Iterator
 from pathlib import Path
 
-from pgcollection_migrate.analysis.project import STATE, External, Project, Value
+from pgcollection_migrate.analysis.project import STATE, Project, Value, as_external
+from pgcollection_migrate.search import memoized, reachable
 from pgcollection_migrate.syntax.scopes import Module, Scope
 
 
 class BackEnds:
-    """Code serves Megatron alone if it cannot run without importing Megatron."""
-
     def __init__(self, project: Project) -> None:
         self._project = project
-        self._known: dict[Scope, bool] = {}
 
+    @memoized
     def is_shared(self, scope: Scope) -> bool:
-        return not any(self._needs_megatron(item) for item in reversed([*scope.outwards()]))
+        """Whether the code can run without importing Megatron."""
+        for importer in reachable(reversed(scope.outwards), self._imported_files):
+            if any(map(_is_megatron, self._imports(importer))):
+                return False
+        return True
 
     def may_import_more(self, module: Module) -> bool:
         """Whether a new import from Megatron is safe at the top of this file.
 
-        One that imports only ``parallel_state`` may well run against a stub of just that.
+        One that imports only ``parallel_state`` may well run against a stub of just that. Within
+        Megatron, the import could close a cycle.
         """
-        if module.is_in_megatron:
-            return False  # It could close an import cycle.
-        names = [item.name for item in self._imports(module.top) if isinstance(item, External)]
-        return any(name.startswith("megatron.core.") and name != STATE for name in names)
+        names = {as_external(item).name for item in self._imports(module.top)} - {STATE}
+        return not module.is_in_megatron and any(n.startswith("megatron.core.") for n in names)
 
-    def _needs_megatron(self, start: Scope) -> bool:
-        """Search the imports that always run, nearest first."""
-        reached = [start]
-        seen = {start}
-        for scope in reached:
-            if self._known.get(scope) is False:
-                continue
-            imported = list(self._imports(scope))
-            if self._known.get(scope) or any(map(_is_megatron, imported)):
-                self._known[start] = True
-                return True
-            for path in imported:
-                module = self._project.load(path) if isinstance(path, Path) else None
-                if module and self._project.parses(module) and module.top not in seen:
-                    seen.add(module.top)
-                    reached.append(module.top)
-        self._known |= dict.fromkeys(reached, False)
-        return False
+    def _imported_files(self, scope: Scope) -> Iterator[Scope]:
+        for path in self._imports(scope):
+            module = isinstance(path, Path) and self._project.load(path)
+            if module and self._project.parses(module):
+                yield module.top
 
-    def _imports(self, scope: Scope) -> Iterator[Value]:
-        body = getattr(scope.node, "body", None)
-        for statement in body if isinstance(body, list) else ():
+    @memoized
+    def _imports(self, scope: Scope) -> list[Value]:
+        """Those that always run."""
+        found = []
+        for statement in scope.node.body if scope is scope.named else ():
             if isinstance(statement, ast.Import):
-                yield from (self._project.imported(scope.module, a.name) for a in statement.names)
+                found += [self._project.imported(item, item.name) for item in statement.names]
             elif isinstance(statement, ast.ImportFrom):
-                origin = self._project.origin(scope.module, statement)
-                yield origin
+                found.append(origin := self._project.origin(statement))
                 if isinstance(origin, Path):
-                    yield from (origin / alias.name for alias in statement.names)
+                    found += [origin / item.name for item in statement.names]
+        return found
 
 
 def _is_megatron(imported: Value) -> bool:
-    if isinstance(imported, External):
-        return imported.name.partition(".")[0] in ("megatron", "pgcollection")
-    return isinstance(imported, Path) and "/megatron/core/" in f"{imported.as_posix()}/"
+    if isinstance(imported, Path):
+        return "/megatron/core/" in f"{imported.as_posix()}/"
+    return as_external(imported).name.partition(".")[0] in ("megatron", "pgcollection")

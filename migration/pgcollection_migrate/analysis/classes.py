@@ -1,32 +1,34 @@
-"""Inheritance among the classes of a project."""
-
-from __future__ import annotations
+"""Inheritance among the classes of a project, and the class of an object."""
 
 import ast
 
-from pgcollection_migrate.analysis.project import External, Project, Value, attribute_bindings
-from pgcollection_migrate.syntax.scopes import NameBinding, Scope
+from pgcollection_migrate.analysis import autograd
+from pgcollection_migrate.analysis.project import External, Project, Value, as_external
+from pgcollection_migrate.search import memoized, reachable
+from pgcollection_migrate.syntax import tree
+from pgcollection_migrate.syntax.nodes import dotted, words_in
+from pgcollection_migrate.syntax.scopes import Binding, Scope, opened_by, scope_of
 
 #: Outside bases that take no arguments and define nothing that concerns a collection.
-_PLAIN_BASES = frozenset({"object", "ABC", "Generic", "Module"})
+_PLAIN_BASES = ("object", "ABC", "Generic", "Module")
 
 
 class Hierarchy:
     def __init__(self, project: Project) -> None:
         self.project = project
         self._lineages: dict[Scope, list[Scope | External]] = {}
-        self._subclasses: dict[Scope, list[Scope]] = {}
 
     def lineage(self, cls: Scope) -> list[Scope | External]:
-        """The class and its bases, in the order in which attributes are looked up."""
+        """The class and its bases but the plain ones, in the order of an attribute's lookup."""
         if cls not in self._lineages:
             self._lineages[cls] = [cls]  # stands in while a cycle is being followed
             chain: list[Scope | External] = [cls]
             for base in self.project.bases(cls):
+                name = as_external(base).name
                 if isinstance(base, Scope) and base.is_class:
                     chain += self.lineage(base)
-                else:
-                    chain.append(base if isinstance(base, External) else External("?"))
+                elif name.startswith("megatron") or name.rpartition(".")[2] not in _PLAIN_BASES:
+                    chain.append(External(name))
             # A shared base comes after all that derive from it.
             self._lineages[cls] = list(dict.fromkeys(reversed(chain)))[::-1]
         return self._lineages[cls]
@@ -36,70 +38,84 @@ class Hierarchy:
         return [base for base in self.lineage(cls) if isinstance(base, Scope)]
 
     def outside_bases(self, cls: Scope) -> list[str]:
-        return [base.name for base in self.lineage(cls) if _is_opaque(base)]
-
-    def descendants(self, cls: Scope) -> list[Scope]:
-        found = [cls]
-        for parent in found:
-            found += [child for child in self.subclasses(parent) if child not in found]
-        return found[1:]
-
-    def family(self, cls: Scope) -> list[Scope]:
-        """Every class whose methods may run on an instance of this one."""
-        below = [cls, *self.descendants(cls)]
-        return list(dict.fromkeys(base for member in below for base in self.ancestors(member)))
-
-    def attribute(self, cls: Scope, name: str) -> list[NameBinding]:
-        return [item for base in self.ancestors(cls) for item in attribute_bindings(base, name)]
-
-    def method(self, cls: Scope, name: str, *, after: Scope | None = None) -> Scope | None:
-        """The method that an instance finds, unless an outside base may supply it first."""
-        lineage = self.lineage(cls)
-        for base in lineage[lineage.index(after) + 1 if after else 0 :]:
-            if _is_opaque(base):
-                return None
-            if isinstance(base, Scope) and name in base.bindings:
-                return own_method(base, name)
-            if isinstance(base, Scope) and name == "__init__" and is_record(base):
-                return None
-        return None
-
-    def provider(self, cls: Scope, name: str, *, after: Scope | None = None) -> Value:
-        """The method that an instance finds, or else the outside base that may supply it."""
-        lineage = self.lineage(cls)[self.lineage(cls).index(after) + 1 if after else 0 :]
-        return self.method(cls, name, after=after) or next(filter(_is_opaque, lineage), None)
-
-    def subclasses(self, cls: Scope) -> list[Scope]:
-        if cls not in self._subclasses:
-            named = self.derived_from(cls.name)
-            self._subclasses[cls] = [item for item in named if cls in self.project.bases(item)]
-        return self._subclasses[cls]
+        return [base.name for base in self.lineage(cls) if isinstance(base, External)]
 
     def derived_from(self, name: str) -> list[Scope]:
         """The classes with a base that is spelt so."""
         found = []
-        for module, node in self.project.references(name):
-            owner = module.parent(node)
+        for node in self.project.references(name):
+            owner = tree.parent(node)
             if isinstance(owner, ast.Subscript):  # a generic base
-                owner = module.parent(owner)
+                owner = tree.parent(owner)
             if isinstance(owner, ast.ClassDef):
-                found.append(module.scope(owner))
+                found.append(opened_by(owner))
         return found
 
+    @memoized
+    def subclasses(self, cls: Scope) -> list[Scope]:
+        return [item for item in self.derived_from(cls.name) if cls in self.project.bases(item)]
 
-def own_method(cls: Scope, name: str) -> Scope | None:
-    bindings = cls.bindings.get(name, [])
-    if len(bindings) == 1 and isinstance(bindings[0].node, ast.FunctionDef | ast.AsyncFunctionDef):
-        return cls.module.scope(bindings[0].node)
-    return None
+    def descendants(self, cls: Scope) -> list[Scope]:
+        """The class and all that derive from it."""
+        return list(reachable([cls], self.subclasses))
+
+    def family(self, cls: Scope) -> list[Scope]:
+        """Every class whose methods may run on an instance of this one."""
+        return list(reachable(self.descendants(cls), self.ancestors))
+
+    def attribute(self, cls: Scope, name: str) -> list[Binding]:
+        return [binding for base in self.ancestors(cls) for binding in base.attribute(name)]
+
+    def defines(self, cls: Scope, name: str) -> bool:
+        """Whether some class of the family does."""
+        return any(name in member.bindings for member in self.family(cls))
+
+    def provider(self, cls: Scope, name: str, after: Scope | None = None) -> Value:
+        """The method that an instance finds, or the outside base that may supply it first."""
+        lineage = self.lineage(cls)
+        for base in lineage[lineage.index(after) + 1 :] if after else lineage:
+            if isinstance(base, External):
+                return base
+            if name in base.bindings or (name == "__init__" and is_record(base)):
+                return base.method(name)
+        return None
+
+    def is_autograd_method(self, function: Scope) -> bool:
+        if function.cls is None or function.name not in ("forward", "backward", *autograd.HOOKS):
+            return False
+        return any(base.endswith("Function") for base in self.outside_bases(function.cls))
+
+    def class_of(self, start: ast.AST) -> Scope | None:
+        """The project's class that an object is made from, or annotated with."""
+        *_, source = reachable([start], self._source_of)
+        candidates = []
+        if isinstance(source, ast.Call):
+            candidates = [self.project.resolve(source.func)]
+        elif isinstance(source, ast.arg) and source.annotation:
+            scope = scope_of(source)
+            candidates = [self.project.named(scope, word) for word in words_in(source.annotation)]
+        classes = [item for item in candidates if isinstance(item, Scope) and item.is_class]
+        return classes[0] if len(classes) == 1 else None
+
+    def _source_of(self, node: ast.AST) -> list[ast.AST]:
+        """The one thing that gives an expression its value. A list stands for its members."""
+        bindings = []
+        match node:
+            case ast.List(elts=[first, *_]) | ast.Tuple(elts=[first, *_]):
+                return [first]
+            case ast.ListComp(elt=inner) | ast.Subscript(value=inner):
+                return [inner]
+            case ast.Name():
+                bindings = scope_of(node).lookup(node.id, node)
+            case ast.Attribute() if dotted(node.value) == "self":
+                if cls := scope_of(node).outermost.cls:
+                    bindings = self.attribute(cls, node.attr)
+        if len(bindings) != 1:
+            return []
+        bound = bindings[0].node
+        return [bindings[0].value or getattr(tree.parent(bound), "iter", bound)]
 
 
 def is_record(cls: Scope) -> bool:
     """Whether a decorator writes its ``__init__``."""
     return bool(cls.decorators & {"dataclass", "define", "frozen", "mutable", "attrs", "s"})
-
-
-def _is_opaque(base: Scope | External) -> bool:
-    return isinstance(base, External) and (
-        base.name.rpartition(".")[2] not in _PLAIN_BASES or base.name.startswith("megatron")
-    )

@@ -1,11 +1,9 @@
 """The analyses of one state of a project, which share their caches."""
 
-from __future__ import annotations
-
+from pgcollection_migrate.analysis.back_ends import BackEnds
 from pgcollection_migrate.analysis.calls import CallGraph
 from pgcollection_migrate.analysis.classes import Hierarchy
-from pgcollection_migrate.analysis.fallbacks import PartialCollections
-from pgcollection_migrate.analysis.new_origins import Origins
+from pgcollection_migrate.analysis.origins import Origins
 from pgcollection_migrate.analysis.patches import Patches
 from pgcollection_migrate.analysis.project import Project
 from pgcollection_migrate.analysis.signatures import Signatures
@@ -19,6 +17,6 @@ class Codebase:
         self.hierarchy = Hierarchy(project)
         self.calls = CallGraph(self.hierarchy)
         self.patches = Patches(project)
+        self.back_ends = BackEnds(project)
         self.signatures = Signatures(self.calls, self.patches)
-        self.origins = Origins(self.signatures, releases.names)
-        self.partial_collections = PartialCollections(project)
+        self.origins = Origins(self.signatures, self.back_ends, releases.names)

@@ -1,130 +1,82 @@
 """Collections that the project already makes from the globals, often of only a few fields."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
-from functools import cached_property
+from collections.abc import Iterator
 
 from pgcollection.accessors import FIELDS
 from pgcollection_migrate.analysis import guards
 from pgcollection_migrate.analysis.project import COLLECTION, RESOLVE, SHIM, Project
-from pgcollection_migrate.syntax import flow
-from pgcollection_migrate.syntax.nodes import (
-    called_name,
-    dotted,
-    is_load,
-    is_none,
-    keyword,
-    strings,
-)
-from pgcollection_migrate.syntax.scopes import Module, Scope
+from pgcollection_migrate.syntax import flow, nodes, tree
+from pgcollection_migrate.syntax.nodes import argument, called_name, dotted, keyword
+from pgcollection_migrate.syntax.scopes import Scope, scope_of
 
-#: Among the fields that some code needs: it hands the collection on, so any may be read.
+#: Among the fields that a collection holds or some code needs: every one.
 ANY_FIELD = "*"
 
 
 @dataclasses.dataclass(frozen=True)
-class FallbackCall:
+class Fallback:
     """A call of ``use_mpu_process_groups`` or of ``resolve_process_groups``."""
 
-    scope: Scope
     call: ast.Call
 
     @property
-    def is_helper(self) -> bool:
-        return called_name(self.call) == RESOLVE
-
-    @cached_property
-    def given(self) -> str:
-        """The collection in whose absence it reads the globals, or ""."""
-        if self.is_helper:
-            return dotted(self.call.args[0]) if self.call.args else ""
-        missing = guards.missing_groups(self.scope, self.call, gives_group=True)
-        return dotted(missing[0]) if len(missing) == 1 else ""
-
-    @cached_property
     def listing(self) -> ast.expr | None:
         """The argument that names the fields. Without one, the shim gives them all."""
-        if self.is_helper:
+        if called_name(self.call) == RESOLVE:
             return keyword(self.call, "required") or self.call
-        given = [*self.call.args, *(item.value for item in self.call.keywords)]
-        return given[0] if given and not is_none(given[0]) else None
+        given = argument(self.call, 0) or keyword(self.call, "required_pgs")
+        given = given or keyword(self.call, None)
+        return None if nodes.is_none(given) else given
 
     @property
     def holds(self) -> tuple[str, ...]:
-        return (ANY_FIELD,) if self.listing is None else tuple(strings(self.listing) or ())
+        return tuple(nodes.strings(self.listing)) if self.listing else (ANY_FIELD,)
 
-    @cached_property
+    @property
     def variable(self) -> str:
         """The name or attribute to which the result is assigned, or ""."""
-        return _assigned_to(self.scope.module, self.call)
+        node: ast.AST = self.call
+        while isinstance(tree.parent(node), ast.IfExp | ast.BoolOp):
+            node = tree.parent(node)
+        return dotted(tree.target_of(node))
 
-    @cached_property
+    @property
     def statement(self) -> ast.stmt:
         """The statement after which the variable holds a collection, whatever was given."""
-        module = self.scope.module
-        assignment = module.statement(self.call)
-        test = module.parent(assignment)
+        assignment = tree.statement(self.call)
+        test = tree.parent(assignment)
         is_own_test = isinstance(test, ast.If) and guards.tests_only(test.test, self.variable)
-        return flow.head(module, test) if is_own_test else assignment
+        return flow.head(test) if is_own_test else assignment
 
     @property
     def is_handed_on(self) -> bool:
         """Whether other code may see the result whole, and not just its fields."""
-        module, end = self.scope.module, self.scope.module.end(self.statement)
+        scope, end = scope_of(self.call), tree.end(self.statement)
         users: list[ast.expr] = [self.call]
-        if self.variable.isidentifier() and self.scope.is_function:
-            loads = filter(is_load, self.scope.uses(self.variable))
-            users = [use for use in loads if module.start(use) > end]
-        return any(getattr(module.parent(use), "attr", "") not in FIELDS for use in users)
+        if self.variable.isidentifier() and scope.is_function:
+            users = [use for use in scope.loads(self.variable) if tree.start(use) > end]
+        return any(nodes.last_name(tree.parent(use)) not in FIELDS for use in users)
 
 
-def fallbacks_in(scope: Scope) -> list[FallbackCall]:
-    """Those that a function makes itself, and not in a closure."""
-    calls = scope.calls_of(SHIM, RESOLVE)
-    return [FallbackCall(scope, call) for call in calls if scope.module.scope_of(call) is scope]
+def fallbacks_in(function: Scope, variable: str) -> list[Fallback]:
+    """Those that a function itself assigns to a variable."""
+    found = map(Fallback, function.calls_of(SHIM, RESOLVE))
+    return [item for item in found if item.variable == variable and scope_of(item.call) is function]
 
 
-class PartialCollections:
-    """Megatron builds its layers from specs, so where one of these ends up cannot be followed."""
+def partial_collections(project: Project) -> Iterator[set[str]]:
+    """The fields of each collection that is at large in the project, and may not hold all.
 
-    def __init__(self, project: Project) -> None:
-        self._project = project
-
-    def may_lack(self, field: str, own: FallbackCall | None) -> bool:
-        """Whether a collection without this field is at large in the project."""
-        return any(
-            field not in held and not (own and own.call is call)
-            for call, held in self._made.items()
-        )
-
-    @cached_property
-    def _made(self) -> dict[ast.Call, set[str]]:
-        found: dict[ast.Call, set[str]] = {}
-        for module, call in self._project.calls_of(SHIM, RESOLVE):
-            fallback = FallbackCall(module.scope_of(call), call)
-            is_at_large = fallback.listing is not None and fallback.is_handed_on
-            if is_at_large and not module.holds_tests:
-                found[call] = set(fallback.holds)
-        for module, call in self._project.calls_of("ProcessGroupCollection"):
-            is_megatrons = self._project.external_name(module, call.func) == COLLECTION
-            if is_megatrons and not module.holds_tests:
-                found[call] = _fields_set(module, call)
-        return found
-
-
-def _fields_set(module: Module, call: ast.Call) -> set[str]:
-    """Those of a collection that is built by hand: in the call, or by assignment after it."""
-    variable, bindings = _assigned_to(module, call), module.scope_of(call).bindings
-    later = {field for field in FIELDS if f"{variable}.{field}" in bindings}
-    return later | {item.arg for item in call.keywords if item.arg}
-
-
-def _assigned_to(module: Module, call: ast.Call) -> str:
-    parent = module.parent(call)
-    while isinstance(parent, ast.IfExp | ast.BoolOp):
-        parent = module.parent(parent)
-    if isinstance(parent, ast.Assign) and len(parent.targets) == 1:
-        return dotted(parent.targets[0])
-    return dotted(parent.target) if isinstance(parent, ast.AnnAssign) else ""
+    Megatron builds its layers from specs, so where one of them ends up cannot be followed.
+    """
+    for call in project.calls_of(SHIM, RESOLVE, "ProcessGroupCollection"):
+        made, scope = Fallback(call), scope_of(call)
+        if scope.module.holds_tests:
+            continue
+        if project.external(call.func).name == COLLECTION:
+            later = {field for field in FIELDS if f"{made.variable}.{field}" in scope.bindings}
+            yield later | {item.arg for item in call.keywords if item.arg}
+        elif called_name(call) in (SHIM, RESOLVE) and made.listing and made.is_handed_on:
+            yield set(made.holds)

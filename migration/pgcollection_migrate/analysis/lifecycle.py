@@ -1,19 +1,17 @@
 """Code that sets up, replaces or destroys the global grid, and code that asks whether it exists."""
 
-from __future__ import annotations
-
 import ast
 import re
+from collections.abc import Iterator
 
 from pgcollection import accessors
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis.guards import missing_groups
 from pgcollection_migrate.analysis.project import Project
-from pgcollection_migrate.reasons import Reason
+from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.nodes import called_name
-from pgcollection_migrate.syntax.scopes import Module, Scope
+from pgcollection_migrate.syntax.scopes import Scope
 
-_SETS_UP = ("initialize_model_parallel", "destroy_model_parallel")
 #: Frameworks wrap the set-up under names such as ``initialize_megatron``.
 _SOUNDS_LIKE_SET_UP = re.compile(
     r"(init|initialize|destroy)_(\w+_)?(model_parallel|parallel_state|megatron|process_groups?)\w*"
@@ -21,16 +19,13 @@ _SOUNDS_LIKE_SET_UP = re.compile(
 
 
 def is_entry_point(function: Scope) -> bool:
-    if function.name == "main" and not function.cls:
-        return True
-    return any(_SOUNDS_LIKE_SET_UP.fullmatch(called_name(call)) for call in function.calls)
+    is_main = function.name == "main" and not function.cls
+    return is_main or any(map(_SOUNDS_LIKE_SET_UP.fullmatch, map(called_name, function.calls)))
 
 
-def is_under_binding(scope: Scope, node: ast.AST) -> bool:
+def is_under_binding(node: ast.AST) -> bool:
     """Inside ``with use_process_groups(other)``, the globals stand for that other grid."""
-    if not scope.module.mentions("use_process_groups"):
-        return False
-    for child, parent in scope.module.ancestry(node, scope.module.tree):
+    for child, parent in tree.ancestry(node):
         if isinstance(parent, ast.With) and isinstance(child, ast.stmt):
             managers = [called_name(item.context_expr) for item in parent.items]
             if "use_process_groups" in managers:
@@ -38,13 +33,11 @@ def is_under_binding(scope: Scope, node: ast.AST) -> bool:
     return False
 
 
-def ties_to_global_grid(project: Project) -> list[tuple[Module, ast.Call, Reason]]:
+def ties_to_global_grid(project: Project) -> Iterator[tuple[ast.Call, reasons.Reason]]:
     """The calls that read no group, and still make no sense on another grid."""
-    found = [(module, call, reasons.SETS_UP_GRID) for module, call in project.calls_of(*_SETS_UP)]
-    for module, call in project.calls_of(*sorted(accessors.INITIALIZATION_TESTS)):
-        if project.member_of_state(module, call.func):
-            scope = module.scope_of(call)
-            is_fallback = missing_groups(scope, call, gives_group=False)
-            if not is_fallback and not is_under_binding(scope, call):
-                found.append((module, call, reasons.ASKS_FOR_GRID))
-    return found
+    for call in project.calls_of("initialize_model_parallel", "destroy_model_parallel"):
+        yield call, reasons.SETS_UP_GRID
+    for call in project.calls_of(*sorted(accessors.INITIALIZATION_TESTS)):
+        is_megatrons = project.external(call.func).member
+        if is_megatrons and not missing_groups(call) and not is_under_binding(call):
+            yield call, reasons.USED_AS_TEST

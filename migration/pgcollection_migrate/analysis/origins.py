@@ -1,35 +1,41 @@
-"""Where the code at some place gets the collection that it already has."""
-
-from __future__ import annotations
+"""Where the code at some place gets its collection: the one that it has, or one to be given."""
 
 import ast
 import dataclasses
+from collections.abc import Iterator
+from functools import cached_property
 
 from pgcollection.accessors import FIELDS
 from pgcollection_migrate import megatron_tables, reasons
-from pgcollection_migrate.analysis import autograd
+from pgcollection_migrate.analysis import autograd, lifecycle
+from pgcollection_migrate.analysis.back_ends import BackEnds
+from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.classes import is_record
-from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, FallbackCall, fallbacks_in
-from pgcollection_migrate.analysis.guards import collection_parameter
-from pgcollection_migrate.analysis.project import PARAMETER, External
+from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, fallbacks_in
+from pgcollection_migrate.analysis.guards import collection_parameter, missing_groups
+from pgcollection_migrate.analysis.project import (
+    ATTRIBUTE,
+    PARAMETER,
+    RESOLVE,
+    SHIM,
+    External,
+    Value,
+)
 from pgcollection_migrate.analysis.signatures import Signatures
 from pgcollection_migrate.reasons import Reason
-from pgcollection_migrate.syntax import flow
-from pgcollection_migrate.syntax.nodes import (
-    annotation_words,
-    called_name,
-    dotted,
-    is_none,
-    string,
-)
-from pgcollection_migrate.syntax.scopes import NameBinding, Scope
+from pgcollection_migrate.search import memoized, reachable
+from pgcollection_migrate.syntax import flow, nodes, tree
+from pgcollection_migrate.syntax.nodes import called_name, dotted, last_name
+from pgcollection_migrate.syntax.scopes import Binding, Scope, scope_of
 
-#: A new attribute is private: Megatron takes any ``pg_collection`` attribute for a real collection.
-ATTRIBUTE = "_pg_collection"
+#: A class with one of these controls or exposes its attributes, or is meant to be pickled.
+_GUARDS_ITS_STATE = frozenset(
+    {"__slots__", "__setattr__", "__getstate__", "__reduce__", "__reduce_ex__", "__deepcopy__"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
-class CollectionOrigin:
+class Origin:
     """An expression that gives a collection, and what is known of it."""
 
     text: str
@@ -38,268 +44,347 @@ class CollectionOrigin:
     #: Whether the holder must gain the parameter, and whether it must store it for other methods.
     needs_parameter: bool = False
     needs_store: bool = False
+    #: Whether it is there only if the holder stores it for its own class's sake.
+    is_borrowed: bool = False
     #: Whether it is None when the caller passed nothing.
     is_optional: bool = True
     #: Whether it is just what a caller passed to a parameter such as ``fix`` writes.
     is_as_passed: bool = False
-    #: The fields that it holds when the caller passed nothing, and the fallback that lists them.
-    holds: tuple[str, ...] | None = None
-    fallback: FallbackCall | None = None
+    #: The fields that it holds when the caller passed nothing.
+    holds: tuple[str, ...] = (ANY_FIELD,)
     #: What must be assumed in order to use it.
     doubt: Reason | None = None
-    #: Whether it is there only if the holder stores it for its own class's sake.
-    is_borrowed: bool = False
-
-    def lacks(self, field: str) -> bool:
-        return self.holds is not None and not {field, ANY_FIELD} & set(self.holds)
-
-    def is_resolved_in(self, scope: Scope) -> bool:
-        """Whether this function rebinds it to the helper's result, whose fields can grow."""
-        fallback = self.fallback
-        if fallback is None or not (fallback.is_helper and fallback.holds):
-            return False
-        return fallback.scope is scope.named and fallback.given == self.text
 
 
-class ExistingOrigins:
-    def __init__(self, signatures: Signatures, releases: tuple[str, ...]) -> None:
-        self.signatures = signatures
-        self.hierarchy = signatures.hierarchy
-        self._releases = releases
-        self._attributes: dict[Scope, CollectionOrigin | Reason | None] = {}
+class Origins:
+    def __init__(self, signatures: Signatures, back_ends: BackEnds, releases: tuple[str, ...]):
+        self.signatures, self.back_ends, self.releases = signatures, back_ends, releases
+        self.hierarchy, self.project = signatures.hierarchy, signatures.project
 
-    def existing(self, scope: Scope, node: ast.expr) -> CollectionOrigin | Reason | None:
-        """A parameter, an attribute of the object, or a local variable."""
-        functions = [item for item in scope.outwards() if item.is_function]
-        for function in functions:
-            if name := collection_parameter(function):
-                origin = self._of_method(function, node) if function.name == "__init__" else None
-                if not isinstance(origin, CollectionOrigin) or origin.is_optional:
-                    origin = self._parameter(function, name, node)
-                return unless_hidden(origin, scope, function)
-        if functions and (origin := self._of_method(scope.outermost, node)):
-            return unless_hidden(origin, scope, scope.outermost)
-        for function in functions:
-            if _has_own_local(function):
-                return unless_hidden(_local(function, node), scope, function)
-        return None
-
-    def _parameter(
-        self, function: Scope, name: str, node: ast.expr | None
-    ) -> CollectionOrigin | Reason:
-        """What a parameter holds at ``node``, or on entry."""
-        parameter = function.parameter(name)
-        types = annotation_words(parameter.annotation if parameter else None)
-        if "MultiModuleProcessGroupCollection" in types:
-            return reasons.NAME_TAKEN
-        if builds_collection(function, name):
-            return reasons.BUILDS_COLLECTION
-        has_default = function.default(name) is not None
-        is_declared = types == {"ProcessGroupCollection"} and not function.tests(name)
-        is_optional = has_default or not (is_declared or _is_never_none(function, name))
-        is_keyword = parameter in function.function.args.kwonlyargs
-        is_ours = has_default and (
-            is_keyword or autograd.is_autograd_method(self.hierarchy, function)
-        )
-        origin = CollectionOrigin(name, function, is_optional=is_optional, is_as_passed=is_ours)
-        return self._after_fallback(origin, function, node) if node else origin
-
-    def _after_fallback(
-        self, origin: CollectionOrigin, function: Scope, node: ast.expr
-    ) -> CollectionOrigin | Reason:
-        """What a parameter holds at ``node``, in a function that may assign to it."""
-        module = function.module
-        fallbacks = [item for item in fallbacks_in(function) if item.variable == origin.text]
-        assigned = [
-            item
-            for item in function.bindings[origin.text]
-            if item.node is not function.parameter(origin.text)
-        ]
-        if len(assigned) > len(fallbacks):
-            return CollectionOrigin(origin.text, doubt=reasons.PARTIAL_COLLECTION)
-        is_deferred = module.scope_of(node).named is not function or flow.is_deferred(module, node)
-        earlier = [
-            item
-            for item in fallbacks
-            if is_deferred or module.end(item.statement) <= module.start(node)
-        ]
-        if not earlier:
-            return origin
-        if len(fallbacks) > 1 or not flow.precedes(module, fallbacks[0].statement, node):
-            return reasons.FALLBACK_LACKS_IT
-        return _resolved(origin, fallbacks[0])
-
-    def _of_method(self, method: Scope, node: ast.expr) -> CollectionOrigin | Reason | None:
-        cls = method.cls
-        if not cls or not keeps_receiver(method):
-            return None
-        if method.name == "__init__":
-            calls = [method.module.statement(call) for call in method.calls_of("__init__")]
-            is_built = any(flow.precedes(method.module, call, node) for call in calls)
-            sets_own = f"{method.receiver}.{PARAMETER}" in method.bindings
-            return self._of_megatron(cls) if is_built and not sets_own else None
-        if cls not in self._attributes:
-            self._attributes[cls] = self._attribute(cls)
-        origin = self._attributes[cls]
-        if isinstance(origin, CollectionOrigin):
-            text = origin.text.replace("self", f"{method.receiver}")
-            return dataclasses.replace(origin, text=text)
+    @memoized
+    def at(self, node: ast.expr) -> Origin | Reason:
+        """The collection that the code has, or else the one that it can be given."""
+        scope = scope_of(node)
+        function = scope.outermost
+        if not function.is_function:
+            return reasons.OUTSIDE_FUNCTION
+        if scope.module.holds_tests:
+            return reasons.TEST
+        if lifecycle.is_under_binding(node):
+            return reasons.MEANS_THE_GLOBALS
+        if _outlives_the_call(node):
+            return reasons.STORED_GLOBALLY
+        if function.name in (SHIM, RESOLVE):  # The helper may rest on these.
+            return reasons.FALLBACK
+        origin = self.existing(node)
+        if origin is None:
+            closures = scope.functions[: scope.functions.index(function)]
+            if any(map(self.signatures.patches.is_installed, closures)):
+                return reasons.FIXED_SIGNATURE  # A patch serves every grid in the process.
+            origin = _as_seen_at(node, self._new(function), function)
         return origin
 
-    def _attribute(self, cls: Scope) -> CollectionOrigin | Reason | None:
-        for name in (PARAMETER, ATTRIBUTE):
-            if bindings := self.hierarchy.attribute(cls, name):
-                stored = self._stored(f"self.{name}", bindings)
-                holder = stored.holder if isinstance(stored, CollectionOrigin) else None
-                return None if holder and not self.runs_init(cls, holder) else stored
-            if inherited := self._of_megatron(cls):
-                return inherited
-            for base in self.hierarchy.ancestors(cls):
-                if base.uses(f"self.{name}"):
-                    return CollectionOrigin(f"self.{name}", doubt=reasons.LOCAL_COLLECTION)
-                if any(_names_attribute(call, name) for call in base.calls_of("setattr")):
-                    return reasons.NAME_TAKEN
+    def may_arrive_twice(self, call: Invocation, position: int | None) -> bool:
+        """Whether what a call unpacks may hold the collection. A function's own kwargs do not."""
+        if position is not None and call.unpacks_positions:
+            return True
+        origin = self.at(call.node)
+        is_parameter = isinstance(origin, Origin) and origin.holder and origin.text == PARAMETER
+        return not (is_parameter and call.forwards_own_kwargs)
+
+    # The collection that the code has
+
+    def has_collection(self, node: ast.expr) -> bool:
+        return isinstance(self.existing(node), Origin)
+
+    @memoized
+    def existing(self, node: ast.expr) -> Origin | Reason | None:
+        """A parameter, an attribute of the object, or a local variable."""
+        scope = scope_of(node)
+        for function in scope.functions:
+            if name := collection_parameter(function):
+                origin = self._set_by_base(function, node) or self._parameter(function, name)
+                return _as_seen_at(node, origin, function)
+        method = scope.outermost
+        if found := self._set_by_base(method, node) or self._of_object(method):
+            return _as_seen_at(node, found, method)
+        for function in scope.functions:
+            if found := _local(function, node):
+                return found
         return None
 
-    def _of_megatron(self, cls: Scope) -> CollectionOrigin | None:
-        for base in self.hierarchy.outside_bases(cls):
-            entry = megatron_tables.common(base, self._releases)
-            if entry and entry.holds and self.runs_init(cls, External(base)):
-                return CollectionOrigin(f"self.{PARAMETER}", is_optional=False, holds=entry.holds)
+    def _parameter(self, function: Scope, name: str) -> Origin | Reason:
+        """What a parameter holds on entry."""
+        types = function.types(name)
+        if "MultiModuleProcessGroupCollection" in types:
+            return reasons.NAME_TAKEN
+        if _builds_collection(function, name):
+            return reasons.BUILDS_COLLECTION
+        if function.default(name) is None:
+            is_declared = types == {"ProcessGroupCollection"} and not function.tests(name)
+            return Origin(name, function, is_optional=not (is_declared or _is_used(function, name)))
+        is_ours = name not in function.positional or self.hierarchy.is_autograd_method(function)
+        return Origin(name, function, is_as_passed=is_ours)
+
+    def _set_by_base(self, init: Scope, node: ast.expr) -> Origin | None:
+        """In an ``__init__``, the collection that a base from Megatron has stored by then."""
+        if not (init.cls and init.name == "__init__" and _keeps_receiver(init)):
+            return None
+        calls = map(tree.statement, init.calls_of("__init__"))
+        has_run = any(flow.precedes(call, node) for call in calls)
+        if has_run and f"{init.receiver}.{PARAMETER}" not in init.bindings:
+            return self._of_megatron(init.cls, f"{init.receiver}.{PARAMETER}")
         return None
+
+    def _of_object(self, method: Scope) -> Origin | Reason | None:
+        if method.cls and method.name != "__init__" and _keeps_receiver(method):
+            return self._attribute(method.cls, method.positional[0])
+        return None
+
+    @memoized
+    def _attribute(self, cls: Scope, receiver: str) -> Origin | Reason | None:
+        for name in (PARAMETER, ATTRIBUTE):
+            text = f"{receiver}.{name}"
+            if bindings := self.hierarchy.attribute(cls, name):
+                return self._stored(cls, text, bindings)
+            if inherited := self._of_megatron(cls, text):
+                return inherited
+            for base in self.hierarchy.ancestors(cls):
+                if base.uses(f"self.{name}"):  # Code out of sight sets it.
+                    return Origin(text, doubt=reasons.LOCAL_COLLECTION)
+                for call in base.calls_of("setattr"):
+                    if list(map(ast.unparse, call.args[:2])) == ["self", repr(name)]:
+                        return reasons.NAME_TAKEN
+        return None
+
+    def _of_megatron(self, cls: Scope, text: str) -> Origin | None:
+        for base in self.hierarchy.outside_bases(cls):
+            entry = megatron_tables.common(base, self.releases)
+            if entry and entry.holds and self.runs_init(cls, External(base)):
+                return Origin(text, is_optional=False, holds=entry.holds)
+        return None
+
+    def _stored(self, cls: Scope, text: str, bindings: list[Binding]) -> Origin | Reason | None:
+        """An attribute's origin is that of the argument, if ``__init__`` just keeps one."""
+        if not any(map(self._is_always_set, bindings)):
+            return reasons.NAME_TAKEN
+        unknown = Origin(text, doubt=reasons.PARTIAL_COLLECTION)
+        stores = [item for item in bindings if item.value and not nodes.is_none(item.value)]
+        if {item.scope.name for item in stores} != {"__init__"}:
+            return unknown
+        init, value = stores[0].scope, stores[0].value
+        is_only_store = all(item.scope is not init for item in stores[1:])
+        if not (value and is_only_store and dotted(value) == collection_parameter(init)):
+            return unknown
+        argument = _as_seen_at(value, self._parameter(init, dotted(value)), init)
+        if isinstance(argument, Reason):
+            return unknown
+        if argument.holder and not self.runs_init(cls, init):
+            return None
+        return dataclasses.replace(argument, text=text)
+
+    def _is_always_set(self, binding: Binding) -> bool:
+        """Whether an attribute exists by the time that any other method can run."""
+        scope, statement = binding.scope, tree.statement(binding.node)
+        if scope.is_class:
+            return binding.value is not None or is_record(scope)
+        if scope.name != "__init__" or tree.parent(statement) is not scope.node:
+            return False
+        earlier = [call for call in scope.calls if tree.end(call) < tree.start(statement)]
+        return not any(self.may_call_back(scope, call) for call in earlier)
 
     def runs_init(self, cls: Scope, wanted: Scope | External) -> bool:
         """Whether making an object runs an ``__init__``. Some subclasses skip their base's."""
-        reached = [self.hierarchy.provider(cls, "__init__")]
-        for init in reached:  # The list grows.
+
+        def called_by(init: Value) -> Iterator[Value]:
             if isinstance(init, Scope):
                 for call in init.calls_of("__init__"):
-                    invocation = self.signatures.calls.at(init.module, call.func)
-                    if invocation and invocation.callee not in reached:
-                        reached.append(invocation.callee)
-        return wanted in reached
+                    yield from self.signatures.calls.callees(call)
 
-    def _stored(self, text: str, bindings: list[NameBinding]) -> CollectionOrigin | Reason:
-        """The origin of an attribute, which is that of the argument if ``__init__`` keeps one."""
-        if not any(map(self._is_always_set, bindings)):
-            return reasons.NAME_TAKEN
-        stores = [item for item in bindings if item.value and not is_none(item.value)]
-        unknown = CollectionOrigin(text, doubt=reasons.PARTIAL_COLLECTION)
-        if not stores or any(item.scope.name != "__init__" for item in stores):
-            return unknown
-        init, value = stores[0].scope, stores[0].value
-        name = collection_parameter(init)
-        if not name or not value or sum(item.scope is init for item in stores) > 1:
-            return unknown
-        argument = self._parameter(init, name, value)
-        if isinstance(argument, Reason):
-            return unknown
-        argument = dataclasses.replace(argument, text=text)
-        for fallback in fallbacks_in(init):
-            if fallback.variable == dotted(stores[0].node) and fallback.given == name:
-                return _resolved(argument, fallback)
-        return argument if dotted(value) == name else unknown
-
-    def _is_always_set(self, binding: NameBinding) -> bool:
-        """Whether an attribute exists by the time that any other method can run."""
-        scope, module = binding.scope, binding.scope.module
-        if scope.is_class:
-            return binding.value is not None or is_record(scope)
-        statement = module.statement(binding.node)
-        if scope.name != "__init__" or module.parent(statement) is not scope.node:
-            return False
-        earlier = (call for call in scope.calls if module.end(call) < module.start(statement))
-        return not any(self.may_call_back(scope, call) for call in earlier)
+        return wanted in reachable([self.hierarchy.provider(cls, "__init__")], called_by)
 
     def may_call_back(self, init: Scope, call: ast.Call) -> bool:
         """Whether a call in ``__init__`` may run one of the object's other methods."""
-        if init.cls is None:
-            return False
-        if called_name(call) == "__init__":
-            inherited = self.hierarchy.provider(init.cls, "__init__", after=init.cls)
-            if isinstance(inherited, Scope):
-                return any(self.may_call_back(inherited, item) for item in inherited.calls)
-            if inherited and inherited.name.startswith(("megatron.", "torch.")):
-                return bool(self.hierarchy.attribute(init.cls, "reset_parameters"))
-            return inherited is not None
-        on_self = dotted(getattr(call.func, "value", None)) == init.receiver
-        family = self.hierarchy.family(init.cls) if on_self else []
-        return any(called_name(call) in member.bindings for member in family)
+        assert init.cls
+        if called_name(call) != "__init__":
+            is_on_self = dotted(call.func) == f"{init.receiver}.{called_name(call)}"
+            return is_on_self and self.hierarchy.defines(init.cls, called_name(call))
+        inherited = self.hierarchy.provider(init.cls, "__init__", after=init.cls)
+        if isinstance(inherited, Scope):
+            return any(self.may_call_back(inherited, item) for item in inherited.calls)
+        if inherited and inherited.name.startswith(("megatron.", "torch.")):
+            return self.hierarchy.defines(init.cls, "reset_parameters")
+        return inherited is not None
+
+    # The collection that it can be given
+
+    @memoized
+    def _new(self, function: Scope) -> Origin | Reason:
+        """An attribute for a method whose class can keep one, and otherwise a parameter."""
+        cls = function.cls
+        if cls and self.hierarchy.is_autograd_method(function):
+            is_alone = function.name == "forward" and self.hierarchy.family(cls) == [cls]
+            can_gain = is_alone and autograd.can_gain_input(cls)
+            return self._new_parameter(function) if can_gain else reasons.AUTOGRAD
+        if cls and function.receiver:
+            for base in self.hierarchy.outside_bases(cls):
+                if "megatron" in base.lower() and "megatron.core." not in base:
+                    return reasons.FOREIGN_BASE  # No table tells of another library's classes.
+        if cls and function.name == "__init__":
+            kept = self._attribute(cls, "self")
+            if isinstance(kept, Reason) or (kept and kept.doubt):
+                return reasons.NAME_TAKEN  # The object is handed its collection in another way.
+        if self._has_another_source(function):
+            return reasons.HAS_ANOTHER_SOURCE
+        is_plain_method = function.name != "__init__" and PARAMETER not in function.bindings
+        if cls and is_plain_method and _keeps_receiver(function):
+            return self._new_attribute(cls, function)
+        return self._new_parameter(function)
+
+    def _has_another_source(self, function: Scope) -> bool:
+        """Such as ``self.config._pg_collection``, or the project's ``get_pg_collection(model)``."""
+        owner = function.cls or function
+        for node in filter(nodes.is_load, owner.spelt(PARAMETER) + owner.spelt(ATTRIBUTE)):
+            if dotted(getattr(node, "value", None)).endswith(("config", "model")):
+                return True
+        has_model = any(name.endswith("model") for name in function.parameters)
+        return has_model and bool(self.project.mentioning("get_pg_collection"))
+
+    def _new_parameter(self, function: Scope) -> Origin | Reason:
+        if _builds_collection(function, PARAMETER):
+            return reasons.BUILDS_COLLECTION
+        doubt = self.signatures.obstacle(function)
+        if doubt and not doubt.assumption:
+            return doubt
+        # Callers may have been passing it a collection all along, through its ``**kwargs``.
+        swallows = function.kwargs and not function.uses(function.kwargs)
+        return Origin(PARAMETER, function, True, is_as_passed=not swallows, doubt=doubt)
+
+    def _new_attribute(self, cls: Scope, method: Scope) -> Origin | Reason:
+        if self.back_ends.is_shared(cls) and self.hierarchy.subclasses(cls):
+            return reasons.SHARED_CODE
+        init = self.hierarchy.provider(cls, "__init__")
+        if not isinstance(init, Scope) or not self._can_store(cls) or self._is_lent(cls, method):
+            return self._new_parameter(method)
+        if name := collection_parameter(init):
+            argument = self._parameter(init, name)
+        elif PARAMETER in init.bindings:
+            return reasons.NAME_TAKEN
+        else:
+            argument = self._new_parameter(init)
+        if isinstance(argument, Reason):
+            return argument
+        text, is_borrowed = f"{method.receiver}.{ATTRIBUTE}", init.cls is not cls
+        return dataclasses.replace(argument, text=text, needs_store=True, is_borrowed=is_borrowed)
+
+    def _can_store(self, cls: Scope) -> bool:
+        for base in self.hierarchy.outside_bases(cls):
+            if base.endswith(("BaseModel", "Enum", "NamedTuple", "Config")):
+                return False
+        for member in self.hierarchy.family(cls):
+            guards_state = _GUARDS_ITS_STATE & member.bindings.keys()
+            if guards_state or is_record(member) or member in self._exposed:
+                return False
+        return True
+
+    @cached_property
+    def _exposed(self) -> set[Scope | None]:
+        """The classes whose attributes are seen to be listed, by ``vars`` or ``__dict__``."""
+        objects = [call.args[0] for call in self.project.calls_of("vars") if call.args]
+        objects += [getattr(node, "value", node) for node in self.project.references("__dict__")]
+        found = set()
+        for node in objects:
+            is_own = dotted(node) == "self"
+            found.add(scope_of(node).outermost.cls if is_own else self.hierarchy.class_of(node))
+        return found
+
+    def _is_lent(self, cls: Scope, method: Scope) -> bool:
+        """As by ``Other.forward = Class.forward``: its ``self`` may then lack a new attribute."""
+        for node in self.project.references(cls.name):
+            if last_name(tree.parent(node)) == method.name:
+                user = scope_of(node).outermost.cls
+                if not user or cls not in self.hierarchy.ancestors(user):
+                    return True
+        return False
 
 
-def _resolved(origin: CollectionOrigin, fallback: FallbackCall) -> CollectionOrigin:
-    return dataclasses.replace(
-        origin,
-        is_optional=False,
-        is_as_passed=origin.needs_parameter,
-        holds=fallback.holds,
-        fallback=fallback,
-    )
-
-
-def _has_own_local(function: Scope) -> bool:
-    """Whether its ``pg_collection`` is more than a fallback, which may become the parameter's."""
-    bindings = function.bindings.get(PARAMETER, [])
-    fallbacks = fallbacks_in(function) if bindings else []
-    plain = [item.call for item in fallbacks if not (item.is_helper or item.given)]
-    return any(binding.value not in plain for binding in bindings)
-
-
-def _local(function: Scope, node: ast.expr) -> CollectionOrigin | Reason:
-    module = function.module
-    if builds_collection(function, PARAMETER):
-        return reasons.BUILDS_COLLECTION
-    statements = [module.statement(item.node) for item in function.bindings[PARAMETER]]
-    if not any(flow.precedes(module, statement, node) for statement in statements):
+def _as_seen_at(node: ast.expr, origin: Origin | Reason, function: Scope) -> Origin | Reason:
+    """What a function's collection is at ``node``: it may be hidden, or assigned to, by then."""
+    if isinstance(origin, Reason):
+        return origin
+    variable = origin.text.partition(".")[0]
+    if _is_hidden(variable, node, function):
         return reasons.NAME_TAKEN
-    origin = CollectionOrigin(PARAMETER, doubt=reasons.LOCAL_COLLECTION)
-    for fallback in fallbacks_in(function):
-        if fallback.variable == PARAMETER and flow.precedes(module, fallback.statement, node):
-            return _resolved(origin, fallback)
-    return dataclasses.replace(origin, is_optional=not _is_never_none(function, PARAMETER))
+    if variable != origin.text:
+        return origin
+    fallbacks = fallbacks_in(function, variable)
+    assignments = len(function.bindings.get(variable, ())) - (variable in function.parameters)
+    if assignments > len(fallbacks):
+        return Origin(variable, doubt=reasons.PARTIAL_COLLECTION)
+    may_run_last = flow.is_deferred(node, function.node)
+    if not any(may_run_last or tree.end(item.statement) <= tree.start(node) for item in fallbacks):
+        return origin
+    fallback, *others = fallbacks
+    if others or not flow.precedes(fallback.statement, node):
+        return reasons.FALLBACK_LACKS_IT
+    is_new, holds = origin.needs_parameter, fallback.holds
+    return dataclasses.replace(origin, is_optional=False, is_as_passed=is_new, holds=holds)
 
 
-def unless_hidden(
-    origin: CollectionOrigin | Reason, scope: Scope, function: Scope
-) -> CollectionOrigin | Reason:
-    """A scope between the code and the function may give the name another meaning."""
-    if isinstance(origin, CollectionOrigin):
-        name = origin.text.partition(".")[0]
-        for inner in scope.outwards():
-            if inner is function:
-                break
-            if name in inner.bindings:
-                return reasons.NAME_TAKEN
-    return origin
+def _is_hidden(variable: str, node: ast.expr, function: Scope) -> bool:
+    """Whether a scope between the code and the function gives the name another meaning."""
+    scopes = scope_of(node).outwards
+    return any(variable in scope.bindings for scope in scopes[: scopes.index(function)])
 
 
-def builds_collection(function: Scope, name: str) -> bool:
-    values = (binding.value for binding in function.bindings.get(name, []))
+def _local(function: Scope, node: ast.expr) -> Origin | Reason | None:
+    """A variable ``pg_collection``, unless it is only the shim's, and may become a parameter."""
+    bindings = function.bindings.get(PARAMETER, [])
+    shims = [call for call in function.calls_of(SHIM) if not missing_groups(call, gives_group=True)]
+    if all(binding.value in shims for binding in bindings):
+        return None
+    if _builds_collection(function, PARAMETER):
+        return reasons.BUILDS_COLLECTION
+    is_set = any(flow.precedes(tree.statement(binding.node), node) for binding in bindings)
+    if not is_set or _is_hidden(PARAMETER, node, function) or fallbacks_in(function, PARAMETER):
+        return reasons.NAME_TAKEN
+    is_optional = not _is_used(function, PARAMETER)
+    return Origin(PARAMETER, is_optional=is_optional, doubt=reasons.LOCAL_COLLECTION)
+
+
+def _builds_collection(function: Scope, name: str) -> bool:
+    made = [called_name(binding.value) for binding in function.bindings.get(name, [])]
     sets_fields = any(key.startswith(f"{name}.") for key in function.bindings)
-    return sets_fields or "ProcessGroupCollection" in map(called_name, values)
+    return sets_fields or "ProcessGroupCollection" in made
 
 
-def _is_never_none(function: Scope, name: str) -> bool:
-    """Whether the function takes a field of the variable on each call, without any test."""
-    module = function.module
-    for use in function.uses(name):
-        statement = module.statement(use)
-        takes_field = getattr(module.parent(use), "attr", "") in FIELDS
-        is_at_top = module.parent(statement) is function.node
-        if takes_field and is_at_top and flow.always_runs(module, use):
-            tests = flow.conditions(module, use, function.node)
-            return not any(name in map(dotted, ast.walk(test)) for test, _ in tests)
+def _is_used(function: Scope, name: str) -> bool:
+    """Whether the function takes a field of the variable on each call, so that it is never None."""
+    for use in sorted(function.uses(name), key=tree.start):
+        is_at_top = tree.parent(tree.statement(use)) is function.node
+        if last_name(tree.parent(use)) in FIELDS and is_at_top and flow.always_runs(use):
+            tests = flow.conditions(use, function.node)
+            return not any(name in nodes.words_in(test) for test, _ in tests)
     return False
 
 
-def keeps_receiver(method: Scope) -> bool:
+def _keeps_receiver(method: Scope) -> bool:
     """Whether the method has a ``self``, which stays the same object."""
     name = method.receiver
     if name is None or len(method.bindings[name]) > 1:
         return False
-    deleted = (item.targets for item in method.statements if isinstance(item, ast.Delete))
-    return not any(name in map(dotted, targets) for targets in deleted)
+    return not any(isinstance(tree.parent(use), ast.Delete) for use in method.uses(name))
 
 
-def _names_attribute(call: ast.Call, name: str) -> bool:
-    return len(call.args) > 1 and dotted(call.args[0]) == "self" and string(call.args[1]) == name
+def _outlives_the_call(node: ast.expr) -> bool:
+    """Whether what is read may go into a global or a class, where the first grid would win."""
+    function = scope_of(node).named
+    if ast.Global in map(type, function.statements):
+        return True
+    for target in getattr(tree.statement(node), "targets", ()):
+        while isinstance(target, ast.Attribute | ast.Subscript):
+            target = target.value
+        bindings = function.lookup(dotted(target))
+        if dotted(target) == "cls" or any(item.scope.parent is None for item in bindings):
+            return True
+    return False

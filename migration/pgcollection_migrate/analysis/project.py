@@ -1,46 +1,41 @@
 """The files of a project, and what a name in one of them stands for."""
 
-from __future__ import annotations
-
 import ast
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
 
 from pgcollection.accessors import ACCESSORS, INITIALIZATION_TESTS, NOT_READS, SETTERS
 from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.errors import FileError
-from pgcollection_migrate.syntax.nodes import (
-    Function,
-    called_name,
-    dotted,
-    is_none,
-    keyword,
-    string,
-)
-from pgcollection_migrate.syntax.scopes import Module, NameBinding, Scope
+from pgcollection_migrate.search import memoized, reachable
+from pgcollection_migrate.syntax import nodes, tree
+from pgcollection_migrate.syntax.nodes import Function, argument, dotted, is_none, string
+from pgcollection_migrate.syntax.scopes import Binding, Module, Scope, opened_by, scope_of
 
 STATE = "megatron.core.parallel_state"
 COLLECTION = "megatron.core.process_groups_config.ProcessGroupCollection"
 SHIM = "use_mpu_process_groups"
 RESOLVE = "resolve_process_groups"
 PARAMETER = "pg_collection"
-PUBLIC_NAMES = frozenset({*ACCESSORS, *SETTERS, *INITIALIZATION_TESTS, *NOT_READS})
-_HANDED_ON = ("mpu", "parallel_state", "ProcessGroupCollection")
-_TEST_FOLDERS = frozenset({"test", "tests"})
+#: A new attribute is private: Megatron takes any ``pg_collection`` attribute for a real collection.
+ATTRIBUTE = "_pg_collection"
+
+_PUBLIC_NAMES = frozenset({*ACCESSORS, *SETTERS, *INITIALIZATION_TESTS, *NOT_READS})
+#: Most of Megatron's modules have no ``__all__``, and so hand on whatever they import.
+_HANDED_ON = frozenset({*ACCESSORS, "mpu", "parallel_state", "ProcessGroupCollection"})
+#: No real chain of imports and assignments is this long, and Python's stack still holds it.
+_MAX_DEPTH = 60
 
 
 @dataclasses.dataclass(frozen=True)
 class External:
-    """Something outside the project, by its dotted name.
-
-    It is ``indirect`` where code of the project decides at run time whether to hand it out.
-    """
+    """Something outside the project, by its dotted name."""
 
     name: str
+    #: Whether code of the project decides at run time whether to hand it out.
     indirect: bool = False
 
     @property
@@ -55,304 +50,270 @@ class External:
 
 #: A path stands for a module or a package of the project, and has no suffix.
 Value: TypeAlias = External | Path | Scope | None
-Place: TypeAlias = tuple[Module, ast.expr]
+
+
+def as_external(value: Value) -> External:
+    """What is not outside the project has no name there."""
+    return value if isinstance(value, External) else External("")
 
 
 class Project:
     """``modules`` are searched for callers and subclasses; others are read when imported."""
 
-    def __init__(self, modules: Iterable[Module], roots: Iterable[Path]) -> None:
+    def __init__(self, modules: Iterable[Module], roots: list[Path]) -> None:
         self.modules = {module.path: module for module in modules}
-        self.roots = list(roots)
-        self._loaded: dict[Path, Module | None] = {}
-        self._tops = {root for root in self.roots if set(root.parents).isdisjoint(self.roots)}
-        self._search_paths: dict[Module | Path, tuple[Path, ...]] = {}
-        self._located: dict[tuple[tuple[Path, ...], str], Value] = {}
-        self._references: dict[str, list[Place]] = {}
-        self._resolved: dict[ast.AST | None, Value] = {}
-        self._broken: set[Module] = set()
+        self.roots = roots
+        self._by_word: dict[str, list[Module]] = defaultdict(list)
+        for module in self.modules.values():
+            for word in module.words:
+                self._by_word[word].append(module)
+        self._known: dict[object, Value] = {}
         self._open: set[object] = set()
 
+    # Searching
+
+    @memoized
     def parses(self, module: Module) -> bool:
-        if module not in self._broken:
-            try:
-                return bool(module.tree)
-            except FileError:
-                self._broken.add(module)
-        return False
+        try:
+            return bool(module.tree)
+        except FileError:
+            return False
 
     def serves_tests(self, module: Module) -> bool:
         """Whether it holds tests, or lies in a folder of them."""
-        folders = (item for item in module.path.parents if self.roots[0] in item.parents)
-        return module.holds_tests or any(folder.name in _TEST_FOLDERS for folder in folders)
+        folders = {item.name for item in module.path.parents if self.roots[0] in item.parents}
+        return module.holds_tests or bool(folders & {"test", "tests"})
 
-    def mentioning(self, word: str) -> list[Module]:
-        """The files that have a word. No other is parsed in search of it."""
-        return self._index.get(word, [])
+    def mentioning(self, word: str, *others: str) -> list[Module]:
+        """The files that have all these words. No other is parsed in search of them."""
+        modules = self._by_word.get(word, [])
+        return [item for item in modules if item.words.issuperset(others) and self.parses(item)]
 
-    @cached_property
-    def _index(self) -> dict[str, list[Module]]:
-        found = defaultdict(list)
-        for module in self.modules.values():
-            for word in module.words:
-                found[word].append(module)
+    @memoized
+    def references(self, name: str) -> list[ast.expr]:
+        """Every name or attribute that is spelt as ``name`` or as one of its aliases."""
+        found = []
+        starts = [(module, name) for module in self.mentioning(name)]
+        for module, word in reachable(starts, lambda pair: self._aliases(*pair)):
+            found += module.spelt(word)
         return found
 
-    def parsed_with(self, word: str) -> list[Module]:
-        return list(filter(self.parses, self.mentioning(word)))
+    def _aliases(self, module: Module, word: str) -> Iterator[tuple[Module, str]]:
+        """Each name that ``import word as name`` or ``name = word`` binds, with its users."""
+        renamed: list[tuple[ast.AST, str | None]]
+        renamed = [(alias, alias.asname) for alias in module.imports_of(word)]
+        renamed += [
+            (node, getattr(tree.target_of(node), "id", None)) for node in module.spelt(word)
+        ]
+        for node, name in renamed:
+            if name and scope_of(node).is_function:
+                yield module, name
+            elif name:
+                yield from ((user, name) for user in self.mentioning(name))
 
-    def references(self, name: str) -> list[Place]:
-        """Every name or attribute that is spelt as ``name`` or as one of its aliases."""
-        if name not in self._references:
-            searches = [(module, name) for module in self.parsed_with(name)]
-            for module, word in searches:  # The list grows with each alias.
-                for alias, scope in module.renamings(word):
-                    users = [module] if scope.is_function else self.parsed_with(alias)
-                    searches += [(user, alias) for user in users if (user, alias) not in searches]
-            self._references[name] = [(m, node) for m, word in searches for node in m.spelt(word)]
-        return self._references[name]
-
-    def calls_of(self, *names: str) -> Iterator[tuple[Module, ast.Call]]:
+    def calls_of(self, *names: str) -> Iterator[ast.Call]:
         """Every call of anything that is spelt as one of ``names``."""
         for name in names:
-            for module, node in self.references(name):
-                if call := module.call_of(node):
-                    yield module, call
+            yield from filter(None, map(tree.call_of, self.references(name)))
 
-    def resolve(self, module: Module, node: ast.AST | None) -> Value:
-        """What an expression stands for, where that is known without running anything."""
-        if self._open:  # An answer found while a cycle is cut may be incomplete.
-            return self._resolve(module, node)
-        if node not in self._resolved:
-            self._resolved[node] = self._resolve(module, node)
-        return self._resolved[node]
+    # Resolving
 
-    def _resolve(self, module: Module, node: ast.AST | None) -> Value:
-        if isinstance(node, ast.Name):
-            return self.named(module.scope_of(node), node.id, node)
-        if isinstance(node, ast.Attribute):
-            return self._once(node, lambda: self._attribute(module, node))
-        if isinstance(node, ast.Subscript) and dotted(node.value) == "sys.modules":
-            return self.imported(module, string(node.slice) or "")
-        if isinstance(node, ast.Call):
-            return self._once(node, lambda: self._result(module, node))
-        if isinstance(node, ast.IfExp | ast.BoolOp):
-            arms = [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
-            return _merge([self.resolve(module, arm) for arm in arms if not is_none(arm)])
-        return None
+    def resolve(self, node: ast.AST | None) -> Value:
+        """What an expression or an import stands for, where that shows without running anything."""
+        return self._once(self._resolve, node)
 
-    def member_of_state(self, module: Module, node: ast.AST | None) -> str:
-        value = self.resolve(module, node)
-        return value.member if isinstance(value, External) else ""
-
-    def external_name(self, module: Module, node: ast.AST | None) -> str:
-        value = self.resolve(module, node)
-        return value.name if isinstance(value, External) else ""
-
-    def named(self, scope: Scope, name: str, use: ast.AST | None = None) -> Value:
-        bindings = scope.lookup(name, use)
-        top = scope.module.top
-        stars = top.bindings.get("*", [])
-        if stars and all(binding.scope is top for binding in bindings):
-            defined = max((getattr(item.node, "lineno", 0) for item in bindings), default=0)
-            for star in reversed(stars):
-                if getattr(star.node, "lineno", 0) > defined and (
-                    value := self._starred(star, name, is_bound=bool(bindings))
-                ):
-                    return value
-        return self.bound(bindings)
-
-    def bound(self, bindings: list[NameBinding]) -> Value:
-        return _merge([self._binding(item) for item in bindings if not is_none(item.value)])
+    def external(self, node: ast.AST | None) -> External:
+        return as_external(self.resolve(node))
 
     def member(self, owner: Value, name: str) -> Value:
         if isinstance(owner, External):
             return External(_canonical(f"{owner.name}.{name}"), owner.indirect)
         if isinstance(owner, Path):
-            return self._once((owner, name), lambda: self._module_member(owner, name))
+            return self._once(self._module_member, owner, name)
         if isinstance(owner, Scope) and owner.is_class:
-            if name in owner.bindings:
-                return self.bound(owner.reaching(owner.bindings[name], None))
-            for base in self.bases(owner):
-                if value := self._once((owner, base), lambda b=base: self.member(b, name)):  # type: ignore[misc]
-                    return value
+            return self._once(self._class_member, owner, name)
         return None
 
+    def named(self, scope: Scope, name: str, use: ast.expr | None = None) -> Value:
+        bindings, top = scope.lookup(name, use), scope.module.top
+        if all(binding.scope is top for binding in bindings):
+            for star in reversed(top.bindings.get("*", [])):
+                is_later = all(star.node.lineno > binding.node.lineno for binding in bindings)
+                if is_later and (value := self._once(self._starred, star, name, bool(bindings))):
+                    return value
+        return self.bound(bindings)
+
+    def bound(self, bindings: list[Binding]) -> Value:
+        return _merge([self._binding(item) for item in bindings if not is_none(item.value)])
+
     def bases(self, cls: Scope) -> list[Value]:
-        listed: list[ast.expr] = getattr(cls.node, "bases", [])
-        bases = [base.value if isinstance(base, ast.Subscript) else base for base in listed]
-        return [self.resolve(cls.module, base) or External(dotted(base)) for base in bases]
+        found: list[Value] = []
+        for base in cls.node.bases:
+            plain = base.value if isinstance(base, ast.Subscript) else base
+            found.append(self.resolve(plain) or External(dotted(plain)))
+        return found
 
-    def _once(self, key: object, compute: Callable[[], Value]) -> Value:
-        """Cut the cycles that imports and assignments can form, and absurdly long chains."""
-        if key in self._open or len(self._open) > 40:
-            return None
+    def _once(self, compute: Callable[..., Value], *arguments: object) -> Value:
+        """Remember an answer, and cut the cycles that imports and assignments can form."""
+        key = compute, arguments
+        if key in self._known or key in self._open or len(self._open) > _MAX_DEPTH:
+            return self._known.get(key)
         self._open.add(key)
-        try:
-            return compute()
-        finally:
-            self._open.discard(key)
+        value = compute(*arguments)
+        self._open.remove(key)
+        if not self._open:  # An answer found within a cycle may be incomplete.
+            self._known[key] = value
+        return value
 
-    def _binding(self, binding: NameBinding) -> Value:
-        node, module = binding.node, binding.scope.module
+    def _resolve(self, node: ast.AST | None) -> Value:
+        match node:
+            case ast.Name():
+                return self.named(scope_of(node), node.id, node)
+            case ast.Attribute():
+                method = scope_of(node).outermost
+                if method.cls and method.receiver == dotted(node.value):
+                    return self._held(method.cls, node.attr)
+                return self.member(self.resolve(node.value), node.attr)
+            case ast.alias():
+                if isinstance(statement := tree.parent(node), ast.ImportFrom):
+                    return self.member(self.origin(statement), node.name)
+                return self.imported(node, node.name if node.asname else node.name.split(".")[0])
+            case ast.Subscript() if dotted(node.value) == "sys.modules":
+                return self.imported(node, string(node.slice))
+            case ast.Call():
+                return self._result(node)
+            case ast.IfExp() | ast.BoolOp():
+                arms = [node.body, node.orelse] if isinstance(node, ast.IfExp) else node.values
+                return _merge([self.resolve(arm) for arm in arms if not is_none(arm)])
+        return None
+
+    def _binding(self, binding: Binding) -> Value:
+        node, scope = binding.node, binding.scope
         if isinstance(node, Function | ast.ClassDef):
-            if ".".join([*module.path.parts[-3:-1], module.path.stem, node.name]) == COLLECTION:
-                return External(COLLECTION)
-            return module.scope(node)
+            full_name = ".".join([*scope.module.import_path.parts[-3:], node.name])
+            return External(COLLECTION) if full_name == COLLECTION else opened_by(node)
         if isinstance(node, ast.alias):
-            return self._once(node, lambda: self._alias(module, node))
+            return self.resolve(node)
         if isinstance(node, ast.arg):  # ``def f(state=mpu)``
-            default = self.resolve(module, binding.scope.default(node.arg))
-            return _indirect(default) if _is_state(default) else None
-        value = self._once(node, lambda: self.resolve(module, binding.value))
-        member = value.member if isinstance(value, External) else ""
+            return _if_state(self.resolve(scope.default(node.arg)))
+        value = self.resolve(binding.value)
+        member = as_external(value).member
         # Taking a global's value, or an accessor for local use, is the read. Later uses are not.
-        return None if member and (member[0] == "_" or binding.scope.is_function) else value
+        return None if member and (member[0] == "_" or scope.is_function) else value
 
-    def _alias(self, module: Module, alias: ast.alias) -> Value:
-        statement = module.parent(alias)
-        if isinstance(statement, ast.ImportFrom):
-            return self.member(self.origin(module, statement), alias.name)
-        return self.imported(module, alias.name if alias.asname else alias.name.partition(".")[0])
+    def _held(self, cls: Scope, name: str) -> Value:
+        """``self.mpu``, after ``self.mpu = mpu`` in the class or in a base."""
+        bindings = cls.attribute(name)
+        if not bindings:
+            for base in self.bases(cls):
+                if isinstance(base, Scope) and base.is_class:
+                    bindings += base.attribute(name)
+        return _if_state(self.bound(bindings))
 
-    def origin(self, module: Module, statement: ast.ImportFrom) -> Value:
-        """The module that a ``from`` import names."""
-        if not statement.level:
-            return self.imported(module, statement.module or "")
-        if statement.level > len(module.path.parents):
-            return None
-        package = module.path.parents[statement.level - 1]
-        return _at(package.joinpath(*(statement.module or "").split(".")))
+    def _result(self, call: ast.Call) -> Value:
+        first = string(argument(call, 0))
+        if nodes.called_name(call) == "import_module":
+            return self.imported(call, first)
+        if dotted(call.func) == "__import__":
+            is_whole = argument(call, 3) or nodes.keyword(call, "fromlist")
+            return self.imported(call, first if is_whole else first.partition(".")[0])
+        if dotted(call.func) == "getattr" and (name := string(argument(call, 1))):
+            return self.member(self.resolve(call.args[0]), name)
+        if not (call.args or call.keywords) and isinstance(
+            callee := self.resolve(call.func), Scope
+        ):
+            returned = [self.resolve(statement.value) for statement in callee.returns]
+            return _if_state(_merge(returned))  # a lazy import: ``_mpu().get_...``
+        return None
 
-    def imported(self, module: Module, name: str) -> Value:
-        if module not in self._search_paths:
-            self._search_paths[module] = self._search_path(module.path.parent)
-        key = self._search_paths[module], name
-        if name and key not in self._located:
-            self._located[key] = self._locate(*key)
-        return self._located.get(key)
-
-    def _search_path(self, folder: Path) -> tuple[Path, ...]:
-        """Where the files of a folder may find their imports: around them, then at the roots."""
-        if folder not in self._search_paths:
-            own = () if (folder / "__init__.py").exists() else (folder,)
-            is_top = folder in self._tops or folder == folder.parent
-            above = self.roots if is_top else self._search_path(folder.parent)
-            self._search_paths[folder] = tuple(dict.fromkeys([*own, *above]))
-        return self._search_paths[folder]
-
-    def _locate(self, search_path: tuple[Path, ...], name: str) -> Value:
-        if _canonical(name) != STATE:
-            paths = [root.joinpath(*name.split(".")) for root in search_path]
-            # A mere folder does not hide an installed package of its name.
-            may_be_namespace = name not in ("megatron", "megatron.core", "torch")
-            folders = (path for path in paths if may_be_namespace and path.is_dir())
-            if found := next(filter(self.load, paths), None) or next(folders, None):
-                return found
-        return External(_canonical(name))
-
-    def load(self, path: Path) -> Module | None:
-        if path not in self._loaded:
-            self._loaded[path] = None
-            for file in (path / "__init__.py", path.parent / f"{path.name}.py"):
-                try:
-                    module = self.modules.get(file) or (file.is_file() and Module.read(file))
-                except FileError:
-                    continue
-                if isinstance(module, Module):
-                    self._loaded[path] = module
-                    break
-        return self._loaded[path]
+    def _class_member(self, cls: Scope, name: str) -> Value:
+        if name in cls.bindings:
+            return self.bound(cls.lookup(name))
+        inherited = (self.member(base, name) for base in self.bases(cls))
+        return next(filter(None, inherited), None)
 
     def _module_member(self, path: Path, name: str) -> Value:
         if path.parts[-2:] == ("megatron", "core") and name in ("mpu", "parallel_state"):
             return External(STATE)
         module = self.load(path)
-        if module and (module.mentions(name) or b"import *" in module.data) and self.parses(module):
+        if module and (name in module.words or b"import *" in module.data) and self.parses(module):
             value = self.named(module.top, name)
             bindings = module.top.bindings.get(name, [])
-            if value or any(not isinstance(item.node, ast.alias) for item in bindings):
+            if value or not all(isinstance(item.node, ast.alias) for item in bindings):
                 return value
         if self.load(path / name) or (path / name).is_dir():
-            return _at(path / name)
-        if module and module.mentions("__getattr__") and self.parses(module):
-            return self._forwarded(module, name)
+            return path / name
+        if module and "__getattr__" in module.words and self.parses(module):
+            return self._forwarded(self.named(module.top, "__getattr__"), name)
         return None
 
-    def _forwarded(self, module: Module, name: str) -> Value:
+    def _forwarded(self, hook: Value, name: str) -> Value:
         """Follow a module's ``__getattr__`` that returns ``getattr(other, name)``."""
-        hook = self.named(module.top, "__getattr__")
-        if not isinstance(hook, Scope):
+        if not isinstance(hook, Scope) or not (calls := hook.calls_of("getattr")):
             return None
-        body = [item for item in hook.statements if not string(getattr(item, "value", None))]
-        for call in hook.calls_of("getattr"):
-            if call.args:
-                target = self.member(self.resolve(hook.module, call.args[0]), name)
-                return target if len(body) == 1 else _indirect(target)
-        return None
+        target = self.member(self.resolve(argument(calls[0], 0)), name)
+        does_more = nodes.code_of(hook.node) != hook.returns
+        return External(target.name, True) if does_more and isinstance(target, External) else target
 
-    def _starred(self, star: NameBinding, name: str, *, is_bound: bool) -> Value:
-        module = star.scope.module
-        statement = module.parent(star.node)
-        origin = self.origin(module, statement) if isinstance(statement, ast.ImportFrom) else None
+    def _starred(self, star: Binding, name: str, is_bound: bool) -> Value:
+        origin = self.origin(tree.statement(star.node))
         if isinstance(origin, Path):  # A star import does not ask a module's ``__getattr__``.
             source = self.load(origin)
-            if source is None or not self.parses(source):
-                return None
-            return self._once((source, name), lambda: self.named(source.top, name))
-        if not isinstance(origin, External):
-            return None
-        if origin.name == STATE and name in PUBLIC_NAMES:
-            return self.member(origin, name)
-        # Most of Megatron's modules have no ``__all__``, and so hand on whatever they import.
-        known = name in ACCESSORS or name in _HANDED_ON or name in megatron_tables.names()
-        if origin.name.startswith("megatron.") and known and not is_bound:
+            return self.named(source.top, name) if source and self.parses(source) else None
+        package = as_external(origin).name
+        is_public = package == STATE and name in _PUBLIC_NAMES
+        is_known = name in _HANDED_ON or name in megatron_tables.names()
+        if is_public or (package.startswith("megatron.") and is_known and not is_bound):
             return self.member(origin, name)
         return None
 
-    def _attribute(self, module: Module, node: ast.Attribute) -> Value:
-        if isinstance(node.value, ast.Name):
-            method = module.scope_of(node).outermost
-            if method.cls and method.receiver == node.value.id:  # ``self.mpu = mpu``
-                return self._held(method.cls, node.attr)
-        return self.member(self.resolve(module, node.value), node.attr)
+    # Importing
 
-    def _held(self, cls: Scope, name: str) -> Value:
-        bindings = attribute_bindings(cls, name)
-        for base in [] if bindings else self.bases(cls):
-            if isinstance(base, Scope) and base is not cls:
-                bindings += attribute_bindings(base, name)
-        held = self.bound(bindings)
-        return _indirect(held) if _is_state(held) else None
+    def origin(self, statement: ast.stmt) -> Value:
+        """The module that a ``from`` import names."""
+        assert isinstance(statement, ast.ImportFrom)
+        name = statement.module or ""
+        if not statement.level:
+            return self.imported(statement, name)
+        package = scope_of(statement).module.path
+        for _ in range(statement.level):
+            package = package.parent
+        path = package.joinpath(*name.split("."))
+        return External(STATE) if ".".join(path.parts[-3:]) == STATE else path
 
-    def _result(self, module: Module, call: ast.Call) -> Value:
-        if called_name(call) == "import_module" and call.args:
-            return self.imported(module, string(call.args[0]) or "")
-        if dotted(call.func) == "__import__" and call.args:
-            name = string(call.args[0]) or ""
-            is_whole = len(call.args) > 3 or keyword(call, "fromlist")
-            return self.imported(module, name if is_whole else name.partition(".")[0])
-        if dotted(call.func) == "getattr" and len(call.args) > 1 and string(call.args[1]):
-            return self.member(self.resolve(module, call.args[0]), string(call.args[1]) or "")
-        callee = None if call.args or call.keywords else self.resolve(module, call.func)
-        if isinstance(callee, Scope) and callee.is_function:  # a lazy import: ``_mpu().get_...``
-            returned = [item.value for item in callee.statements if isinstance(item, ast.Return)]
-            value = _merge([self.resolve(callee.module, item) for item in returned])
-            return _indirect(value) if _is_state(value) else None
+    def imported(self, place: ast.AST, name: str) -> Value:
+        """The module that the code at ``place`` would import under a name."""
+        return self._locate(self._search_path(scope_of(place).module), name) if name else None
+
+    @memoized
+    def _search_path(self, module: Module) -> tuple[Path, ...]:
+        """The folders around a file that are no packages, and then the roots."""
+        folders = []
+        for folder in module.path.parents:
+            if not (folder / "__init__.py").exists():
+                folders.append(folder)
+            if folder in self.roots and set(folder.parents).isdisjoint(self.roots):
+                break
+        return tuple(dict.fromkeys([*folders, *self.roots]))
+
+    @memoized
+    def _locate(self, search_path: tuple[Path, ...], name: str) -> Value:
+        if _canonical(name) == STATE:
+            return External(STATE)
+        paths = [root.joinpath(*name.split(".")) for root in search_path]
+        found = list(filter(self.load, paths))
+        if name not in ("megatron", "megatron.core", "torch"):  # A mere folder hides none of these.
+            found += filter(Path.is_dir, paths)
+        return found[0] if found else External(_canonical(name))
+
+    @memoized
+    def load(self, path: Path) -> Module | None:
+        for file in (path / "__init__.py", path.parent / f"{path.name}.py"):
+            try:
+                return self.modules.get(file) or Module.read(file)
+            except FileError:
+                continue
         return None
-
-
-def methods(cls: Scope) -> list[Scope]:
-    return [cls.module.scope(node) for node in cls.statements if isinstance(node, Function)]
-
-
-def attribute_bindings(cls: Scope, name: str) -> list[NameBinding]:
-    """Where a class's body, or one of its methods on ``self``, sets an attribute."""
-    found = list(cls.bindings.get(name, []))
-    for method in methods(cls) if cls.spelt(name) else ():
-        if method.spelt(name):
-            found += method.bindings.get(f"{method.receiver}.{name}", [])
-    return found
 
 
 def _canonical(name: str) -> str:
@@ -368,23 +329,16 @@ def _canonical(name: str) -> str:
     return COLLECTION if last == "ProcessGroupCollection" else name
 
 
-def _at(path: Path) -> Value:
-    return External(STATE) if ".".join(path.parts[-3:]) == STATE else path
-
-
-def _is_state(value: Value) -> bool:
-    return isinstance(value, External) and value.name == STATE
-
-
-def _indirect(value: Value) -> Value:
-    return External(value.name, indirect=True) if isinstance(value, External) else value
+def _if_state(value: Value) -> Value:
+    """Only ``parallel_state`` itself is followed through parameters, attributes and results."""
+    return External(STATE, indirect=True) if as_external(value).name == STATE else None
 
 
 def _merge(values: list[Value]) -> Value:
     """One value for a name with several bindings. Megatron's wins, since it may be read."""
     if len(set(values)) == 1:
         return values[0]
-    for value in values:
-        if isinstance(value, External) and value.name.startswith((STATE, COLLECTION)):
-            return _indirect(value)
+    for value in map(as_external, values):
+        if value.name.startswith((STATE, COLLECTION)):
+            return External(value.name, indirect=True)
     return None

@@ -1,72 +1,98 @@
-"""Follow a function or a class that is kept in a variable or a table to where it is called."""
-
-from __future__ import annotations
+"""Follow values through variables: what a call's arguments hold, and where a callee is called."""
 
 import ast
-from collections.abc import Callable
-from typing import TypeAlias
+from collections.abc import Iterator
 
 from pgcollection_migrate.analysis.classes import Hierarchy
-from pgcollection_migrate.analysis.project import Place
-from pgcollection_migrate.syntax.nodes import Function, defaults, dotted, is_load, last_name
-from pgcollection_migrate.syntax.scopes import Module, Scope
+from pgcollection_migrate.syntax import nodes, tree
+from pgcollection_migrate.syntax.nodes import Function, dotted, is_none, string
+from pgcollection_migrate.syntax.scopes import opened_by, scope_of
 
-#: For an argument of a call, the function of the project that gets it and the parameter's name.
-Receiver: TypeAlias = Callable[[Module, ast.expr], tuple[Scope, str] | None]
-
-
-def calls_of_value(
-    hierarchy: Hierarchy, start: Place, receiver: Receiver | None = None
-) -> list[tuple[Module, ast.Call]]:
-    """The calls that may run a value. With ``receiver``, it is followed into functions too."""
-    calls, places = [], [start]
-    for module, node in places:  # The list grows.
-        if call := module.call_of(node):
-            calls.append((module, call))
-            continue
-        following = _next_places(hierarchy, module, node)
-        if receiver and (parameter := receiver(module, node)):
-            following = _loads(*parameter)
-        places += [place for place in following if place not in places]
-    return calls
+#: Among the keys of a mapping: there may be any others.
+UNKNOWN = ""
 
 
-def _next_places(hierarchy: Hierarchy, module: Module, node: ast.expr) -> list[Place]:
+def keywords(call: ast.Call) -> set[str]:
+    """The names under which a call passes arguments, also within ``**``."""
+    found = set()
+    for item in call.keywords:
+        found |= {item.arg} if item.arg else _keys(item.value)
+    return found
+
+
+def _keys(mapping: ast.expr) -> set[str]:
+    match mapping:
+        case ast.Dict():
+            return set(map(string, mapping.keys))
+        case ast.Call(func=ast.Name(id="dict"), args=[]):
+            return {item.arg or UNKNOWN for item in mapping.keywords}
+        case ast.IfExp():
+            return _keys(mapping.body) | _keys(mapping.orelse)
+        case ast.Name():
+            return _keys_of_variable(mapping)
+    return {UNKNOWN}
+
+
+def _keys_of_variable(variable: ast.Name) -> set[str]:
+    function, name = scope_of(variable).named, variable.id
+    if not function.is_function or name not in function.bindings:
+        return {UNKNOWN}
+    keys = {UNKNOWN} if name in function.parameters else set()
+    for use in function.uses(name):
+        parent = tree.parent(use)
+        if isinstance(parent, ast.Assign) and name not in map(dotted, ast.walk(parent.value)):
+            keys |= _keys(parent.value)
+        elif not is_unpacked(use):  # Any use but ``variable["key"]`` may add anything.
+            keys.add(string(getattr(parent, "slice", None)))
+    return keys
+
+
+def is_unpacked(node: ast.expr) -> bool:
+    parent = tree.parent(node)
+    return isinstance(parent, ast.keyword) and parent.arg is None
+
+
+def may_be_none(argument: ast.expr | None) -> bool:
+    """None itself, or a variable that starts as None and that its function never tests."""
+    if not isinstance(argument, ast.Name):
+        return is_none(argument)
+    name = argument.id
+    for binding in scope_of(argument).lookup(name, argument):
+        is_parameter = isinstance(binding.node, ast.arg)
+        if is_none(binding.scope.default(name) if is_parameter else binding.value):
+            return binding.scope.is_function and not binding.scope.tests(name)
+    return False
+
+
+def flows_to(hierarchy: Hierarchy, node: ast.expr) -> Iterator[ast.expr]:
     """The expressions to which ``node`` gives its value. A table stands for its entries."""
-    parent = module.parent(node)
-    if isinstance(parent, ast.IfExp | ast.BoolOp | ast.Dict | ast.List | ast.Tuple):
-        return [(module, parent)]
-    if isinstance(parent, ast.Subscript) and parent.value is node:
-        return [(module, parent)]
-    if isinstance(parent, ast.Attribute) and parent.attr == "get":
-        return [(module, module.call_of(parent) or node)]
-    if isinstance(parent, ast.Assign) and parent.value is node:
-        return _uses_of_target(hierarchy, module, parent.targets[0])
-    if isinstance(parent, ast.AnnAssign) and parent.value is node:
-        return _uses_of_target(hierarchy, module, parent.target)
-    if isinstance(parent, ast.arguments) and isinstance(owner := module.parent(parent), Function):
-        names = {default: name for name, default in defaults(owner).items()}
-        return _loads(module.scope(owner), names[node])
-    return []
+    match parent := tree.parent(node):
+        case ast.IfExp() | ast.BoolOp() | ast.Dict() | ast.List() | ast.Tuple():
+            yield parent
+        case ast.Subscript() if parent.value is node:
+            yield parent
+        case ast.Attribute(attr="get") if call := tree.call_of(parent):
+            yield call
+        case ast.arguments() if isinstance(function := tree.parent(parent), Function):
+            for name, default in nodes.defaults(function).items():
+                if default is node:
+                    yield from opened_by(function).loads(name)
+    if target := tree.target_of(node):
+        yield from _loads_of(hierarchy, target)
 
 
-def _uses_of_target(hierarchy: Hierarchy, module: Module, target: ast.expr) -> list[Place]:
+def _loads_of(hierarchy: Hierarchy, target: ast.expr) -> Iterator[ast.expr]:
     while isinstance(target, ast.Subscript):
         target = target.value
-    scope, name = module.scope_of(target), last_name(target)
+    scope, name = scope_of(target), nodes.last_name(target)
     cls = scope if scope.is_class else scope.outermost.cls
-    places: list[Place] = []
     if cls and (scope.is_class or dotted(target) == f"self.{name}"):
         for member in hierarchy.family(cls):
-            places += _loads(member, f"self.{name}") + _loads(member, f"cls.{name}")
+            yield from member.loads(f"self.{name}") + member.loads(f"cls.{name}")
     elif scope.is_function and dotted(target):
-        places = _loads(scope, dotted(target))
+        yield from scope.loads(dotted(target))
     elif isinstance(target, ast.Name):
-        for user, node in hierarchy.project.references(name):
-            if is_load(node) and (user is module or user.mentions(module.package_name)):
-                places.append((user, node))
-    return places
-
-
-def _loads(scope: Scope, name: str) -> list[Place]:
-    return [(scope.module, use) for use in scope.uses(name) if is_load(use)]
+        for node in filter(nodes.is_load, hierarchy.project.references(name)):
+            user = scope_of(node).module
+            if user is scope.module or scope.module.import_path.name in user.words:
+                yield node

@@ -3,10 +3,9 @@
 There is one table for each release, in this folder. ``tools/write_megatron_table.py`` writes it.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -46,6 +45,10 @@ class MegatronCallable:
     #: Whether the release defines something else of this name too.
     has_namesake: bool = False
 
+    @property
+    def is_understood(self) -> bool:
+        return any(parameter.is_understood for parameter in self.parameters)
+
 
 @functools.cache
 def tables() -> dict[str, dict[str, list[MegatronCallable]]]:
@@ -77,6 +80,7 @@ def find(dotted: str, release: str) -> MegatronCallable | None:
     return None
 
 
+@functools.cache
 def in_any_release(dotted: str) -> list[MegatronCallable]:
     return [entry for release in tables() if (entry := find(dotted, release))]
 
@@ -84,26 +88,22 @@ def in_any_release(dotted: str) -> list[MegatronCallable]:
 def common(dotted: str, releases: tuple[str, ...]) -> MegatronCallable | None:
     """What the entries of all these releases share."""
     entries = [entry for release in releases if (entry := find(dotted, release))]
-    if len(entries) < len(releases):
-        return None
-    shared = []
-    for parameter in entries[-1].parameters:
-        forms = [
-            item for entry in entries for item in entry.parameters if item.name == parameter.name
-        ]
-        if len(forms) == len(entries):
-            shared.append(_common_parameter(forms))
-    holds = min((entry.holds for entry in entries), key=lambda held: (held == ("*",), len(held)))
-    return dataclasses.replace(entries[0], parameters=tuple(shared), holds=holds)
+    return functools.reduce(_shared, entries) if len(entries) == len(releases) else None
 
 
-def _common_parameter(forms: list[GroupParameter]) -> GroupParameter:
-    """Before GTP, a field is the same with its suffix and without."""
-    fields = {(form.field or "").removesuffix("_gtp_remat") for form in forms}
-    positions = [form.position for form in forms if form.position is not None]
-    return dataclasses.replace(
-        forms[-1],
-        position=min(positions, default=None),
-        field=forms[-1].field if len(fields) == 1 else None,
-        needs_grid=all(form.needs_grid for form in forms),
-    )
+def _shared(older: MegatronCallable, newer: MegatronCallable) -> MegatronCallable:
+    parameters = []
+    for new, old in itertools.product(newer.parameters, older.parameters):
+        if new.name == old.name:
+            # Before GTP, a field is the same with its suffix and without.
+            is_same = new.field in (old.field, f"{old.field}_gtp_remat")
+            positions = [item.position for item in (old, new) if item.position is not None]
+            shared = dataclasses.replace(
+                new,
+                position=min(positions, default=None),
+                field=new.field if is_same else None,
+                needs_grid=old.needs_grid and new.needs_grid,
+            )
+            parameters.append(shared)
+    holds = min(older.holds, newer.holds, key=lambda held: (held == ("*",), len(held)))
+    return dataclasses.replace(older, parameters=tuple(parameters), holds=holds)

@@ -1,17 +1,15 @@
 """Collect text edits to one file, in the file's own indentation and line endings."""
 
-from __future__ import annotations
-
 import ast
 import re
+import textwrap
 from collections import defaultdict
-from functools import cached_property
 
 from pgcollection_migrate.errors import FileError
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.nodes import Function, defaults, parameters
 from pgcollection_migrate.syntax.scopes import Module
-from pgcollection_migrate.syntax.source import Placed, first_line, last_line
+from pgcollection_migrate.syntax.tree import Placed, first_line, last_line
 
 
 class Editor:
@@ -20,16 +18,14 @@ class Editor:
         self._edits: list[tuple[int, int, str]] = []
         self._arguments: dict[ast.Call, list[str]] = defaultdict(list)
         self._preludes: dict[ast.stmt, list[str]] = defaultdict(list)
-
-    @cached_property
-    def step(self) -> str:
-        """One level of indentation."""
-        bodies = (getattr(item, "body", []) for item in self.module.tree.body)
-        indents = (self.module.indent(body[0].lineno) for body in bodies if body)
-        return next(filter(None, indents), "    ")
+        line_ending = re.search(rb"\r\n|\r|\n", module.data)
+        self._newline = line_ending[0].decode() if line_ending else "\n"
+        bodies = filter(None, (getattr(item, "body", None) for item in module.tree.body))
+        #: One level of indentation.
+        self.step = next(filter(None, (module.indent(body[0].lineno) for body in bodies)), "    ")
 
     def splice(self, start: int, end: int, text: str) -> None:
-        self._edits.append((start, end, re.sub(r"\r\n|\r|\n", self.module.newline, text)))
+        self._edits.append((start, end, re.sub(r"\r\n|\r|\n", self._newline, text)))
 
     def insert(self, offset: int, text: str) -> None:
         self.splice(offset, offset, text)
@@ -37,9 +33,9 @@ class Editor:
     def replace(self, node: Placed, text: str) -> None:
         """Comments within the node move above its statement."""
         module = self.module
-        for line in range(node.lineno, last_line(node)) if module.comments_on(node) else ():
+        for line in range(node.lineno, last_line(node)):
             if (comment := module.comments.get(line, "")) not in text:
-                self.before(flow.head(module, node), comment)
+                self.before(flow.head(node), comment)
         self.splice(module.start(node), module.end(node), text)
 
     def line_end(self, line: int) -> int:
@@ -51,10 +47,9 @@ class Editor:
         texts.insert(0 if first else len(texts), text)
 
     def after(self, statement: ast.stmt, text: str) -> None:
-        module = self.module
-        if module.begins_line(statement):
-            lines = _indented(text, module.indent(statement.lineno))
-            self.insert(self.line_end(last_line(statement)), f"\n{lines}")
+        module, end = self.module, self.line_end(last_line(statement))
+        if module.begins_line(statement) and not self._code(module.end(statement), end).strip():
+            self.insert(end, f"\n{module.indent(statement.lineno)}{text}")
         else:
             self.insert(module.end(statement), f"; {text}")
 
@@ -76,12 +71,17 @@ class Editor:
         else:
             self._append_items(items, module.end(last), close, texts)
 
-    def append_elements(self, node: ast.Tuple, texts: list[str]) -> None:
-        module = self.module
-        before = self._code(module.start(node), module.start(node.elts[0])).count(b"(")
-        after = self._code(module.end(node.elts[0]), module.end(node)).partition(b",")[0]
-        close = module.end(node) - (before > after.count(b")"))  # Has it parentheses of its own?
-        self._append_items(list(node.elts), module.end(node.elts[-1]), close, texts)
+    def append_results(self, statement: ast.Return, texts: list[str]) -> None:
+        """Make a ``return`` give these values too."""
+        module, value = self.module, statement.value
+        if isinstance(value, ast.Tuple):
+            last, close = module.end(value.elts[-1]), module.end(value)
+            # Parentheses that are the tuple's own close after its last element's have.
+            opened = self._code(module.start(value), module.start(value.elts[0])).count(b"(")
+            closed = self._code(module.end(value.elts[0]), close).partition(b",")[0].count(b")")
+            self._append_items([*value.elts], last, close - (opened > closed), texts)
+        else:
+            self.insert(module.end(statement), "".join(f", {text}" for text in texts))
 
     def append_parameters(self, function: Function, texts: list[str]) -> None:
         """Add parameters at the end, but before ``**kwargs``."""
@@ -102,10 +102,9 @@ class Editor:
     def _insert_item(self, offset: int, texts: list[str]) -> None:
         line = self.module.line_of(offset)
         indent = self.module.indent(line)
-        own_line = self.module.line_start(line) + len(indent) == offset
-        self.insert(
-            offset, "".join(text + (f",\n{indent}" if own_line else ", ") for text in texts)
-        )
+        has_own_line = self.module.line_start(line) + len(indent) == offset
+        separator = f",\n{indent}" if has_own_line else ", "
+        self.insert(offset, separator.join(texts) + separator)
 
     def _append_items(self, items: list[Placed], start: int, close: int, texts: list[str]) -> None:
         module = self.module
@@ -123,9 +122,8 @@ class Editor:
 
     def _code(self, start: int, end: int) -> bytes:
         """A stretch that holds no string, with its comments blanked."""
-        return re.sub(
-            rb"#[^\r\n]*", lambda match: b" " * len(match[0]), self.module.data[start:end]
-        )
+        text = self.module.data[start:end]
+        return re.sub(rb"#[^\r\n]*", lambda comment: b" " * len(comment[0]), text)
 
     def result(self) -> bytes:
         for call, texts in self._arguments.items():
@@ -143,22 +141,20 @@ class Editor:
 
     def _place_prelude(self, statement: ast.stmt, texts: list[str]) -> None:
         module = self.module
-        block = flow.block_of(module, statement)
+        block = flow.block_of(statement)
         indent = module.indent(statement.lineno)
         if module.begins_line(statement):
             line, index = first_line(statement), block.index(statement)
             floor = last_line(block[index - 1]) if index else 0
             while line - 1 > floor and module.line(line - 1).startswith(f"{indent}#"):
                 line -= 1
-            self.insert(module.line_start(line), _indented("\n".join(texts), indent) + "\n")
+            self.insert(module.line_start(line), textwrap.indent("\n".join(texts), indent) + "\n")
         elif statement is block[0]:  # ``if x: y`` opens up.
             start = module.start(statement)
             colon = module.data.rindex(b":", 0, start) + 1
             indent += self.step
-            self.splice(colon, start, "\n" + _indented("\n".join(texts), indent) + f"\n{indent}")
+            self.splice(
+                colon, start, "\n" + textwrap.indent("\n".join(texts), indent) + f"\n{indent}"
+            )
         else:
             self.insert(module.start(statement), "".join(f"{text.strip()}; " for text in texts))
-
-
-def _indented(text: str, indent: str) -> str:
-    return "\n".join(indent + line if line else "" for line in text.split("\n"))

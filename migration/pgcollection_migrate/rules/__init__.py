@@ -1,6 +1,4 @@
-"""The rules, one to a file. Each file of this package is loaded, so none needs registering."""
-
-from __future__ import annotations
+"""The rules. Each file of this package is loaded, so none needs registering."""
 
 import functools
 import importlib
@@ -8,6 +6,7 @@ import pkgutil
 
 from pgcollection_migrate.errors import UsageError
 from pgcollection_migrate.rules.base import MigrationRule
+from pgcollection_migrate.search import reachable
 
 
 @functools.cache
@@ -15,9 +14,7 @@ def all_rules() -> list[type[MigrationRule]]:
     """In the order of their codes."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
-    classes = MigrationRule.__subclasses__()
-    for base in classes:  # The list grows, since a rule may derive from another.
-        classes += base.__subclasses__()
+    classes = reachable(MigrationRule.__subclasses__(), lambda rule: rule.__subclasses__())
     return sorted((rule for rule in classes if "code" in vars(rule)), key=lambda rule: rule.code)
 
 

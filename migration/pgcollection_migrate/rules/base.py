@@ -5,27 +5,24 @@ from __future__ import annotations
 import abc
 import ast
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import ClassVar
 
-from pgcollection_migrate.analysis import guards
-from pgcollection_migrate.analysis.arguments import may_be_none
+from pgcollection_migrate.analysis import guards, values
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.codebase import Codebase
-from pgcollection_migrate.analysis.origins import CollectionOrigin
-from pgcollection_migrate.analysis.project import PARAMETER, STATE
+from pgcollection_migrate.analysis.project import External
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.reasons import Reason
-from pgcollection_migrate.syntax.nodes import dotted
-from pgcollection_migrate.syntax.scopes import Module, Scope
+from pgcollection_migrate.syntax.nodes import argument, dotted
+from pgcollection_migrate.syntax.scopes import Module, Scope, scope_of
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Reference:
     """A name or an attribute that is spelt as one of a rule's words, or as an alias of one."""
 
-    module: Module
     node: ast.expr
     #: The call in which it is what is called.
     call: ast.Call | None
@@ -34,15 +31,10 @@ class Reference:
     #: Whether code of the project decides at run time whether to hand that out.
     indirect: bool = False
 
-    @cached_property
-    def scope(self) -> Scope:
-        return self.module.scope_of(self.node)
-
     @property
     def member(self) -> str:
         """Its name within ``parallel_state``, or ""."""
-        module, _, name = self.target.rpartition(".")
-        return name if module == STATE else ""
+        return External(self.target).member
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,30 +47,18 @@ class Violation:
     field: str | None = None
     #: For a call that omits its group, what it reaches.
     invocation: Invocation | None = None
-    #: The first version of the allowlist that lists such a violation, if later than its rule.
-    later_version: int = 0
+    #: Whether a rule older than version 3 of the allowlist only finds it since then.
+    is_newer: bool = False
     #: For a call, the function's own optional parameters that it hands on as the group.
-    handed_on: tuple[ast.expr, ...] = ()
+    handed_on: Sequence[ast.expr] = ()
 
-    @classmethod
-    def of_call(
-        cls,
-        rule: MigrationRule,
-        invocation: Invocation,
-        name: str,
-        field: str | None = None,
-        since: int = 0,
-    ) -> Violation:
-        reference = Reference(invocation.scope.module, invocation.node, invocation.call)
-        return cls(rule, reference, name, field, invocation, since)
-
-    @property
+    @cached_property
     def scope(self) -> Scope:
-        return self.reference.scope
+        return scope_of(self.reference.node)
 
     @property
     def module(self) -> Module:
-        return self.reference.module
+        return self.scope.module
 
     @property
     def node(self) -> ast.expr:
@@ -86,16 +66,15 @@ class Violation:
         return self.reference.call or self.reference.node
 
     @cached_property
-    def _tested(self) -> tuple[ast.expr, ...]:
-        if not self.rule.is_read:
-            return self.handed_on
-        return guards.missing_groups(self.scope, self.node, gives_group=self.rule.gives_group)
+    def _tested(self) -> list[ast.expr]:
+        if self.rule.is_read:
+            return guards.missing_groups(self.node, gives_group=self.rule.gives_group)
+        return list(self.handed_on)
 
     @cached_property
-    def guards(self) -> tuple[ast.expr, ...]:
+    def guards(self) -> list[ast.expr]:
         """The groups, one of which is missing whenever the read runs."""
-        is_choice = any(guards.is_flag(self.scope, subject) for subject in self._tested)
-        return () if is_choice else self._tested
+        return [] if any(map(guards.is_flag, self._tested)) else self._tested
 
     @property
     def guarded(self) -> bool:
@@ -104,19 +83,19 @@ class Violation:
     @property
     def is_guarded_by_collection(self) -> bool:
         """Whether it never runs for a caller that passes a whole collection."""
-        return self.rule.is_guarded or guards.are_of_collection(self.scope, self.guards)
+        return self.rule.is_guarded or guards.are_of_collection(self.guards)
 
-    @cached_property
+    @property
     def triggers(self) -> list[Invocation]:
         """For the fallback of a single group: the calls of its function that leave that out."""
         function, found = self.scope.named, []
-        if self.is_guarded_by_collection:
-            return []
-        for name in filter(function.parameter, map(dotted, self.guards)):
+        for name in map(dotted, self.guards):
+            if name not in function.parameters or self.is_guarded_by_collection:
+                continue
             position = function.position(name)
             for caller in self.rule.codebase.calls.callers(function):
                 is_omitted = caller.call and caller.passes(name, position) is False
-                if is_omitted or may_be_none(caller.scope, caller.argument(name, position)):
+                if is_omitted or values.may_be_none(caller.argument(name, position)):
                     found.append(caller)
         return found
 
@@ -128,16 +107,17 @@ class Violation:
     @property
     def since(self) -> int:
         """Until version 3 of the allowlist, a flag such as ``is_expert_group`` guarded a read."""
-        return 3 if self._tested else max(self.rule.since, self.later_version)
+        return 3 if self.is_newer or self._tested else self.rule.since
 
-    @property
+    @cached_property
     def place(self) -> tuple[int, int]:
         """The line and the column of the name."""
         node, module = self.reference.node, self.module
         if isinstance(node, ast.Attribute):
             return module.place(module.end(node) - len(node.attr.encode()))
-        is_getattr = isinstance(node, ast.Call) and len(node.args) > 1
-        return module.place(module.start(node.args[1] if is_getattr else node))  # type: ignore[attr-defined]
+        if isinstance(node, ast.Call):  # ``getattr(mpu, name)``
+            node = argument(node, 1) or node
+        return module.place(module.start(node))
 
 
 class MigrationRule(abc.ABC):
@@ -169,17 +149,12 @@ class MigrationRule(abc.ABC):
         """The violation, if this use of some rule's word is one."""
         return None
 
-    def search(self, earlier: Iterable[Violation]) -> Iterable[Violation]:
+    def search(self, earlier: list[Violation]) -> Iterable[Violation]:
         """The violations that no fixed word leads to, given those of the earlier codes."""
         return ()
 
-    def may_repeat(self, invocation: Invocation, position: int | None) -> bool:
-        """Whether what a call unpacks may hold the collection, so that it would arrive twice."""
-        origin = self.codebase.origins.at(invocation.scope, invocation.node)
-        is_own_parameter = isinstance(origin, CollectionOrigin) and origin.text == PARAMETER
-        if position is not None and invocation.unpacks_positions:
-            return True
-        return not (is_own_parameter and origin.holder and invocation.forwards_own_kwargs)  # type: ignore[union-attr]
+    def at_call(self, call: Invocation, field: str | None = None, newer: bool = False) -> Violation:
+        return Violation(self, Reference(call.node, call.call), call.name, field, call, newer)
 
     @abc.abstractmethod
     def fix(self, violation: Violation) -> Fix | Reason:

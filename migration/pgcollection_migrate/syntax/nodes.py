@@ -1,7 +1,5 @@
 """Small questions about single ``ast`` nodes."""
 
-from __future__ import annotations
-
 import ast
 import re
 from typing import TypeAlias
@@ -35,16 +33,25 @@ def is_none(node: ast.AST | None) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
 
 
-def string(node: ast.AST | None) -> str | None:
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+def string(node: ast.AST | None) -> str:
+    """The text of a string literal, and "" for anything else."""
+    value = constant(node)
+    return value if isinstance(value, str) else ""
 
 
-def strings(node: ast.AST | None) -> list[str] | None:
-    """The items of a list or tuple of string literals."""
-    if not isinstance(node, ast.List | ast.Tuple):
-        return None
-    items = [text for item in node.elts if (text := string(item)) is not None]
-    return items if len(items) == len(node.elts) else None
+def strings(node: ast.AST | None) -> list[str]:
+    """The items of a list or tuple that holds only string literals."""
+    items = node.elts if isinstance(node, ast.List | ast.Tuple) else []
+    texts = list(filter(None, map(string, items)))
+    return texts if len(texts) == len(items) else []
+
+
+def constant(node: ast.AST | None) -> object:
+    return node.value if isinstance(node, ast.Constant) else None
+
+
+def argument(call: ast.Call, index: int) -> ast.expr | None:
+    return call.args[index] if index < len(call.args) else None
 
 
 def keyword(call: ast.Call, name: str | None) -> ast.expr | None:
@@ -71,15 +78,16 @@ def defaults(function: Function | ast.Lambda) -> dict[str, ast.expr]:
     return {parameter.arg: value for parameter, value in pairs if value}
 
 
-def docstring(owner: Function | ast.ClassDef | ast.Module) -> ast.Expr | None:
-    first = owner.body[0] if owner.body else None
-    return first if isinstance(first, ast.Expr) and string(first.value) is not None else None
+def code_of(owner: Function | ast.ClassDef | ast.Module) -> list[ast.stmt]:
+    """Its body without the docstring."""
+    has_docstring = ast.get_docstring(owner, clean=False) is not None
+    return owner.body[has_docstring:]
 
 
 def is_load(node: ast.AST) -> bool:
     return isinstance(getattr(node, "ctx", None), ast.Load)
 
 
-def annotation_words(annotation: ast.expr | None) -> set[str]:
-    """The names in an annotation, quoted or not."""
-    return set(re.findall(r"\w+", ast.unparse(annotation))) if annotation else set()
+def words_in(node: ast.expr | None) -> set[str]:
+    """The names in an expression, such as an annotation, quoted or not."""
+    return set(re.findall(r"\w+", ast.unparse(node))) if node else set()

@@ -9,164 +9,122 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Any, TypeVar, cast, get_args
 
-from pgcollection_migrate.syntax import flow
-from pgcollection_migrate.syntax.nodes import (
-    Comprehension,
-    Function,
-    defaults,
-    dotted,
-    last_name,
-    parameters,
-    positional,
-)
-from pgcollection_migrate.syntax.source import SourceFile, last_line
+from pgcollection_migrate.syntax import flow, nodes, tree
+from pgcollection_migrate.syntax.nodes import Comprehension, Function, Import, dotted, last_name
+from pgcollection_migrate.syntax.source import SourceFile
 
-_OPENS_SCOPE = Function | ast.ClassDef | ast.Lambda | Comprehension
+_Node = TypeVar("_Node", bound=ast.AST)
+_OPENS_SCOPE = ast.Module | Function | ast.ClassDef | ast.Lambda | Comprehension
+_ALWAYS_BINDS = ast.Assign | ast.AnnAssign | Import | ast.ClassDef | Function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class NameBinding:
+class Binding:
     """One place that gives a name a value. ``value`` is set where it is a plain assignment."""
 
     scope: Scope
-    node: ast.AST
+    node: Any
     value: ast.expr | None = None
 
 
 class Module(SourceFile):
-    """A file with its scopes, each built when first asked for."""
-
-    def __init__(self, path: Path, data: bytes, encoding: str = "utf-8") -> None:
-        super().__init__(path, data, encoding)
-        self._spelt: dict[str, list[ast.Name | ast.Attribute | ast.alias]] = {}
-        self._scopes: dict[ast.AST, Scope] = {}
-
-    @property
-    def top(self) -> Scope:
-        return self.scope(self.tree)
-
-    def scope(self, owner: ast.AST) -> Scope:
-        """The scope that this function, class, lambda or comprehension opens."""
-        if owner not in self._scopes:
-            self._scopes[owner] = Scope(self, owner)
-        return self._scopes[owner]
-
-    def scope_of(self, node: ast.AST) -> Scope:
-        """The scope in which this node is evaluated."""
-        below = None
-        for child, parent in self.ancestry(node, self.tree):
-            if isinstance(parent, _OPENS_SCOPE) and _is_inside(parent, child, below):
-                return self.scope(parent)
-            below = child
-        return self.top
-
-    @property
-    def is_parallel_state(self) -> bool:
-        return self.path.parts[-3:] == ("megatron", "core", "parallel_state.py")
+    """A file whose nodes know their parents and their scopes."""
 
     @cached_property
-    def is_in_megatron(self) -> bool:
-        return "/megatron/core/" in self.path.as_posix()
+    def _by_type(self) -> dict[type, list[Any]]:
+        found = tree.link(self.tree)
+        for kind in get_args(_OPENS_SCOPE):
+            for node in found[kind]:
+                node.scope = Scope(self, node)
+        return found
 
-    @property
+    @cached_property
+    def _by_name(self) -> dict[str, list[ast.expr]]:
+        found: dict[str, list[ast.expr]] = defaultdict(list)
+        for name in self.every(ast.Name):
+            found[name.id].append(name)
+        for attribute in self.every(ast.Attribute):
+            found[attribute.attr].append(attribute)
+        return found
+
+    def every(self, kind: type[_Node]) -> list[_Node]:
+        return self._by_type[kind]
+
+    def spelt(self, word: str) -> list[ast.expr]:
+        """Every name and attribute of this spelling, whatever it stands for."""
+        return self._by_name.get(word, [])
+
+    def imports_of(self, word: str) -> list[ast.alias]:
+        return [item for item in self.every(ast.alias) if item.name.rpartition(".")[2] == word]
+
+    @cached_property
+    def top(self) -> Scope:
+        return opened_by(self.every(ast.Module)[0])
+
+    @cached_property
     def holds_tests(self) -> bool:
         return bool(re.fullmatch(r"test_\w*|\w*_test|conftest", self.path.stem))
 
     @property
-    def package_name(self) -> str:
-        """The last part of the name by which it is imported."""
-        return self.path.parent.name if self.path.stem == "__init__" else self.path.stem
+    def is_in_megatron(self) -> bool:
+        return "/megatron/core/" in self.path.as_posix()
 
-    @cached_property
-    def assignment_expressions(self) -> list[ast.NamedExpr]:
-        return [node for node in self.nodes_beside(":=") if isinstance(node, ast.NamedExpr)]
-
-    @cached_property
-    def bound_as_global(self) -> dict[str, list[NameBinding]]:
-        """What functions bind to the names that they declare ``global``."""
-        found: dict[str, list[NameBinding]] = defaultdict(list)
-        for node in self.nodes_beside("global "):
-            if isinstance(node, ast.Global):
-                for name in node.names:
-                    found[name] += self.scope_of(node).bindings[name][1:]
-        return dict(found)
-
-    def spelt(self, word: str) -> list[ast.Name | ast.Attribute]:
-        """Every name and attribute of this spelling, whatever it stands for."""
-        return [node for node in self._occurrences(word) if not isinstance(node, ast.alias)]
-
-    def renamings(self, word: str) -> Iterator[tuple[str, Scope]]:
-        """Each name that ``import word as name`` or ``name = word`` binds, with its scope."""
-        for node in self._occurrences(word):
-            parent = self.parent(node)
-            if isinstance(node, ast.alias) and node.asname:
-                yield node.asname, self.scope_of(node)
-            elif isinstance(parent, ast.Assign | ast.AnnAssign) and parent.value is node:
-                target = parent.targets[0] if isinstance(parent, ast.Assign) else parent.target
-                if isinstance(target, ast.Name):
-                    yield target.id, self.scope_of(node)
-
-    def _occurrences(self, word: str) -> list[ast.Name | ast.Attribute | ast.alias]:
-        if self.mentions(word) and word not in self._spelt:
-            found = self._spelt[word] = []
-            for node in self.nodes_beside(word):
-                is_imported = isinstance(node, ast.alias) and node.name.split(".")[-1] == word
-                if is_imported or last_name(node) == word:
-                    found.append(cast("ast.Name | ast.Attribute | ast.alias", node))
-        return self._spelt.get(word, [])
-
-    def call_of(self, node: ast.AST) -> ast.Call | None:
-        """The call in which ``node`` is what is called."""
-        parent = self.parent(node)
-        return parent if isinstance(parent, ast.Call) and parent.func is node else None
+    @property
+    def import_path(self) -> Path:
+        """Its path as an import spells it: without the suffix, or ``__init__``."""
+        return self.path.parent if self.path.stem == "__init__" else self.path.with_suffix("")
 
 
-def _is_inside(owner: ast.AST, child: ast.AST, grandchild: ast.AST | None) -> bool:
-    """Decorators, defaults, bases and a comprehension's first iterable are evaluated outside."""
-    if isinstance(owner, ast.Lambda):
-        return child is owner.body
-    if isinstance(owner, Comprehension):
-        first = owner.generators[0]
-        return not (child is first and grandchild is first.iter)
-    return isinstance(child, ast.stmt)
+def opened_by(owner: ast.AST) -> Scope:
+    """The scope of a module, function, class, lambda or comprehension."""
+    return cast(Scope, vars(owner)["scope"])
+
+
+def scope_of(node: ast.AST) -> Scope:
+    """Where a node is evaluated: decorators, defaults, bases and first iterables are outside."""
+    below = None
+    for child, parent in tree.ancestry(node):
+        if isinstance(parent, Comprehension):
+            is_inside = below is not parent.generators[0].iter
+        elif isinstance(parent, ast.Lambda):
+            is_inside = child is parent.body
+        else:
+            is_inside = isinstance(child, ast.stmt) and isinstance(parent, _OPENS_SCOPE)
+        if is_inside:
+            return opened_by(parent)
+        below = child
+    raise AssertionError("every node is in a module")
 
 
 class Scope:
-    def __init__(self, module: Module, node: ast.AST) -> None:
+    def __init__(self, module: Module, node: Any) -> None:
         self.module = module
         self.node = node
         self.name: str = getattr(node, "name", "")
         self.is_function = isinstance(node, Function)
         self.is_class = isinstance(node, ast.ClassDef)
 
-    @property
-    def function(self) -> Function:
-        assert isinstance(self.node, Function)
-        return self.node
-
-    @property
-    def definition(self) -> Function | ast.ClassDef:
-        assert isinstance(self.node, Function | ast.ClassDef)
-        return self.node
-
     @cached_property
     def parent(self) -> Scope | None:
-        return None if isinstance(self.node, ast.Module) else self.module.scope_of(self.node)
+        return None if isinstance(self.node, ast.Module) else scope_of(self.node)
 
-    def outwards(self) -> Iterator[Scope]:
-        scope: Scope | None = self
-        while scope:
-            yield scope
-            scope = scope.parent
+    @cached_property
+    def outwards(self) -> list[Scope]:
+        """This scope and those around it."""
+        return [self, *self.parent.outwards] if self.parent else [self]
+
+    @property
+    def functions(self) -> list[Scope]:
+        return [scope for scope in self.outwards if scope.is_function]
 
     @property
     def named(self) -> Scope:
         """This scope, or the nearest around it that is not a lambda or a comprehension."""
-        return next(scope for scope in self.outwards() if scope.name or not scope.parent)
+        return self.parent.named if self.parent and not self.name else self
 
-    @property
+    @cached_property
     def outermost(self) -> Scope:
         """The function or method that holds this one; itself unless it is a closure."""
         scope = self.named
@@ -174,24 +132,29 @@ class Scope:
             scope = scope.parent
         return scope
 
-    @cached_property
+    @property
     def qualname(self) -> str:
-        names = [scope.name for scope in self.outwards() if scope.name]
-        return ".".join(reversed(names)) or "<module>"
+        return ".".join(scope.name for scope in reversed(self.outwards) if scope.name) or "<module>"
 
     @cached_property
     def decorators(self) -> set[str]:
-        listed: list[ast.expr] = getattr(self.node, "decorator_list", [])
-        return {last_name(item.func if isinstance(item, ast.Call) else item) for item in listed}
+        listed = getattr(self.node, "decorator_list", [])
+        return {last_name(item) or nodes.called_name(item) for item in listed}
+
+    # Functions
 
     @property
     def cls(self) -> Scope | None:
         """The class of which this function is a method."""
         return self.parent if self.is_function and self.parent and self.parent.is_class else None
 
+    @cached_property
+    def positional(self) -> list[str]:
+        return [parameter.arg for parameter in nodes.positional(self.node)]
+
     @property
     def first_parameter(self) -> str | None:
-        return next((parameter.arg for parameter in positional(self.function)), None)
+        return next(iter(self.positional), None)
 
     @property
     def receiver(self) -> str | None:
@@ -201,168 +164,187 @@ class Scope:
             return None
         return self.first_parameter
 
-    def spelt(self, word: str) -> list[ast.Name | ast.Attribute]:
-        """Its names and attributes of this spelling, with those of inner scopes."""
-        found = self.module.spelt(word)
-        if self.parent is None:
-            return found
-        first, last = self.definition.lineno, last_line(self.definition)
-        return [node for node in found if first <= node.lineno <= last]
-
-    def uses(self, name: str) -> list[ast.Name | ast.Attribute]:
-        """Every occurrence of a name such as ``x`` or ``self.x``, with those in inner scopes."""
-        return [node for node in self.spelt(name.rpartition(".")[2]) if dotted(node) == name]
-
-    def tests(self, name: str) -> bool:
-        """Whether a variable is compared, or asked for its truth."""
-        kinds = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.If | ast.IfExp
-        return any(isinstance(self.module.parent(use), kinds) for use in self.uses(name))
-
-    def calls_of(self, *names: str) -> list[ast.Call]:
-        """Its calls of anything that is spelt as one of ``names``, with those of inner scopes."""
-        calls = (self.module.call_of(node) for name in names for node in self.spelt(name))
-        return [call for call in calls if call]
+    @property
+    def kwargs(self) -> str:
+        """What a function calls its ``**kwargs``, or ""."""
+        return getattr(self.node.args.kwarg, "arg", "") if self.is_function else ""
 
     @cached_property
-    def statements(self) -> list[ast.stmt]:
-        """Its statements at every depth, in order, without those of inner scopes."""
-        body = getattr(self.node, "body", None)
-        found: list[ast.stmt] = []
-        stack = body[::-1] if isinstance(body, list) else []
-        while stack:
-            statement = stack.pop()
-            found.append(statement)
-            if hasattr(statement, "body") or isinstance(statement, ast.Match):
-                for block in reversed(flow.blocks(statement)):
-                    stack += block[::-1]
-        return found
+    def parameters(self) -> dict[str, ast.arg]:
+        if not isinstance(self.node, Function | ast.Lambda):
+            return {}
+        return {parameter.arg: parameter for parameter in nodes.parameters(self.node)}
 
-    @cached_property
-    def calls(self) -> list[ast.Call]:
-        """Its calls, with those of inner scopes."""
-        return [node for node in self.module.walk(self.node) if isinstance(node, ast.Call)]
+    def position(self, name: str) -> int | None:
+        """A parameter's index, if it can be passed by position."""
+        return self.positional.index(name) if name in self.positional else None
+
+    def default(self, name: str) -> ast.expr | None:
+        return nodes.defaults(self.node).get(name) if name in self.parameters else None
+
+    def types(self, name: str) -> set[str]:
+        """The names in a parameter's annotation."""
+        return nodes.words_in(getattr(self.parameters.get(name), "annotation", None))
+
+    @property
+    def returns(self) -> list[ast.Return]:
+        return [statement for statement in self.statements if isinstance(statement, ast.Return)]
 
     @cached_property
     def pauses(self) -> list[ast.expr]:
         """Each ``yield`` and ``await`` of its own, at which any other code may run."""
-        kinds = ast.Yield | ast.YieldFrom | ast.Await
-        found = [node for node in self.module.walk(self.node) if isinstance(node, kinds)]
-        return [node for node in found if self.module.scope_of(node).named is self]
+        every = self.module.every
+        found: list[ast.expr] = [*every(ast.Yield), *every(ast.YieldFrom), *every(ast.Await)]
+        return [node for node in found if scope_of(node).named is self]
+
+    # Classes
 
     @cached_property
-    def bindings(self) -> dict[str, list[NameBinding]]:
-        """Its names' bindings, in order. Star imports are under "*"."""
-        found = defaultdict(list)
-        for name, node, value in self._bound():
-            found[name].append(NameBinding(self, node, value))
-        return dict(found)
+    def methods(self) -> list[Scope]:
+        return [opened_by(node) for node in self.statements if isinstance(node, Function)]
 
-    def _bound(self) -> Iterator[tuple[str, ast.AST, ast.expr | None]]:
-        node = self.node
-        if isinstance(node, Function | ast.Lambda):
-            yield from ((parameter.arg, parameter, None) for parameter in parameters(node))
-        elif isinstance(node, Comprehension):
-            for generator in node.generators:
-                yield from _assigned(generator.target, None)
+    def method(self, name: str) -> Scope | None:
+        """The one function that the class's own body defines under a name."""
+        bindings = self.bindings.get(name, [])
+        is_one = len(bindings) == 1 and isinstance(bindings[0].node, Function)
+        return opened_by(bindings[0].node) if is_one else None
+
+    def attribute(self, name: str) -> list[Binding]:
+        """Where the class's body, or one of its methods on ``self``, sets an attribute."""
+        found = list(self.bindings.get(name, []))
+        if not all(map(nodes.is_load, self.spelt(name))):
+            for method in self.methods:
+                found += method.bindings.get(f"{method.receiver}.{name}", [])
+        return found
+
+    # Names. What stands in an inner scope counts too.
+
+    def _within(self, candidates: list[Any]) -> list[Any]:
+        if self.parent is None:
+            return candidates
+        first, last = self.node.lineno, self.node.end_lineno
+        return [node for node in candidates if first <= node.lineno <= last]
+
+    def spelt(self, word: str) -> list[ast.expr]:
+        return self._within(self.module.spelt(word))
+
+    def uses(self, name: str) -> list[ast.expr]:
+        """Every occurrence of a name such as ``x`` or ``self.x``."""
+        return [node for node in self.spelt(name.rpartition(".")[2]) if dotted(node) == name]
+
+    def loads(self, name: str) -> list[ast.expr]:
+        return list(filter(nodes.is_load, self.uses(name)))
+
+    def tests(self, name: str) -> bool:
+        """Whether a variable is compared, or asked for its truth."""
+        kinds = ast.Compare | ast.BoolOp | ast.UnaryOp | ast.If | ast.IfExp
+        return any(isinstance(tree.parent(use), kinds) for use in self.uses(name))
+
+    @cached_property
+    def calls(self) -> list[ast.Call]:
+        return self._within(self.module.every(ast.Call))
+
+    def calls_of(self, *names: str) -> list[ast.Call]:
+        return [call for call in self.calls if last_name(call.func) in names]
+
+    # Bindings
+
+    @cached_property
+    def statements(self) -> list[ast.stmt]:
+        """Its own, at every depth and in order."""
+        return list(flow.statements(self.node.body)) if self is self.named else []
+
+    @cached_property
+    def bindings(self) -> dict[str, list[Binding]]:
+        """In order. Star imports are under "*", and ``self.x`` under that dotted name."""
+        bound: list[_Bound] = [(name, node, None) for name, node in self.parameters.items()]
+        for generator in getattr(self.node, "generators", []):
+            bound += _assigned(generator.target)
         for statement in self.statements:
-            if not isinstance(statement, ast.Expr | ast.If | ast.Return):
-                yield from _bound_by(statement)
-        for named in self.module.assignment_expressions:
-            if self.module.scope_of(named).named is self:
-                yield named.target.id, named.target, named.value
+            bound += _bound_by(statement)
+        for walrus in self.module.every(ast.NamedExpr):
+            if scope_of(walrus).named is self:
+                bound += _assigned(walrus.target, walrus.value)
+        found: dict[str, list[Binding]] = {}
+        for name, node, value in bound:
+            found.setdefault(name, []).append(Binding(self, node, value))
+        return found
 
-    def parameter(self, name: str) -> ast.arg | None:
-        first = self.bindings.get(name, [None])[0]
-        return first.node if first and isinstance(first.node, ast.arg) else None
-
-    def position(self, name: str) -> int | None:
-        """A parameter's index, if it can be passed by position."""
-        names = [parameter.arg for parameter in positional(self.function)]
-        return names.index(name) if name in names else None
-
-    def default(self, name: str) -> ast.expr | None:
-        node = self.node
-        return defaults(node).get(name) if isinstance(node, Function | ast.Lambda) else None
-
-    def lookup(self, name: str, use: ast.AST | None = None) -> list[NameBinding]:
-        """The bindings that may have given ``name`` its value at ``use``."""
-        shared: list[NameBinding] = []
-        for scope in self.outwards():
+    def lookup(self, name: str, use: ast.expr | None = None) -> list[Binding]:
+        """The bindings that may have given ``name`` its value at ``use``, or at the end."""
+        found: list[Binding] = []
+        for scope in self.outwards:
             if scope.is_class and scope is not self:
                 continue
-            bindings = scope.bindings.get(name, [])
             if scope.parent is None:
-                shared = self.module.bound_as_global.get(name, [])
-            if any(isinstance(item.node, ast.Global | ast.Nonlocal) for item in bindings):
-                shared += bindings[1:]
+                for declaration in self.module.every(ast.Global):
+                    if name in declaration.names:
+                        found += scope_of(declaration).bindings[name][1:]
+            bindings = scope.bindings.get(name, [])
+            if bindings and isinstance(bindings[0].node, ast.Global | ast.Nonlocal):
+                found += bindings[1:]
             elif bindings:
-                return shared + scope.reaching(bindings, use if scope is self else None)
-        return shared
+                return found + scope._reaching(bindings, use if scope is self else None)
+        return found
 
-    def reaching(self, bindings: list[NameBinding], use: ast.AST | None) -> list[NameBinding]:
-        """Drop the bindings that a later one always replaces before ``use``, or before the end."""
-        module = self.module
-        for index in range(len(bindings) - 1, 0, -1):
-            statement = module.statement(bindings[index].node)
-            if not isinstance(statement, _ALWAYS_BINDS):
-                continue
-            if use is None and module.parent(statement) is self.node:
-                return bindings[index:]
-            if isinstance(use, ast.expr) and flow.precedes(module, statement, use):
+    def _reaching(self, bindings: list[Binding], use: ast.expr | None) -> list[Binding]:
+        """Drop the bindings that a later one always replaces, and those that come after the use."""
+        for index in reversed(range(1, len(bindings))):
+            statement = tree.statement(bindings[index].node)
+            has_run = flow.precedes(statement, use) if use else tree.parent(statement) is self.node
+            if has_run and isinstance(statement, _ALWAYS_BINDS):
                 bindings = bindings[index:]
                 break
-        if isinstance(use, ast.expr) and not flow.loops(module, use, self.node):
-            place = module.start(use)
-            return [item for item in bindings if _takes_effect(item) <= place] or bindings
-        return bindings
+        if use is None or len(bindings) == 1 or flow.loops(use, self.node):
+            return bindings
+        earlier = [
+            item for item in bindings if tree.end(item.value or item.node) <= tree.start(use)
+        ]
+        return earlier or bindings
 
 
-_ALWAYS_BINDS = ast.Assign | ast.AnnAssign | ast.Import | ast.ImportFrom | ast.ClassDef | Function
+#: A name, the node that binds it, and the value if it is a plain assignment.
+_Bound = tuple[str, ast.AST, ast.expr | None]
 
 
-def _takes_effect(binding: NameBinding) -> int:
-    module, node = binding.scope.module, binding.value or binding.node
-    return module.end(node) if isinstance(node, ast.expr | ast.arg | ast.alias | Function) else 0
+def _bound_by(statement: ast.stmt) -> Iterator[_Bound]:
+    match statement:
+        case ast.Assign():
+            for target in statement.targets:
+                yield from _assigned(target, statement.value)
+        case ast.AnnAssign():
+            yield from _assigned(statement.target, statement.value)
+        case ast.Import() | ast.ImportFrom():
+            for alias in statement.names:
+                yield alias.asname or alias.name.partition(".")[0], alias, None
+        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+            yield statement.name, statement, None
+        case ast.AugAssign() | ast.For() | ast.AsyncFor():
+            yield from _assigned(statement.target)
+        case ast.With() | ast.AsyncWith():
+            for item in statement.items:
+                yield from _assigned(item.optional_vars)
+        case ast.Global() | ast.Nonlocal():
+            for name in statement.names:
+                yield name, statement, None
+        case ast.Try() | ast.TryStar():
+            for handler in statement.handlers:
+                if handler.name and handler.type:
+                    yield handler.name, handler.type, None
+        case ast.Match():
+            for case in statement.cases:
+                for pattern in ast.walk(case.pattern):
+                    if capture := getattr(pattern, "name", None) or getattr(pattern, "rest", None):
+                        yield capture, pattern, None
 
 
-def _bound_by(statement: ast.stmt) -> Iterator[tuple[str, ast.AST, ast.expr | None]]:
-    if isinstance(statement, ast.Assign):
-        for target in statement.targets:
-            yield from _assigned(target, statement.value)
-    elif isinstance(statement, ast.Import | ast.ImportFrom):
-        for alias in statement.names:
-            yield alias.asname or alias.name.partition(".")[0], alias, None
-    elif isinstance(statement, Function | ast.ClassDef):
-        yield statement.name, statement, None
-    elif isinstance(statement, ast.AnnAssign):
-        yield from _assigned(statement.target, statement.value)
-    elif isinstance(statement, ast.AugAssign | ast.For | ast.AsyncFor):
-        yield from _assigned(statement.target, None)
-    elif isinstance(statement, ast.With | ast.AsyncWith):
-        for item in statement.items:
-            yield from _assigned(item.optional_vars, None)
-    elif isinstance(statement, ast.Global | ast.Nonlocal):
-        yield from ((name, statement, None) for name in statement.names)
-    elif isinstance(statement, ast.Try | ast.TryStar):
-        yield from ((item.name, item, None) for item in statement.handlers if item.name)
-    elif isinstance(statement, ast.Match):
-        for case in statement.cases:
-            for pattern in ast.walk(case.pattern):
-                if name := getattr(pattern, "name", None) or getattr(pattern, "rest", None):
-                    yield name, pattern, None
-
-
-def _assigned(
-    target: ast.expr | None, value: ast.expr | None
-) -> Iterator[tuple[str, ast.AST, ast.expr | None]]:
-    """The names that a target binds. ``self.x`` counts, under that dotted name."""
-    if isinstance(target, ast.Name):
-        yield target.id, target, value
-    elif isinstance(target, ast.Attribute) and isinstance(target.value, ast.Name):
-        yield f"{target.value.id}.{target.attr}", target, value
-    elif isinstance(target, ast.Starred):
-        yield from _assigned(target.value, None)
-    elif isinstance(target, ast.Tuple | ast.List):
-        values = value.elts if isinstance(value, ast.Tuple) else []
-        for index, item in enumerate(target.elts):
-            yield from _assigned(item, values[index] if len(values) == len(target.elts) else None)
+def _assigned(target: ast.expr | None, value: ast.expr | None = None) -> Iterator[_Bound]:
+    match target:
+        case ast.Name() | ast.Attribute(value=ast.Name()):
+            yield dotted(target), target, value
+        case ast.Starred():
+            yield from _assigned(target.value)
+        case ast.Tuple(elts=items) | ast.List(elts=items):
+            values = value.elts if isinstance(value, ast.Tuple) else []
+            for index, item in enumerate(items):
+                yield from _assigned(item, values[index] if len(values) == len(items) else None)

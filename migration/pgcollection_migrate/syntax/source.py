@@ -1,26 +1,19 @@
 """One Python file: its bytes, its tree, and the way between the two."""
 
-from __future__ import annotations
-
 import ast
 import bisect
 import io
 import itertools
-import re
-import sys
 import tokenize
 import warnings
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import Self
 
 from pgcollection_migrate.errors import FileError
+from pgcollection_migrate.syntax.tree import Placed, last_line
 
 MAX_BYTES = 2 * 1024 * 1024
-
-Placed: TypeAlias = ast.expr | ast.stmt | ast.arg | ast.keyword | ast.alias | ast.excepthandler
-
 _WORDS_ONLY = bytes(c if c > 127 or chr(c).isalnum() or c == ord("_") else 32 for c in range(256))
 
 
@@ -31,8 +24,6 @@ class SourceFile:
         self.path = path
         self.data = data
         self.encoding = encoding
-        self._parents: dict[ast.AST, ast.AST] = {}
-        self._children: dict[ast.AST, list[tuple[int, int, ast.AST]]] = {}
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -59,12 +50,10 @@ class SourceFile:
     def tree(self) -> ast.Module:
         return self._parse()
 
-    def check_syntax(self, *, keep: bool = False) -> None:
+    def check_syntax(self) -> None:
         """Raise unless it parses. All of a project's trees would take gigabytes to keep."""
         if "tree" not in vars(self):
-            tree = self._parse()
-            if keep:
-                self.tree = tree
+            self._parse()
 
     def _parse(self) -> ast.Module:
         try:
@@ -83,85 +72,15 @@ class SourceFile:
         """Every word of the text. Asking this is far cheaper than parsing."""
         return frozenset(self.data.translate(_WORDS_ONLY).decode().split())
 
-    def mentions(self, word: str) -> bool:
-        return word in self.words
-
-    def nodes_beside(self, text: str) -> Iterator[ast.AST]:
-        """The nodes that touch a line with this text on it."""
-        data, wanted, lines = self.data, text.encode(), []
-        offset = data.find(wanted)
-        while offset >= 0:
-            lines.append(self.line_of(offset))
-            offset = data.find(wanted, offset + 1)
-        return self.walk(self.tree, lines)
-
     @cached_property
     def comments(self) -> dict[int, str]:
         """The comment on each line that has one."""
         tokens = tokenize.generate_tokens(io.StringIO(self.data.decode(), newline=None).readline)
         return {token.start[0]: token.string for token in tokens if token.type == tokenize.COMMENT}
 
-    def comments_on(self, node: Placed) -> str:
-        lines = range(node.lineno, last_line(node) + 1)
-        if not any("#" in self.line(line) for line in lines):
-            return ""
-        return " ".join(self.comments[line] for line in lines if line in self.comments)
-
-    def walk(self, root: ast.AST, lines: list[int] | None = None) -> Iterator[ast.AST]:
-        """The nodes under ``root``; with ``lines``, only those that touch one of them."""
-        stack = [root] if lines is None or lines else []
-        while stack:
-            node = stack.pop()
-            yield node
-            children = self._children.get(node)
-            for first, last, child in self._link(node) if children is None else children:
-                if lines is None or (
-                    (index := bisect.bisect_right(lines, last)) and lines[index - 1] >= first
-                ):
-                    stack.append(child)
-
-    def _link(self, node: ast.AST) -> list[tuple[int, int, ast.AST]]:
-        """Note a node's children, last first, with the lines that each spans."""
-        found: list[tuple[int, int, ast.AST]] = []
-        for field in () if isinstance(node, ast.Name | ast.Constant) else node._fields:
-            value = getattr(node, field, None)
-            for child in value if isinstance(value, list) else (value,):
-                if isinstance(child, ast.AST) and field != "ctx":
-                    self._parents[child] = node
-                    last = getattr(child, "end_lineno", 0)
-                    found.append((last and first_line(child), last or sys.maxsize, child))  # type: ignore[arg-type]
-        self._children[node] = found[::-1]
-        return self._children[node]
-
-    def parent(self, node: ast.AST) -> ast.AST:
-        if node not in self._parents:  # Links are made on demand: most of a file is never visited.
-            line = getattr(node, "lineno", None)
-            any(found is node for found in self.walk(self.tree, [line] if line else None))
-        return self._parents[node]
-
-    def ancestry(self, node: ast.AST, top: ast.AST) -> Iterator[tuple[ast.AST, ast.AST]]:
-        """Each (child, parent) on the way from ``node`` up to ``top``."""
-        while node is not top:
-            parent = self.parent(node)
-            yield node, parent
-            node = parent
-
-    def parents(self, node: ast.AST, top: ast.AST) -> Iterator[ast.AST]:
-        return (parent for _, parent in self.ancestry(node, top))
-
-    def statement(self, node: ast.AST) -> ast.stmt:
-        while not isinstance(node, ast.stmt):
-            node = self.parent(node)
-        return node
-
     @cached_property
     def _line_starts(self) -> list[int]:
         return [0, *itertools.accumulate(map(len, self.data.splitlines(keepends=True)))]
-
-    @cached_property
-    def newline(self) -> str:
-        match = re.search(rb"\r\n|\r|\n", self.data)
-        return match[0].decode() if match else "\n"
 
     def line_start(self, line: int) -> int:
         return self._line_starts[min(line, len(self._line_starts)) - 1]
@@ -196,12 +115,3 @@ class SourceFile:
     def begins_line(self, node: Placed) -> bool:
         continued = node.lineno > 1 and self.line(node.lineno - 1).endswith("\\")
         return len(self.indent(node.lineno)) == node.col_offset and not continued
-
-
-def first_line(node: ast.stmt) -> int:
-    decorators: list[ast.expr] = getattr(node, "decorator_list", [])
-    return decorators[0].lineno if decorators else node.lineno
-
-
-def last_line(node: Placed) -> int:
-    return node.end_lineno or node.lineno

@@ -1,0 +1,227 @@
+"""Calls of the project's own functions that take a collection, and are not given one."""
+
+import ast
+from collections.abc import Iterator
+
+from pgcollection.accessors import ACCESSORS
+from pgcollection_migrate import megatron_tables, reasons
+from pgcollection_migrate.analysis import lifecycle
+from pgcollection_migrate.analysis.calls import Invocation
+from pgcollection_migrate.analysis.fallbacks import fallbacks_in
+from pgcollection_migrate.analysis.origins import Origin
+from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER, RESOLVE, SHIM, External
+from pgcollection_migrate.analysis.signatures import forwards_to_base, optional_collection
+from pgcollection_migrate.edits import AddArgument, Edit, Fix, Replace
+from pgcollection_migrate.reasons import Reason
+from pgcollection_migrate.rules import schedules
+from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
+from pgcollection_migrate.search import reachable
+from pgcollection_migrate.syntax import tree
+from pgcollection_migrate.syntax.nodes import dotted, keyword
+from pgcollection_migrate.syntax.scopes import Scope
+
+_FALLING_BACK = (*ACCESSORS, SHIM, RESOLVE, schedules.CHOOSER)
+
+
+def is_meant_to_follow(call: Invocation) -> bool:
+    """Tests choose their own grid, and code under ``use_process_groups`` says which it means."""
+    return not call.scope.module.holds_tests and not lifecycle.is_under_binding(call.node)
+
+
+class ProjectCallRule(MigrationRule):
+    is_read = False
+
+    def omissions(self) -> Iterator[Invocation]:
+        """Where a function that takes a collection is not seen to get one, outside the tests."""
+        for taker in self.codebase.signatures.takers:
+            for call in self.codebase.calls.callers(taker):
+                if not (
+                    call.scope.module.holds_tests or forwards_to_base(call) or self.passes(call)
+                ):
+                    yield call
+
+    def passes(self, call: Invocation) -> bool | None:
+        """Whether a call passes the collection, to a callee that takes it or is about to."""
+        callee = call.function
+        name = optional_collection(callee) or PARAMETER
+        if name not in callee.parameters and self.codebase.hierarchy.is_autograd_method(callee):
+            return call.passes(name, len(callee.positional))
+        return call.passes(name, callee.position(name))
+
+    def can_be_given_one(self, call: Invocation) -> bool:
+        """Whether it is a call, or a schedule's step: other receivers may inspect a function."""
+        return bool(call.call) or schedules.is_forward_step(self.codebase, call.node)
+
+    def violation(self, call: Invocation) -> Violation:
+        is_in_variable = call.is_indirect and call.rivals() == [None]
+        unpacks = bool(call.call and keyword(call.call, None))
+        is_heir = not optional_collection(call.callee)
+        return self.at_call(call, newer=is_in_variable or call.is_inferred or unpacks or is_heir)
+
+    def falls_back(self, taker: Scope) -> bool:
+        """Whether None for a function's collection is seen to mean the global grid."""
+        start: list[Scope | External] = [taker]
+        return any(map(_reads_globals, reachable(start, self._receivers)))
+
+    def _receivers(self, function: Scope | External) -> Iterator[Scope | External]:
+        """What a function hands its collection on to, by name or within ``**kwargs``."""
+        if isinstance(function, External) or _has_another_default(function):
+            return
+        name = optional_collection(function) or PARAMETER
+        for use in function.uses(name) + function.uses(function.kwargs):
+            for call in tree.parents(use, tree.statement(use)):
+                if isinstance(call, ast.Call):
+                    yield from self.codebase.calls.callees(call)
+
+    def fix(self, violation: Violation) -> Fix | Reason:
+        codebase, call = self.codebase, violation.invocation
+        assert call
+        callee, named = call.function, codebase.project.resolve(call.node)
+        definitions = [callee, named] if isinstance(named, Scope) else [callee]
+        if any(map(codebase.patches.replaces, definitions)):
+            return reasons.REPLACED
+        name = optional_collection(callee) or PARAMETER
+        edit = self._edit(call, name)
+        if isinstance(edit, Reason):
+            return edit
+
+        hazards, origins = [], codebase.origins
+        if call.is_overridable:
+            hazards.append(reasons.OTHER_CALLEES)
+        if any(map(codebase.signatures.is_obscured, definitions)):
+            hazards.append(reasons.DECORATOR)
+        if self.passes(call) is None and origins.may_arrive_twice(call, callee.position(name)):
+            hazards.append(reasons.UNPACKED)
+        origin = origins.at(call.node)
+        if callee.name == "__init__" and isinstance(origin, Origin) and not origin.is_as_passed:
+            hazards.append(reasons.KEPT_BY_CALLEE)
+        return Fix([edit], hazards=hazards)
+
+    def _edit(self, invocation: Invocation, name: str) -> Edit | Reason:
+        call, callee, node = invocation.call, invocation.function, invocation.node
+        if call is None:
+            text = f"$<functools.partial>({invocation.scope.module.text(node)}, {name}=$given)"
+            return Replace(node, text) if self.can_be_given_one(invocation) else reasons.CALLBACK
+        if not self.codebase.hierarchy.is_autograd_method(callee):
+            return AddArgument(call, name, "$given")
+        if call.func is not node or call.keywords or invocation.unpacks_positions:
+            return reasons.AUTOGRAD
+        texts = []  # ``apply`` takes no keywords, so the defaults that it left out must be written.
+        for skipped in callee.positional[1 + len(call.args) : callee.position(name)]:
+            default = callee.default(skipped)
+            if not isinstance(default, ast.Constant):
+                return reasons.AUTOGRAD
+            texts.append(callee.module.text(default))
+        return AddArgument(call, None, ", ".join([*texts, "$given"]))
+
+
+class OmittedCollection(ProjectCallRule):
+    """Code that has a collection calls one of the project's functions that takes one, and does not
+    pass it. The callee then falls back to the global grid.
+
+        - loss = mean_loss(output)
+        + loss = mean_loss(output, pg_collection=pg_collection)
+    """
+
+    code = "PG010"
+    name = "omitted-collection"
+    since = 2
+
+    def search(self, earlier: list[Violation]) -> Iterator[Violation]:
+        for call in self.omissions():
+            is_sure = self.passes(call) is False and self.can_be_given_one(call)
+            if is_sure and self.codebase.origins.has_collection(call.node):
+                yield self.violation(call)
+
+    def message(self, violation: Violation) -> str:
+        return f"`{violation.name}` takes a collection, and is not given the one at hand; pass it"
+
+
+class DroppedCollection(ProjectCallRule):
+    """A collection is on its way to one of the project's functions, and is not seen to arrive. The
+    function is handed over as a value, or called with unpacked arguments, or called from one that
+    takes no collection although its own caller has one.
+
+        - def step(batch):
+        -     return mean_loss(batch)
+        + def step(batch, *, pg_collection=None):
+        +     return mean_loss(batch, pg_collection=pg_collection)
+    """
+
+    code = "PG013"
+    name = "dropped-collection"
+    since = 3
+
+    def search(self, earlier: list[Violation]) -> Iterator[Violation]:
+        has_collection = self.codebase.origins.has_collection
+        for fallback in earlier:
+            if not optional_collection(fallback.scope.named):  # It takes only an optional group.
+                for call in filter(is_meant_to_follow, fallback.triggers):
+                    if has_collection(call.node):
+                        yield self.violation(call)
+        for call in filter(is_meant_to_follow, self.omissions()):
+            if has_collection(call.node):
+                is_dropped = self.passes(call) is None or not self.can_be_given_one(call)
+            else:
+                is_heir = not optional_collection(call.callee)  # It stands for its base.
+                above = reachable([call], self._callers_of_caller)
+                is_dropped = is_heir or any(has_collection(item.node) for item in above)
+            if is_dropped and self.falls_back(call.function):
+                yield self.violation(call)
+
+    def _callers_of_caller(self, call: Invocation) -> Iterator[Invocation]:
+        if call.scope.outermost.is_function:
+            yield from filter(is_meant_to_follow, self.codebase.calls.callers(call.scope.outermost))
+
+    def message(self, violation: Violation) -> str:
+        return f"the collection stops short of `{violation.name}`, which falls back; pass it on"
+
+
+class NeverPassed(ProjectCallRule):
+    """A function takes a collection, and no call in the project passes one. That is as it should be
+    for the project's entry points, and for a layer that Megatron builds from a spec. Anywhere else
+    the function still runs on the global grid. This is a note, and never fails the check.
+    """
+
+    code = "PG014"
+    name = "never-passed"
+    is_note = True
+
+    def search(self, earlier: list[Violation]) -> Iterator[Violation]:
+        for taker in self.codebase.signatures.takers:
+            name = optional_collection(taker) or ""
+            default = taker.default(name)
+            if default and not taker.module.holds_tests and not self._is_passed(taker, name):
+                yield Violation(self, Reference(default, None), taker.qualname)
+
+    def _is_passed(self, taker: Scope, name: str) -> bool:
+        if any(map(self.passes, self.codebase.calls.callers(taker))):
+            return True
+        if taker.cls is None or taker.name == "__init__":
+            return False
+        # A method is mostly called on an object whose class cannot be seen.
+        return any(keyword(call, name) for call in self.codebase.project.calls_of(taker.name))
+
+    def fix(self, violation: Violation) -> Reason:
+        return Reason("never-passed", "no caller has a collection", "pass one where it is called")
+
+    def message(self, violation: Violation) -> str:
+        return f"`{violation.name}` takes a collection, which no call in the project passes"
+
+
+def _has_another_default(function: Scope) -> bool:
+    """Whether it assigns anything but a fallback to its parameter."""
+    name = optional_collection(function) or PARAMETER
+    return len(function.bindings.get(name, ())) > 1 + len(fallbacks_in(function, name))
+
+
+def _reads_globals(function: Scope | External) -> bool:
+    """Whether it does so itself, or keeps its collection for a class that does."""
+    if isinstance(function, External):
+        return bool(megatron_tables.in_any_release(function.name))
+    if _has_another_default(function):
+        return False
+    name = optional_collection(function) or PARAMETER
+    stored = [key for key, found in function.bindings.items() if dotted(found[0].value) == name]
+    owner = function.cls if stored and function.cls else function
+    return bool(owner.calls_of(*_FALLING_BACK)) or any(key.endswith(ATTRIBUTE) for key in stored)
