@@ -59,43 +59,47 @@ class CheckpointWriter:
     def commit(self, config: Mapping[str, object]) -> None:
         folder, stage = self._folder, self._stage
         index = {"metadata": {"total_size": self._total_bytes}, "weight_map": self._file_of}
-        self._write(stage / "new" / CONFIG, config)
-        self._write(stage / "new" / INDEX, index)
+        self._write(stage / "new" / CONFIG, _as_json(config))
+        self._write(stage / "new" / INDEX, _as_json(index))
         if (folder / SINGLE_FILE).exists() and SINGLE_FILE not in indexed_files(folder):
             # vLLM would load the new shards as well, unless an index names the files.
             file_of = dict.fromkeys(load_file(folder / SINGLE_FILE), SINGLE_FILE)
-            self._write(folder / INDEX, {"metadata": {}, "weight_map": file_of})
-        self._write(stage / INDEX, {"weight_map": dict(enumerate(indexed_files(folder)))})
+            self._write(folder / INDEX, _as_json({"metadata": {}, "weight_map": file_of}))
+        if has_earlier := (folder / INDEX).exists():
+            for name in (CONFIG, INDEX):
+                self._write(stage / "old" / name, (folder / name).read_bytes())
         for path in self._shards:
             path.replace(folder / path.name)
         _flush(folder)
-        if (folder / INDEX).exists() and self._has_links():
-            for name in os.listdir(stage / "old"):
-                self._link(folder / name, f"{_STAGE}/current/{name}")
+        if has_earlier and self._link_earlier_files():
             self._link(stage / "current", "new")
         else:
-            (stage / "new").replace(stage / "current")
+            (stage / "current").mkdir()
+            for name in (INDEX, CONFIG):
+                (stage / "new" / name).replace(stage / "current" / name)
         _flush(stage)
         tidy(folder)
         _flush(folder)
 
-    def _has_links(self) -> bool:
-        """If so, ``current`` now leads to the earlier files. Mounts of object stores lack them."""
+    def _link_earlier_files(self) -> bool:
+        """False if the file system lacks links, as some mounts of object stores do."""
+        single, old = self._folder / SINGLE_FILE, self._stage / "old"
         try:
-            for name in (CONFIG, INDEX, SINGLE_FILE):
-                if (self._folder / name).exists():
-                    os.link((self._folder / name).resolve(), self._stage / "old" / name)
+            if single.exists():
+                (old / SINGLE_FILE).hardlink_to(single.resolve())
             self._link(self._stage / "current", "old")
         except OSError:
             return False
+        for name in os.listdir(old):
+            self._link(self._folder / name, f"{_STAGE}/current/{name}")
         return True
 
     def _link(self, path: Path, target: str) -> None:
         (draft := self._stage / "draft").symlink_to(target)
         draft.replace(path)
 
-    def _write(self, path: Path, fields: Mapping[str, object]) -> None:
-        (draft := self._stage / "draft").write_text(json.dumps(fields, indent=2) + "\n")
+    def _write(self, path: Path, content: bytes) -> None:
+        (draft := self._stage / "draft").write_bytes(content)
         _flush(draft)
         draft.replace(path)
 
@@ -105,20 +109,26 @@ def tidy(folder: Path) -> None:
     stage, current = folder / _STAGE, folder / _STAGE / "current"
     if not stage.exists():
         return
-    # Without links they are replaced in turn. Meanwhile no config must go with the wrong tensors.
-    config, next_config = folder / CONFIG, current / CONFIG
-    if config.exists() and next_config.exists() and config.read_bytes() != next_config.read_bytes():
-        config.unlink()
-    for name in (SINGLE_FILE, INDEX):
-        if (current / name).exists():
-            (current / name).replace(folder / name)
-    live, earlier = indexed_files(folder), indexed_files(stage)
+    if (current / CONFIG).exists():
+        # Without links they are replaced in turn, and meanwhile a changed config must be absent.
+        config = folder / CONFIG
+        if config.exists() and config.read_bytes() != (current / CONFIG).read_bytes():
+            config.unlink()
+        for name in (SINGLE_FILE, INDEX):
+            if (current / name).exists():
+                (current / name).replace(folder / name)
+        if SINGLE_FILE not in indexed_files(folder):
+            (folder / SINGLE_FILE).unlink(missing_ok=True)
+        (current / CONFIG).replace(config)
+    live, earlier = indexed_files(folder), indexed_files(stage / "old")
     for path in list(folder.glob("*.safetensors")):
         if path.name not in live and (path.name in earlier or _OWN_FILE.fullmatch(path.name)):
             path.unlink()
-    if next_config.exists():
-        next_config.replace(config)
     shutil.rmtree(stage)
+
+
+def _as_json(fields: Mapping[str, object]) -> bytes:
+    return (json.dumps(fields, indent=2) + "\n").encode()
 
 
 def _flush(path: Path) -> None:
