@@ -185,9 +185,8 @@ def _positions(model: Any, rotary: Any) -> Settings:
         size = config.qk_pos_emb_head_dim if is_latent else config.kv_channels
         settings["partial_rotary_factor"] = 2 * len(frequencies) / size
         declared = getattr(model, "rotary_base", None)
-        declared = float(declared) if isinstance(declared, int | float) else 0.0
-        is_llama3 = getattr(model, "rotary_scaling", False) and not is_latent
-        settings |= _llama3(frequencies, declared) if is_llama3 else _linear(frequencies, declared)
+        declared = float(declared) if isinstance(declared, int | float) else 1.0
+        settings |= _llama3(frequencies, declared) or _linear(frequencies, declared)
         if "rope_theta" in settings and type(rotary).__module__.startswith("megatron.core."):
             settings["only_rope_theta"] = settings["rope_theta"]  # a subclass may have a second
     return settings
@@ -215,19 +214,17 @@ def _linear(frequencies: list[float], declared: float) -> Settings:
     return settings
 
 
-def _llama3(frequencies: list[float], base: float) -> Settings:
+def _llama3(frequencies: list[float], base: float) -> Settings | None:
     """Each frequency is a blend of the plain one and the scaled one. The lowest tells most."""
     low, high, original = _LLAMA3.values()
     plain = [base ** (-n / len(frequencies)) for n in range(len(frequencies))]
     blends = [min(max((original * f / math.tau - low) / (high - low), 0), 1) for f in plain]
-    if blends[-1] == 1:
-        return _linear(frequencies, base)
+    if blends[-1] == 1 or _close(frequencies, plain):
+        return None
     factor = (1 - blends[-1]) / (frequencies[-1] / plain[-1] - blends[-1])
     scaled = [f * (blend + (1 - blend) / factor) for f, blend in zip(plain, blends, strict=True)]
-    if not _close(frequencies, scaled):
-        return {"rope_scaling": {"rope_type": "custom"}}
     scaling = {"rope_type": "llama3", "factor": _rounded(factor), **_LLAMA3}
-    return {"rope_theta": base, "rope_scaling": scaling}
+    return {"rope_theta": base, "rope_scaling": scaling} if _close(frequencies, scaled) else None
 
 
 def _yarn(rotary: Any) -> Settings:

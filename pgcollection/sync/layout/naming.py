@@ -172,11 +172,12 @@ class Naming:
         return stack
 
     def _best_name(self, weight: str, named: set[str]) -> str | None:
-        """Of the tensors that hold this weight, and none that is named already."""
+        """Of those that hold this weight and none that is named already, the user's first."""
         is_value_head = weight == OUTPUT and not self._weights[weight].padded
         for alias in self._aliases(weight):
-            own, numbers = split_numbers(alias)
-            for pattern in self._holders.get(own, []) + self._holders.get(tensor_of(own), []):
+            part, numbers = split_numbers(alias)
+            patterns = self._holders.get(part, []) + self._holders.get(tensor_of(part), [])
+            for pattern in sorted(patterns, key=lambda pattern: not self._rows[pattern].own):
                 if is_value_head and not self._rows[pattern].own:
                     continue
                 held = self.weights_of(name := with_numbers(pattern, numbers))

@@ -116,8 +116,11 @@ def check_multimodal(model):
             save(grid, root / "new", config)
         assert not (root / "new").exists()
         base = stored_in(root / "base")
-        for folder, given in (("new", root / "base"), ("base", None)):
-            saved, _ = save(grid, root / folder, config, base=given)
+        partial = {"model_type": "llava", "text_config": LLAMA}
+        with pytest.raises(LayoutError, match=r"(?s)would lack.*default tower"):
+            save(grid, root / "new", partial)
+        for folder, given, own in (("new", root / "base", partial), ("base", None, config)):
+            saved, _ = save(grid, root / folder, own, base=given)
             assert saved.keys() == base.keys()
             assert {n for n in base if torch.equal(saved[n], base[n])} == {
                 n for n in base if "vision_tower" in n or "projector" in n
@@ -161,6 +164,7 @@ def test_a_partial_checkpoint_and_the_folder_of_another_model_are_refused():
             on_first(write, folder, transformers_model(config).state_dict(), config)
 
         refused(r"(?s)would lack.*layers\.1\.self_attn\.o_proj\.weight", skip="*linear_proj*")
+        refused(r"(?s)would lack.*lm_head\.weight", skip="output_layer.*")
         refused("nowhere must be a folder with", base=root / "nowhere")
         for other, message in (
             (tiny_config("mistral"), "a mistral, not a llama"),

@@ -14,6 +14,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
 from pgcollection import use_process_groups
 from pgcollection.sync import Family, LayoutError, SyncError, export_weights, import_weights
+from tests.sync.cases import GEMMA, MEGATRON_GEMMA
 from tests.sync.families import (
     EAGER,
     QWEN_EXPERTS,
@@ -221,6 +222,12 @@ ONE_SIDED = [
     ("qwen2", "qkv_bias", {}, {"add_qkv_bias": False}),
     ("qwen3_moe", "use_qk_norm", {}, {"qk_layernorm": False}),
     ("qwen3_moe", "scoring_func", {}, {"moe_router_score_function": "sigmoid"}),
+    (
+        "qwen3_moe",
+        "norm_topk_prob",
+        {"num_experts": 4},
+        {"moe_router_load_balancing_type": "sinkhorn"},
+    ),
     ("qwen3_moe", "mlp_layer_types", {"mlp_only_layers": [0]}, {}),
     ("glm4_moe", "e_score_correction_bias", {}, {"moe_router_enable_expert_bias": False}),
     (
@@ -313,6 +320,38 @@ def test_what_only_one_side_can_do_is_refused():
             for config in configs:
                 with pytest.raises(LayoutError, match=f"\n  {name}: the config says"):
                     export_weights(grid.model, grid.groups, config=config)
+
+    on_one_rank(check)
+
+
+def test_frequencies_that_were_changed_after_the_build_are_read():
+    """Megatron-Bridge scales those of Llama 3.1 so."""
+
+    def check():
+        grid = rebuilt(Grid(range(1)), {"rotary_base": 500_000}, kv_channels=16)
+        config = config_of("llama", rope_parameters=LLAMA3, max_position_embeddings=2**17)
+        target, rotary = transformers_model(config), grid.model[0].rotary_pos_emb
+        rotary.inv_freq = target.model.rotary_emb.inv_freq.clone()
+        sync_once(grid, target)
+        assert_close(logits_of(target), logits(grid))
+        rotary.inv_freq = rotary.inv_freq.roll(1)
+        with pytest.raises(LayoutError, match=r"rope_scaling: .*'llama3'.* has 'custom'"):
+            sync_once(grid, target)
+
+    on_one_rank(check)
+
+
+def test_a_corrected_gemma3_config_keeps_a_base_for_each_kind_of_layer(tmp_path):
+    bases = {"full_attention": ROPE | {"rope_theta": 1e6}, "sliding_attention": ROPE}
+    layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 3}
+    config = tiny_config("gemma3_text", **GEMMA | layers, rope_parameters=bases)
+    window = {"window_size": (2, 0), "window_attn_skip_freq": [1, 0]}
+
+    def check():
+        grid = Grid(range(1)).with_gpt(**MEGATRON_GEMMA, **window, qk_layernorm=True)
+        options = {"config": config, "allow_different": "rope_theta"}
+        export_weights(grid.model, grid.groups, **options).save(tmp_path)
+        assert_close(reopened(tmp_path), logits(grid))
 
     on_one_rank(check)
 

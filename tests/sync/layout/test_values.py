@@ -6,8 +6,15 @@ from typing import ClassVar
 import pytest
 import torch
 
-from pgcollection.sync import LayoutError
-from tests.sync.ranks import Grid, assert_same_bits, checkpoint_of, on_two_ranks, sync_once
+from pgcollection.sync import LayoutError, export_weights, import_weights
+from tests.sync.ranks import (
+    Grid,
+    assert_same_bits,
+    checkpoint_of,
+    on_two_ranks,
+    shared_folder,
+    sync_once,
+)
 
 pytestmark = pytest.mark.any_release
 
@@ -57,6 +64,10 @@ def test_they_are_read_a_few_at_a_time_and_written_whole():
     sync_once(negate(source), target, bucket_bytes=30_000)
     assert_same_bits(checkpoint_of(target, backend="broadcast"), expected)
     assert 1 <= Negated.most_copies <= 2
+    with shared_folder() as folder:
+        export_weights(source.model, source.groups, config={"model_type": "llama"}).save(folder)
+        import_weights(negate(target.with_gpt(2, num_layers=4)).model, target.groups, folder)
+    assert_same_bits(checkpoint_of(target), expected)
     source.model[0].decoder.layers[1].mlp.linear_fc2.weight.stored.untyped_storage().resize_(0)
     with pytest.raises(LayoutError, match=r"linear_fc2\.weight has no memory"):
         checkpoint_of(source)
