@@ -50,6 +50,7 @@ def engine(port: int, models: list[str], repeats: int, buckets: list[int]) -> No
         store.wait([f"{name} starts"])
         model = transformers_model(SHAPES[name])
         for bucket in buckets:
+            torch.cuda.empty_cache()  # or the staging buffer may pin a block that is never freed
             sync = WeightSync(target=model, bucket_bytes=bucket, store=store, rank=1, world_size=2)
             for frees in (False, False, True, False):  # as in `to_the_engine`
                 for parameter in model.parameters():

@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import ExitStack
 from functools import partial
+from operator import setitem
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from pgcollection.sync.backends.communicator import Communicator
 from pgcollection.sync.backends.copies import Copies, Tensors, geometry_of
 from pgcollection.sync.backends.direct import DirectBackend, Round
 from pgcollection.sync.backends.protocol import RankContext
-from pgcollection.sync.backends.staging import SLOTS, Load, Slot, plan_loads, without_kept
+from pgcollection.sync.backends.staging import SLOTS, Load, Progress, Slot, plan_loads, without_kept
 from pgcollection.sync.layout.regions import Memory
 from pgcollection.sync.planning.plan import CUDA_IPC, Stage
 
@@ -83,10 +84,9 @@ class _Lender:
         for feed in self._feeds:
             feed.join_run()
         for stage in range(len(self._stages)):
-            while unfinished := [feed for feed in self._feeds if feed.has_loads_of(stage)]:
-                # Whichever reader has room is served, for readers may be waiting for each other.
-                self._context.watchdog.poll(lambda: any(map(_Feed.has_room, unfinished)))
-                next(filter(_Feed.has_room, unfinished)).fill(source)
+            # Whichever reader has room is served, for readers may be waiting for each other.
+            while not all(feed.has_finished(stage) for feed in self._feeds):
+                self._context.watchdog.poll(lambda: sum(f.advance(source) for f in self._feeds))
             yield {}
 
 
@@ -104,35 +104,37 @@ class _Feed:
 
     def bind(self, source: Memory) -> None:
         self._source = source
-        self._fillings: list[list[Copies]] | None = None
+        self._fillings: list[list[Copies]] = []
         self._counters[_IS_ON_THE_GPU] = _lies_on(self._context.device, source)
 
     def join_run(self) -> None:
         self._runs += 1
         self._context.watchdog.poll(lambda: self._counters[_RUN] == self._runs)
         if self._mapping != self._counters[_MAPPING]:
-            self._mapping, self._target, self._fillings = self._counters[_MAPPING], {}, None
+            self._mapping, self._target, self._fillings = self._counters[_MAPPING], {}, []
             if self._mapping:
                 shared = _take(self._context, self._reader)
                 tensors = tensor_memory.open_tensors(shared, self._context.device)
                 self._target = dict(enumerate(tensors))
-        if self._fillings is None:
+        if not self._fillings:
             self._loads = without_kept(self._all_loads) if self._mapping else self._all_loads
             self._fillings = [self._filling(*numbered) for numbered in enumerate(self._loads)]
+        self._progress = Progress(self._context.device, partial(setitem, self._counters, _FILLED))
 
-    def has_loads_of(self, stage: int) -> bool:
-        filled = self._counters[_FILLED]
-        return filled < len(self._loads) and self._loads[filled].stage == stage
-
-    def has_room(self) -> bool:
-        return self._counters[_FILLED] < self._counters[_READ] + SLOTS
-
-    def fill(self, source: Tensors) -> None:
-        assert self._fillings is not None
-        for copies in self._fillings[self._counters[_FILLED]]:
+    def advance(self, source: Tensors) -> bool:
+        """Fill the next slot if it is free. Returns whether anything has happened."""
+        progress, before = self._progress, self._progress.done
+        progress.update()
+        if progress.queued == min(len(self._loads), self._counters[_READ] + SLOTS):
+            return progress.done > before
+        for copies in self._fillings[progress.queued]:
             copies.run({}, source)
-        self._context.watchdog.wait_for_stream(self._context.device)
-        self._counters[_FILLED] += 1
+        progress.add()
+        return True
+
+    def has_finished(self, stage: int) -> bool:
+        done = self._progress.done
+        return done == len(self._loads) or self._loads[done].stage > stage
 
     def _filling(self, number: int, load: Load) -> list[Copies]:
         if load.parcels or load.round:
@@ -172,24 +174,28 @@ class _Reader:
         self._readings: dict[bool, list[list[_Reading]]] = {}
 
     def run(self, source: Tensors, target: Tensors) -> Iterator[Tensors]:
+        def next_is_filled() -> bool:
+            progress.update()
+            return all(own[_FILLED] > progress.queued for own in self._counters.values())
+
         self._open_run(target)
-        in_place, watchdog, done = bool(self._mapping), self._context.watchdog, 0
+        in_place, poll = bool(self._mapping), self._context.watchdog.poll
         if in_place not in self._readings:
             self._readings[in_place] = self._readings_by_stage(in_place)
+        progress = Progress(self._context.device, self._tell_lenders)
         for bucket, readings in zip(self._buckets, self._readings[in_place], strict=True):
             received = bucket.allocate()
             writable = {**target, **received}
             for reading in readings:
-                done += 1
-                watchdog.poll(partial(self._are_filled, done))
+                poll(next_is_filled)
                 reading.run(source, writable)
-                watchdog.wait_for_stream(self._context.device)
-                for counters in self._counters.values():
-                    counters[_READ] = done
+                progress.add()
+            poll(progress.update)
             yield received
 
-    def _are_filled(self, loads: int) -> bool:
-        return all(counters[_FILLED] >= loads for counters in self._counters.values())
+    def _tell_lenders(self, read: int) -> None:
+        for counters in self._counters.values():
+            counters[_READ] = read
 
     def _open_run(self, target: Tensors) -> None:
         self._runs += 1

@@ -4,7 +4,8 @@ The reader owns it, and each of its lenders maps it once. It has two slots, so t
 while the other is read.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,31 @@ def plan_loads(stages: Sequence[Stage], reader: int, slot_bytes: int) -> list[Lo
 def without_kept(loads: Sequence[Load]) -> list[Load]:
     """The loads of a run in which lenders write in place. An empty one stands for that."""
     return [Load(stage=0), *(load for load in loads if load.round)]
+
+
+class Progress:
+    """Counts the loads whose copies a process has queued, and tells the others of those done.
+
+    To wait for each load instead would make the GPU switch processes twice as often.
+    """
+
+    def __init__(self, device: torch.device, tell: Callable[[int], None]) -> None:
+        self.queued = self.done = 0
+        self._tell, self._events = tell, deque[torch.cuda.Event]()
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def add(self) -> None:
+        self.queued += 1
+        if self._stream:
+            self._events.append(self._stream.record_event())
+
+    def update(self) -> bool:
+        """Returns whether all that is queued is done."""
+        while self._events and self._events[0].query():
+            self._events.popleft()
+        self.done = self.queued - len(self._events)
+        self._tell(self.done)
+        return not self._events
 
 
 class Slot:

@@ -142,7 +142,7 @@ def launch(name):
     ]
     options += ["--enable-sleep-mode"] if case.sleeps else []
     environment = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
-    environment |= {"NCCL_HOSTID": case.host, "PORT": str(free_port())}
+    environment["NCCL_HOSTID"] = case.host
     environment["TRITON_F32_DEFAULT"] = "ieee"  # or attention would round to tf32
     if case.backend == "ipc":  # over HTTP, its handles are pickled
         environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
@@ -155,6 +155,7 @@ def launch(name):
             options += ["--skip-tokenizer-init", "--load-format", "dummy"]
         with example.vllm_server(checkpoint, *options) as url:
             one_gpu = Path(__file__).parents[3] / "benchmarks/one_gpu.sh"
+            os.environ["PORT"] = str(free_port())
             subprocess.run([one_gpu, *trainer, url], check=True, timeout=300)
     print(f"{name}: passed")
 
