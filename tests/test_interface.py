@@ -4,8 +4,10 @@ After a change that is meant, write that file again:  python -m tests.test_inter
 """
 
 import argparse
+import ast
 import importlib
 import inspect
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -58,10 +60,24 @@ def signatures(name, value):
         return
     yield name
     for member, attribute in vars(value).items():
-        if inspect.isfunction(attribute) and (member == "__init__" or member[0] != "_"):
+        if inspect.isfunction(attribute) and is_public(member):
             yield signature(f"{name}.{member}", attribute)
-        elif isinstance(attribute, property) and member[0] != "_":
+        elif isinstance(attribute, property) and is_public(member):
             yield f"{name}.{member}"
+
+
+def signatures_as_written(module):
+    """For a module that cannot be imported without its extra."""
+    for definition in ast.parse(Path(find_spec(module).origin).read_text()).body:
+        for method in definition.body if isinstance(definition, ast.ClassDef) else ():
+            if isinstance(method, ast.FunctionDef) and is_public(method.name):
+                for argument in (*method.args.args, *method.args.kwonlyargs):
+                    argument.annotation = None
+                yield f"{module}.{definition.name}.{method.name}({ast.unparse(method.args)})"
+
+
+def is_public(member):
+    return member == "__init__" or not member.startswith("_")
 
 
 def interface():
@@ -73,6 +89,7 @@ def interface():
         package = importlib.import_module(f"pgcollection{suffix}")
         for name in package.__all__:
             yield from signatures(f"{package.__name__}.{name}", getattr(package, name))
+    yield from signatures_as_written("pgcollection.sync.vllm")
 
 
 def test_the_interface_is_the_frozen_one():

@@ -69,17 +69,11 @@ class Memory:
         memory.geometry[0] = Geometry((offset,), (1,), kind)
         return memory
 
-    def add(
-        self,
-        pieces: Mapping[str, Iterable[Piece]],
-        geometry: Mapping[int, Geometry],
-        first_number: int = 0,
-    ) -> None:
-        """Add a layout's pieces. Its tensors are numbered on from ``first_number``."""
-        self.geometry.update({first_number + index: g for index, g in geometry.items()})
+    def add(self, pieces: Mapping[str, Iterable[Piece]], geometry: Mapping[int, Geometry]) -> None:
+        self.geometry.update(geometry)
         for weight, own in pieces.items():
             for piece in own:
-                region = region_of(piece, geometry[piece.view.tensor], first_number)
+                region = region_of(piece, geometry[piece.view.tensor])
                 self.regions.setdefault(weight, []).append((piece.box, region))
 
     def drop_duplicates(self) -> None:
@@ -94,7 +88,7 @@ class Memory:
                 yield shared, region.part(shared, held)
 
 
-def region_of(piece: Piece, geometry: Geometry, first_number: int = 0) -> Region:
+def region_of(piece: Piece, geometry: Geometry) -> Region:
     view, offset = piece.view, 0
     strides = contiguous_strides(view.reshape) if view.reshape else geometry.strides
     if view.expert is not None:
@@ -104,7 +98,7 @@ def region_of(piece: Piece, geometry: Geometry, first_number: int = 0) -> Region
     offset += view.first_row * strides[0]
     strides = (strides[0] * view.row_step, *strides[1:])
     offset += sum(start * stride for start, stride in zip(piece.origin, strides, strict=True))
-    return Region(first_number + view.tensor, offset, shape_of(piece.box), strides)
+    return Region(view.tensor, offset, shape_of(piece.box), strides)
 
 
 def copies_between(to: Memory, of: Memory, slices: Iterable[Slice]) -> list[RegionCopy]:
