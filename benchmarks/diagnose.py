@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from pgcollection import plan_grid
-from pgcollection.diagnose.analysis.conclude import analyse
+from pgcollection.diagnose.analysis import analyse
 from pgcollection.diagnose.recording.trace_writer import MAGIC, VERSION, encode, trace_path
 from pgcollection.diagnose.sources.evidence import read_evidence
 

@@ -8,7 +8,7 @@ from typing import cast
 
 from pgcollection.cli.grid_flags import Parser, grid_arguments
 from pgcollection.collector import without_collector
-from pgcollection.diagnose.analysis.conclude import analyse
+from pgcollection.diagnose.analysis import analyse
 from pgcollection.diagnose.model import MAX_WORLD_SIZE, UnreadableError
 from pgcollection.diagnose.report import printable
 from pgcollection.grid.arguments import Arguments

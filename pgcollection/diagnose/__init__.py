@@ -1,11 +1,9 @@
 """Name the cause of a collective hang.
 
-    job logs ──────────────────┐
-    Flight Recorder dumps ─────┼──sources──▶ Evidence ──analysis──▶ HangReport
-    recording ─▶ traces ───────┘
-    preflight ─▶ traces
+    logs, stacks, dumps, traces ──sources──▶ Evidence ──analysis──▶ HangReport
 
-Only the recorder and the preflight import torch, so a hung job can be examined on any machine.
+`live` saves stacks, and `recording` and `preflight` write traces. Only those two import torch, so a
+hung job can be examined on any machine.
 """
 
 from typing import TYPE_CHECKING

@@ -1,14 +1,14 @@
 """Pick the few frames of a stack that say where a call was made."""
 
+import functools
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from enum import Enum
+from collections.abc import Iterable
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType
 
-from pgcollection.compat.stack import frames as frames_from
+from pgcollection.compat.stack import frames
 from pgcollection.diagnose.model import Frame, Site
 
 _PLUMBING = re.compile(
@@ -17,46 +17,45 @@ _PLUMBING = re.compile(
     r"|^<frozen |(^|/)(typing_extensions|contextlib|threading)\.py$|/multiprocessing/"
 )
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/megatron/core/|/lib/python3\.\d+/")
-_USER_FRAMES = 2
+_USER_FRAMES = 2  # The first is often a helper that every call goes through.
+
+Marks = tuple[tuple[int, CodeType, int], ...]
+"""For each frame of a site: its depth below whoever asks, its code and its instruction."""
 
 
-class _Owner(Enum):
-    PLUMBING = 0
-    LIBRARY = 1
-    USER = 2
-
-
-class _Owners(dict[str, _Owner]):
-    """By file name. A dict, because each collective asks about every frame of its stack."""
-
-    def __missing__(self, file: str) -> _Owner:
-        installed = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
-        if _PLUMBING.search(file):
-            self[file] = _Owner.PLUMBING
-        elif _LIBRARY.search(file) or file.startswith(installed):
-            self[file] = _Owner.LIBRARY
-        else:
-            self[file] = _Owner.USER
-        return self[file]
-
-
-_owners = _Owners()
-
-
+@functools.cache
 def is_plumbing(file: str) -> bool:
-    return _owners[file] is _Owner.PLUMBING
+    return bool(_PLUMBING.search(file))
 
 
-def site_of(stack: Iterable[Frame]) -> Site:
-    """From frames, innermost first: the caller of torch, and the user's nearest two.
+@functools.cache
+def _is_library(file: str) -> bool:
+    installed = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
+    return bool(_LIBRARY.search(file)) or file.startswith(installed)
 
-    Where the user has no frame, as on a backward thread, library frames take their place.
+
+def _telling_depths(files: Iterable[str]) -> list[int]:
+    """The caller of torch, and the user's nearest frames.
+
+    Where the user has none, as on a backward thread, library frames take their place.
     """
-    frames = [frame for frame in stack if not is_plumbing(frame.file)]
-    users = [frame for frame in frames if _owners[frame.file] is _Owner.USER][:_USER_FRAMES]
-    if not users:
-        return tuple(frames[: 1 + _USER_FRAMES])
-    return tuple(users if frames[0] is users[0] else frames[:1] + users)
+    library: list[int] = []
+    user: list[int] = []
+    for depth, file in enumerate(files):
+        if is_plumbing(file):
+            continue
+        if not _is_library(file):
+            user.append(depth)
+        elif not user:
+            library.append(depth)
+        if len(user) == _USER_FRAMES:
+            break
+    return library[:1] + user if user else library[: 1 + _USER_FRAMES]
+
+
+def site_of(stack: Site) -> Site:
+    depths = _telling_depths(frame.file for frame in stack)
+    return tuple(stack[depth] for depth in depths) or stack[:1]
 
 
 def entered_call(stack: Site) -> str:
@@ -70,37 +69,17 @@ def entered_call(stack: Site) -> str:
 
 
 def current_site() -> Site:
-    return site_of(frame for _, frame in _site_frames(sys._getframe(1)))
-
-
-def _site_frames(start: FrameType) -> Iterator[tuple[int, Frame]]:
-    """Enough of a stack for `site_of`, each frame with its distance from the first."""
-    users = others = 0
-    for depth, frame in enumerate(frames_from(start)):
-        if users == _USER_FRAMES:
-            return
-        code = frame.f_code
-        owner = _owners[code.co_filename]
-        if owner is _Owner.USER or (owner is _Owner.LIBRARY and users + others <= _USER_FRAMES):
-            yield depth, Frame(code.co_filename, frame.f_lineno, code.co_name)
-            users += owner is _Owner.USER
-            others += owner is _Owner.LIBRARY
-
-
-Marks = tuple[tuple[int, CodeType, int], ...]
-"""For each frame of a site: its depth below whoever asks, its code and its instruction."""
+    return marked_site()[0]
 
 
 def marked_site() -> tuple[Site, Marks]:
     """The current site, and what lets the same caller recognise it again with `stands_at`."""
-    found = list(_site_frames(sys._getframe()))
-    site = site_of(frame for _, frame in found)
-    marks = []
-    for depth, frame in found:
-        if frame in site:
-            live = sys._getframe(depth)
-            marks.append((depth, live.f_code, live.f_lasti))
-    return site, tuple(marks)
+    site, marks = [], []
+    for depth in _telling_depths(frame.f_code.co_filename for frame in frames(sys._getframe())):
+        frame = sys._getframe(depth)
+        site.append(Frame(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
+        marks.append((depth, frame.f_code, frame.f_lasti))
+    return tuple(site), tuple(marks)
 
 
 def stands_at(marks: Marks) -> bool:

@@ -1,210 +1,183 @@
-"""Work out the grid from what is known of it, so as to tell whom a group holds."""
+"""Work out the grid from what is known of it: whom a group holds, and where a rank lies."""
 
 import functools
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
-from pgcollection.diagnose.model import Group, JobLog, compact
+from pgcollection.diagnose.model import Evidence, Group, compact
+from pgcollection.diagnose.report import Side, field_of
 from pgcollection.grid.arguments import Arguments
 from pgcollection.grid.errors import GridError
 from pgcollection.grid.partition import Groups
 from pgcollection.grid.plan import plan_grid, table_of
-from pgcollection.grid.table import Entry, field_of_description
+from pgcollection.grid.remedies import divisors
 
-AXES = ("tp", "cp", "ep", "dp", "pp")
+_AXES = ("tp", "cp", "ep", "dp", "pp")
 _ORDERS = ("tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp")
-_PIPELINE_FIELDS = ("pp", "mp", "embd", "pos_embd")
-_DENSE_FIELDS = ("tp", "cp", "dp", "dp_cp", "tp_cp", "tp_dp", "tp_dp_cp", *_PIPELINE_FIELDS)
-_EXPERT_FIELDS = ("ep", "expt_tp", "tp_ep", "tp_ep_pp", "expt_dp")
-_MAX_TP, _MAX_PP, _MAX_CP_OR_EP = 16, 128, 512
-"""The sizes that are searched. Larger ones need the grid's flags."""
-_MAX_SIGHTINGS = 64
-"""For each field. Every candidate grid is held against each, and a few already rule it out."""
-_MAX_GROUP = 1 << 15
-"""The members of a larger group are not listed, and count as unknown."""
+_DENSE = ("tp", "cp", "dp", "dp_cp", "tp_cp", "tp_dp", "tp_dp_cp", "pp", "mp", "embd", "pos_embd")
+_EXPERT = ("ep", "expt_tp", "tp_ep", "tp_ep_pp", "expt_dp")
+_MAX_TP, _MAX_PP, _MAX_CP = 16, 128, 512  # Also of ETP and EP. Larger grids need their flags.
+_MAX_SIGHTINGS = 64  # For each field. A few already rule a grid out, and hundreds are tried.
+_MAX_GROUP = 1 << 15  # The members of a larger group are not listed, and count as unknown.
 
-Table = Mapping[str, Entry]
-
-
-@functools.cache
-def field_of(description: str) -> str | None:
-    return "world" if description == "default_pg" else field_of_description(description)
-
-
-def label(group: Group) -> str:
-    """The group's field if it has one; else whatever its maker called it."""
-    if field := field_of(group.description):
-        return field
-    if group.description not in ("", "undefined"):
-        return group.description
-    return "an unnamed group" if group.name in ("", "?") else f"group {group.name}"
-
-
-class _Sighting(NamedTuple):
-    """A rank's position in one of its groups, as a log gives it."""
-
-    field: str
-    rank: int
-    group_rank: int
+Layout = Mapping[str, Groups]
+Sighting = tuple[str, int, int]
+"""A field, a rank, and its position in its group of that field, as a log gives them."""
 
 
 class KnownGrid:
     """Every standard grid that fits the evidence. What they all agree on is taken as known."""
 
-    def __init__(self, world_size: int, dense: list[Table], expert: list[Table]) -> None:
-        self.world_size = world_size
-        self._dense, self._expert = dense, expert
-        self._layouts_of: dict[str, dict[Groups, dict[int, Sequence[int]]]] = {}
+    def __init__(self, evidence: Evidence, world_size: int, layouts: Iterable[Layout]) -> None:
+        self.world_size, self._processes = world_size, evidence.processes
+        self._traced = {trace.rank: trace.groups for trace in evidence.traces}
+        self._all_traced = dict.fromkeys(g for trace in evidence.traces for g in trace.groups)
+        self._ways: defaultdict[str, set[Groups]] = defaultdict(set)
+        for layout in layouts:
+            for field, groups in layout.items():
+                self._ways[field].add(groups.canonical())
 
-    def members(self, field: str | None, rank: int) -> Sequence[int]:
-        """Of the rank's group, or none if the grids that fit differ on them."""
-        options = set(self._options(field, rank))
-        return options.pop() if len(options) == 1 else ()
-
-    def sure_members(self, field: str | None, rank: int) -> Collection[int]:
-        options = sorted(self._options(field, rank), key=len) or [()]
-        return {each for each in options[0] if all(each in option for option in options)}
-
-    def field_with(self, ranks: Sequence[int]) -> str:
-        """The first field that has a group of just these ranks, or ""."""
-        fields = ("world", *AXES, *_DENSE_FIELDS, *_EXPERT_FIELDS)
-        return next((f for f in fields if self.members(f, ranks[0]) == compact(ranks)), "")
-
-    def coordinates(self, rank: int) -> dict[str, int]:
-        """The rank's position on each axis that is known, and longer than one."""
-        coordinates = {}
-        for axis in AXES:
-            options = self._options(axis, rank)
-            if options and all(len(option) > 1 for option in options):
-                positions = {option.index(rank) for option in options}
-                if len(positions) == 1:
-                    coordinates[axis] = positions.pop()
-        return coordinates
-
-    def _options(self, field: str | None, rank: int) -> list[Sequence[int]]:
+    def _options(self, field: str, rank: int) -> Iterator[Sequence[int]]:
         """The members of the rank's group, in each way that it may lie."""
         if field == "world":
-            return [range(self.world_size)]
-        options = []
-        for groups, members_of in self._layouts(field or "").items():
-            if rank not in members_of:
-                members = compact(groups.ranks(rank) or ()) if groups.size <= _MAX_GROUP else ()
-                also = members if self.world_size <= _MAX_GROUP else ()
-                members_of |= dict.fromkeys((rank, *also), members)
-            options.append(members_of[rank])
-        return options
+            yield range(self.world_size)
+        for groups in self._ways[field]:
+            yield _members(groups, groups.index_of(rank))
 
-    def _layouts(self, field: str) -> dict[Groups, dict[int, Sequence[int]]]:
-        """Each way in which the groups of this field may lie, with those looked up so far."""
-        if field not in self._layouts_of:
-            tables = self._dense if field in _DENSE_FIELDS else self._expert
-            is_given = self._dense is self._expert  # A search varies only the common sizes.
-            is_known = is_given or field in _DENSE_FIELDS + _EXPERT_FIELDS
-            self._layouts_of[field] = {
-                table[field].groups.canonical(): {}
-                for table in tables
-                if is_known and field in table
-            }
-        return self._layouts_of[field]
+    def members(self, field: str, rank: int) -> Sequence[int]:
+        """Of the rank's group, or none if the grids that fit differ on them."""
+        options = self._options(field, rank)
+        first = next(options, ())
+        return first if all(option == first for option in options) else ()
+
+    def sure_members(self, field: str, rank: int) -> Collection[int]:
+        smallest, *others = sorted(self._options(field, rank), key=len) or [()]
+        return [member for member in smallest if all(member in other for other in others)]
+
+    def field_with(self, ranks: Sequence[int], size: int) -> str:
+        """The first field that has a group of this size, and of just these ranks; or ""."""
+        if size == self.world_size:
+            return "world"
+        fields = (*_AXES, *_DENSE, *_EXPERT) if len(ranks) == size else ()
+        return next((field for field in fields if self.members(field, ranks[0]) == ranks), "")
+
+    def locate(self, side: Side, groups: Collection[Group]) -> Side:
+        """Fill in its hosts and coordinates. Of several grids, `groups` belong to the one meant."""
+        side.ranks, positions, hosts = sorted(set(side.ranks)), defaultdict(set), set(side.hosts)
+        for rank in side.ranks:
+            for axis, at in dict(self._traced_place(rank, groups) or self._place(rank)).items():
+                positions[axis].add(at)
+            if rank in self._processes and self._processes[rank].host:
+                hosts.add(self._processes[rank].host)
+        side.coordinates = {axis: sorted(positions[axis]) for axis in _AXES if axis in positions}
+        side.hosts = sorted(hosts)
+        return side
+
+    def _place(self, rank: int) -> Iterator[tuple[str, int]]:
+        """The rank's position on each axis that is known, and longer than one."""
+        for axis in _AXES:
+            positions = (o.index(rank) if len(o) > 1 else None for o in self._options(axis, rank))
+            if (first := next(positions, None)) is not None and all(p == first for p in positions):
+                yield axis, first
+
+    def _traced_place(self, rank: int, meant: Collection[Group]) -> dict[str, int]:
+        """By default on its newest grid. A new one begins where a field comes a second time."""
+        grid: dict[str, Group] = {}
+        # A rank that left no trace is still listed by its peers.
+        for group in self._traced.get(rank) or [g for g in self._all_traced if rank in g.ranks]:
+            if (field := field_of(group.description)) in grid:
+                if any(each in meant for each in grid.values()):
+                    break
+                grid = {}
+            if field not in ("", "world"):
+                grid[field] = group
+        axes = (axis for axis in _AXES if axis in grid and len(grid[axis].ranks) > 1)
+        return {axis: grid[axis].ranks.index(rank) for axis in axes}
 
 
-def learn_grid(log: JobLog, world_size: int, given: Arguments, notes: list[str]) -> KnownGrid:
-    """From the arguments that the user gave, or else those in the log, or else its groups.
-
-    Raises:
-        GridError: The arguments that the user gave fit no job of this size, or not this log.
-    """
-    sightings = _sightings(log)
-    if arguments := given or log.grid:
-        try:
-            tables = [_checked_table(world_size, arguments, sightings)]
-            return KnownGrid(world_size, tables, tables)
-        except GridError:
-            if given:
-                raise
-            notes.append("The arguments in the log do not fit its groups, and were passed over.")
-    return _search(world_size, sightings)
+@functools.lru_cache(maxsize=1 << 14)
+def _members(groups: Groups, index: int | None) -> Sequence[int]:
+    return () if index is None or groups.size > _MAX_GROUP else compact(groups.members(index))
 
 
-def ranks_in_a_replica(arguments: Arguments) -> int:
-    """The number that the size of any job on this grid is a multiple of."""
+def learn_grid(evidence: Evidence, given: Arguments | None) -> KnownGrid:
+    """From the arguments that the user gave, or else those in the log, or else its groups."""
+    arguments, sightings = given or evidence.grid, _sightings(evidence)
+    world_size = _world_size(evidence, arguments)
+    try:
+        if arguments:
+            layout = _layout(world_size, arguments)
+            if misfit := _misfit(layout, sightings):
+                raise GridError(
+                    f"The log has rank {misfit[1]} at position {misfit[2]} of its {misfit[0]} "
+                    f"group, which that grid on {world_size} ranks does not. Correct the grid "
+                    "flags or --world-size, or leave them out."
+                )
+            return KnownGrid(evidence, world_size, [layout])
+    except GridError:
+        if given:
+            raise
+        evidence.notes.append("The job's own arguments do not fit it, and were passed over.")
+    return KnownGrid(evidence, world_size, _search(world_size, sightings) if sightings else ())
+
+
+def _world_size(evidence: Evidence, arguments: Arguments) -> int:
+    """If nothing states it, the least that holds every rank seen and a whole grid."""
+    least = max(evidence.least_world_size, len(evidence.traces), 1)
+    if evidence.world_size >= least:
+        return evidence.world_size
     tp = arguments.get("tensor_model_parallel_size", 1)
+    etp = arguments.get("expert_tensor_parallel_size") or tp
     dense = tp * arguments.get("context_parallel_size", 1)
-    expert = (arguments.get("expert_tensor_parallel_size") or tp) * arguments.get(
-        "expert_model_parallel_size", 1
-    )
-    return max(math.lcm(dense, expert) * arguments.get("pipeline_model_parallel_size", 1), 1)
+    expert = etp * arguments.get("expert_model_parallel_size", 1)
+    replica = max(math.lcm(dense, expert) * arguments.get("pipeline_model_parallel_size", 1), 1)
+    return math.ceil(least / replica) * replica
 
 
-def _checked_table(world_size: int, arguments: Arguments, sightings: list[_Sighting]) -> Table:
-    table = table_of(plan_grid(world_size, **arguments))
-    for sighting in sightings:
-        if not _fits(table, [sighting]):
-            raise GridError(
-                f"The log has rank {sighting.rank} at position {sighting.group_rank} of its "
-                f"{sighting.field} group, which that grid on {world_size} ranks does not. Correct "
-                "the grid flags or --world-size, or leave them out."
-            )
-    return table
-
-
-def _sightings(log: JobLog) -> list[_Sighting]:
+def _sightings(evidence: Evidence) -> list[Sighting]:
     """For each field, the first and last rank at each position, or an even sample of those."""
-    ranks_at: dict[tuple[str, int], list[int]] = {}
-    for rank, process in sorted(log.ranks.items()):
-        for group in (wait.group for wait in process.waits if wait.group):
-            if (field := field_of(group.description)) in _DENSE_FIELDS + _EXPERT_FIELDS:
-                ranks_at.setdefault((field or "", group.group_rank), []).append(rank)
-    sightings: list[_Sighting] = []
-    for field, keys in itertools.groupby(sorted(ranks_at), key=lambda key: key[0]):
-        seen = [_Sighting(field, ranks_at[key][end], key[1]) for key in keys for end in (0, -1)]
-        sightings += seen[:: -(1 + len(seen) // _MAX_SIGHTINGS)]
+    ranks = defaultdict(list)
+    for rank, process in evidence.processes.items():
+        for wait in process.waits:
+            if wait.group:
+                ranks[field_of(wait.group.description), wait.position].append(rank)
+    sightings = []
+    for field in _DENSE + _EXPERT:
+        positions = sorted((position for its, position in ranks if its == field), reverse=True)
+        seen = [(field, end(ranks[field, at]), at) for at in positions for end in (max, min)]
+        sightings += seen[:: 1 + len(seen) // _MAX_SIGHTINGS]
     return sightings
 
 
-def _search(world_size: int, sightings: list[_Sighting]) -> KnownGrid:
+def _search(world_size: int, sightings: list[Sighting]) -> Iterator[Layout]:
     """The dense and the expert layouts share only their pipeline, so they are matched apart."""
-    dense_sightings = [each for each in sightings if each.field in _DENSE_FIELDS]
-    expert_sightings = [each for each in sightings if each.field in _EXPERT_FIELDS]
-    dense: list[Table] = []
-    expert: list[Table] = []
-    for pp, order in itertools.product(
-        _divisors(world_size, _MAX_PP), _ORDERS if sightings else ()
-    ):
-        tables = list(_tables(world_size, pp, order))
-        dense_fits = [table for table in tables if _fits(table, dense_sightings)]
-        expert_fits = [table for table in tables if _fits(table, expert_sightings)]
-        if dense_fits and expert_fits:
-            dense += dense_fits
-            expert += expert_fits if expert_sightings else []
-    return KnownGrid(world_size, dense, expert)
+    for pp, order in itertools.product(divisors(world_size), _ORDERS):
+        dense, expert = [], []
+        for tp, size in itertools.product(divisors(world_size // pp), repeat=2):
+            if pp > _MAX_PP or tp > _MAX_TP or size > _MAX_CP or world_size // pp % (tp * size):
+                continue
+            arguments = Arguments(tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp)
+            arguments |= {"context_parallel_size": size, "expert_model_parallel_size": size}
+            layout = _layout(world_size, arguments | {"order": order})
+            dense.append({field: layout[field] for field in _DENSE})
+            expert.append({field: layout[field] for field in _EXPERT})
+        dense = [layout for layout in dense if not _misfit(layout, sightings)]
+        expert = [layout for layout in expert if not _misfit(layout, sightings)]
+        if dense and expert:
+            yield from dense + expert
 
 
-def _tables(world_size: int, pp: int, order: str) -> Iterator[Table]:
-    """Each stands for one dense layout, and for the expert layout of the same sizes."""
-    for tp in _divisors(world_size // pp, _MAX_TP):
-        for size in _divisors(world_size // pp // tp, _MAX_CP_OR_EP):
-            arguments = Arguments(
-                tensor_model_parallel_size=tp,
-                context_parallel_size=size,
-                expert_model_parallel_size=size,
-                pipeline_model_parallel_size=pp,
-                order=order,
-            )
-            yield table_of(plan_grid(world_size, **arguments))
+def _layout(world_size: int, arguments: Arguments) -> Layout:
+    table = table_of(plan_grid(world_size, **arguments))
+    return {field: entry.groups for field, entry in table.items()}
 
 
-def _fits(table: Table, sightings: Iterable[_Sighting]) -> bool:
-    for field, rank, group_rank in sightings:
-        if field not in table:
-            return False
-        groups = table[field].groups
-        if groups.size <= _MAX_GROUP and rank not in (groups.ranks(rank) or [])[group_rank:][:1]:
-            return False
-    return True
-
-
-def _divisors(number: int, limit: int) -> list[int]:
-    return [divisor for divisor in range(1, min(number, limit) + 1) if number % divisor == 0]
+def _misfit(layout: Layout, sightings: Iterable[Sighting]) -> Sighting | None:
+    for field, rank, position in sightings:
+        if field in layout and (groups := layout[field]).size <= _MAX_GROUP:
+            members = _members(groups, groups.index_of(rank))
+            if rank not in members[position : position + 1]:
+                return field, rank, position
+    return None

@@ -1,13 +1,19 @@
-"""What a report says beside its findings: where the job stands, and where more evidence lies."""
+"""Whether a job is cleared; and if not, where it stands and where more evidence lies."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-from pgcollection.diagnose.analysis.faults import describe, place_of
-from pgcollection.diagnose.analysis.grid import label
-from pgcollection.diagnose.model import Call, Ending, JobLog, ProcessLog, Symptom, Trace
+from pgcollection.diagnose.model import Ending, Evidence, Process, Symptom, Trace
+from pgcollection.diagnose.report import Finding, describe, label
+from pgcollection.diagnose.sites import site_of
 from pgcollection.grid.ranges import name_ranks
 
-_LINES_IN_A_NOTE = 8
+_STATES_SHOWN = 8
+_UNRANKED = "These have no known rank. `pgcollection stacks` gives it, or a name like rank-3.txt."
+_NO_CAUSE = "No call is proven to cause a hang. Look also at the stacks, the GPUs and the network."
+_MOVING = "Ranks got out of their waits between the two samples: the job is not stuck."
+_ASK_NOW = "If the job still hangs, run `pgcollection stacks --to DIR` on every host and pass DIR."
 _NEXT_RUN = """\
 To settle it, run the job again under `pgcollection record --to DIR`, or with these variables, and \
 pass DIR too:
@@ -15,110 +21,73 @@ pass DIR too:
     TORCH_NCCL_DEBUG_INFO_TEMP_FILE=DIR/rank_"""
 
 
-def more_evidence(log: JobLog) -> list[str]:
-    """What is there already. Only failing that, what a second hang would give."""
-    notes = []
-    if log.folded:
-        notes.append(
-            "Ray keeps each worker's unfolded log in /tmp/ray/session_latest/logs on its node, "
-            "until that is restarted. Pass those files in place of this log."
-        )
-    if log.is_filtered:
-        notes.append(
-            "Only each host's first rank has written here, as under torchrun's "
-            "--local-ranks-filter. With --tee or --redirects, the others' output is in its "
-            "--log-dir, by default /tmp/torchelastic_* on each host. Pass those folders."
-        )
-    if log.dump_path:
-        notes.append(
-            f"Torch has dumped each rank's last calls on that rank's host, to {log.dump_path}. "
-            "Pass those files, from every host, beside the log."
-        )
-    has_stacks = any(process.stack for process in log.ranks.values())
-    if not (log.ended or log.aborted or log.stopped_by or has_stacks):
-        notes.append(
-            "If the job still hangs, run `pgcollection stacks --to DIR` on every host and pass DIR."
-        )
-    return notes or [_NEXT_RUN]
+def has_ended_well(evidence: Evidence) -> bool:
+    """A job that hangs with no timeout prints nothing, so only its calls can clear it."""
+    if evidence.ended or evidence.aborted or evidence.crashed or evidence.stopped_by:
+        return False
+    for each in evidence.everyone:
+        if each.waits or each.stack or each.launched or each.stuck_watchdog or each.saw_timeout:
+            return False
+    is_open = any(trace.ending is Ending.CUT or _end_of(trace) for trace in evidence.traces)
+    return bool(evidence.traces) and not is_open and not evidence.damage
 
 
-def unjudged_receives(traces: list[Trace]) -> Iterator[str]:
-    def from_anyone(call: Call) -> bool:
-        return call.op == "recv" and call.peer is None
-
-    if ranks := [trace.rank for trace in traces if any(map(from_anyone, set(trace.calls())))]:
-        yield f"Not judged: receives from any source on {name_ranks(ranks)}, and the sends to them."
-
-
-def unranked(log: JobLog) -> Iterator[str]:
-    """What the log holds that no finding could use."""
-    names: dict[str, list[str]] = {}
-    for process in log.unranked:
-        if words := _state_of(process):
-            names.setdefault(words, []).append(process.name)
-    lines = []
-    for words, (first, *others) in sorted(names.items(), key=lambda item: len(item[1])):
-        lines.append(f"{first} and {len(others)} more: {words}" if others else f"{first}: {words}")
-    if lines:
-        yield _listing(
-            "Nothing gives the ranks of these processes. `pgcollection stacks` would, or a file "
-            "that is named for its rank, such as rank-3.txt.",
-            lines,
-        )
+def leads(evidence: Evidence, findings: list[Finding]) -> Iterator[str]:
+    unsettled = [each for each in findings if each.kind != "rank-failure" or not each.suspects]
+    is_open = not findings or any(not f.hosts and (f.inferred or not f.suspects) for f in unsettled)
+    sampled = {rank: process for rank, process in evidence.processes.items() if process.stack}
+    if len(unsettled) == len(findings):
+        yield from _listing(_UNRANKED, ((p.name, _state_of(p)) for p in evidence.unranked), _some)
+    if is_open and evidence.stopped_by:
+        yield f"The job was stopped from outside, perhaps before a timeout: {evidence.stopped_by}."
+    if all(finding.hazard for finding in findings):  # Where the job stands is the best lead left.
+        states = [(trace.rank, _end_of(trace)) for trace in evidence.traces]
+        states += [(rank, _state_of(process)) for rank, process in sampled.items()]
+        yield from _listing(_MOVING if evidence.is_moving else _NO_CAUSE, states, name_ranks)
+    if is_open and not (evidence.traces or evidence.is_moving or evidence.has_several_jobs):
+        # What is there already comes first. Only failing that, what a second hang would give.
+        at_hand = list(evidence.elsewhere.values())
+        if not (evidence.ended or evidence.aborted or evidence.stopped_by or sampled):
+            at_hand.append(_ASK_NOW)
+        yield from at_hand or [_NEXT_RUN]
 
 
-def _state_of(process: ProcessLog) -> str:
-    if process.error:
+def _listing(
+    headline: str, states: Iterable[tuple[Any, str]], name: Callable[..., str]
+) -> list[str]:
+    """Who is in each state, the rarest first."""
+    alike = defaultdict(list)
+    for who, state in states:
+        alike[state].append(who)
+    shown = sorted(filter(None, alike), key=lambda state: len(alike[state]))[:_STATES_SHOWN]
+    lines = [f"{name(alike[state])}: {state}" for state in shown]
+    return ["\n  ".join([headline, *lines])] if lines else []
+
+
+def _some(names: list[str]) -> str:
+    return f"{names[0]} and {len(names) - 1} more" if names[1:] else names[0]
+
+
+def _state_of(process: Process) -> str:
+    if process.error and not process.stack:
         return f"raises {process.error.message}"
     if process.stack:
-        return _where(process)
-    if process.launched:
-        return "has launched other numbers of calls than its peers"
+        place = f"{'has moved on to' if process.moved else 'stands at'} {site_of(process.stack)[0]}"
+        return f"{place}, and waits for peers" if process.waits else place
     if process.stuck_watchdog:
-        return "reports that its watchdog is stuck"
+        return "reports a stuck watchdog"
     timeouts = [wait for wait in process.waits if wait.symptom is Symptom.TIMEOUT]
     return f"times out in {timeouts[0].op or 'a call'}" if timeouts else ""
 
 
-def _where(process: ProcessLog) -> str:
-    words = f"{'has moved on to' if process.moved else 'stands at'} {place_of(process.stack)[0]}"
-    return f"{words}, and waits for peers" if process.waits else words
-
-
-def open_call(trace: Trace) -> Call | None:
-    """The call that a rank may never have left. NCCL's host runs ahead of its GPU."""
+def _end_of(trace: Trace) -> str:
+    """Empty for a rank that has ended well. In a dump, the host runs ahead of its GPU."""
+    call = None if (index := trace.last_call()) is None else trace.call_at(index)
     if trace.is_dump:
-        return next((call for call in trace.calls() if call.pending), None)
-    index = trace.last_call()
-    call = None if index is None else trace.events[index]
-    return call if isinstance(call, Call) else None
-
-
-def last_seen(traces: list[Trace], log: JobLog) -> Iterator[str]:
-    """With no fault among the calls, where the job stands is the best lead left."""
-    places: dict[str, list[int]] = {}
-    for trace in traces:
-        if trace.ending is Ending.RAISED:
-            places.setdefault(f"raised {trace.error}", []).append(trace.rank)
-        elif call := open_call(trace):
-            place = f"last seen in {describe(call, values=False)} on {label(call.group)}"
-            place += f" at {call.site[0]}" if call.site else ""
-            places.setdefault(place, []).append(trace.rank)
-        elif trace.ending is Ending.STOPPED and not trace.is_dump:
-            places.setdefault("has not finished", []).append(trace.rank)
-    for rank, process in log.ranks.items():
-        if process.stack:
-            places.setdefault(_where(process), []).append(rank)
-    headline = (
-        "No call is proven to cause a hang. If the job is stuck, look also at the ranks' stacks, "
-        "the GPUs and the network."
-    )
-    if log.is_moving:
-        headline = "Ranks got out of their waits between the two samples: the job is not stuck."
-    if places:
-        rarest_first = sorted(places.items(), key=lambda item: len(item[1]))
-        yield _listing(headline, [f"{name_ranks(ranks)}: {place}" for place, ranks in rarest_first])
-
-
-def _listing(headline: str, lines: list[str]) -> str:
-    return "\n  ".join([headline, *lines[:_LINES_IN_A_NOTE]])
+        call = next((call for call in trace.calls() if call.pending), None)
+    if trace.ending is Ending.RAISED:
+        return f"raised {trace.error}"
+    if call is None:
+        return "has not finished" if trace.ending is Ending.STOPPED and not trace.is_dump else ""
+    place = f" at {call.site[0]}" if call.site else ""
+    return f"last seen in {describe(call, values=False)} on {label(call.group)}{place}"

@@ -1,229 +1,218 @@
-"""Play the ranks' calls against each other until none can go on.
+"""The graph of waits that traces show: play their calls against each other until none can go on.
 
-The replay is stricter than the backends: a rank waits in each collective, even an asynchronous one,
-until all members have come. Whatever gets through that has one order on every rank. Sends and
-receives hold a rank only where it waited for them. Each event is played once.
+The replay is at first stricter than the backends: a rank waits in each collective, even an
+asynchronous one, until all members have come. Whatever gets through that has one order on every
+rank. A cycle there is a hazard, and a deadlock if it stays when ranks wait only where they must.
 """
 
-from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from pgcollection.diagnose.analysis.compare import disagreement
-from pgcollection.diagnose.model import Call, Channel, Ending, Group, Site, Trace, unseen
+from pgcollection.diagnose.analysis.graph import Absentee, Edge, OpenCall, Standing, WaitGraph
+from pgcollection.diagnose.analysis.mismatches import are_few, creation_disputes, disagreement
+from pgcollection.diagnose.model import Call, Channel, Ending, Evidence, Trace, is_nccl, unseen
+from pgcollection.diagnose.report import Side, describe
+from pgcollection.grid.ranges import name_ranks
+
+_ELSEWHERE = OpenCall(Call(""), {})  # Holds a rank up, and leads nowhere.
+_DIVERGES = "earlier, at the first call that came from different lines, was here"
+_FILES_ARE_MISSING = "the ranks may be waiting for others, whose files are not here"
 
 
-class ChannelState:
-    """One channel: which of its calls each member's trace covers, and those still open."""
+class _Lane:
+    """The state of one channel."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self.counts: dict[int, int] = {}
-        """For each rank, the calls that it made here, dropped ones included."""
-        self.threads: dict[int, int] = {}
-        self.open: dict[int, CallMatch] = {}
-        self.first_divergence: Mapping[int, Call] = {}
-        """The first calls that agreed but came from different lines."""
-        self.untraced: list[int] = []
-        self._spans: dict[int, tuple[int, float]] = {}
-        self._starts: list[int] = []
-        self._stops: list[float] = []
+    def __init__(self, channel: Channel, traces: Mapping[int, Trace]) -> None:
+        self.members = channel.pair or channel.group.ranks
+        self.is_collective = not channel.pair and not channel.creation
+        self.untraced = unseen(self.members, traces)
+        self.dropped = {r: traces[r].dropped.get(channel, 0) for r in self.members if r in traces}
+        self.counts = dict(self.dropped)
+        self.cut = [rank for rank in self.dropped if traces[rank].ending is Ending.CUT]
+        self.threads: dict[int, int] = {}  # On each rank, the thread that makes these calls.
+        self.open: dict[int, _Match] = {}
+        self.divergence: Mapping[int, Call] = {}  # The first calls that came from different lines.
 
-    def cover(self, traces: Mapping[int, Trace]) -> None:
-        """A member is awaited only at calls that its trace would show, had it made them."""
-        if self.channel.receiver is not None and self.channel.sender is None:
-            return
-        members = self.channel.members
-        self.untraced = unseen(members, traces)
-        for rank in members if len(members) <= len(traces) else traces:
-            if (trace := traces.get(rank)) is not None and (not self.untraced or rank in members):
-                stop = self.counts.get(rank, 0) if trace.ending is Ending.CUT else float("inf")
-                start = trace.dropped.get(self.channel, 0)
-                self._spans[rank] = start, max(start, stop)
-        self._starts = sorted(start for start, _ in self._spans.values())
-        self._stops = sorted(stop for _, stop in self._spans.values())
-
-    def expected_count(self, number: int) -> int:
-        return bisect_right(self._starts, number) - bisect_right(self._stops, number)
-
-    def expected(self, number: int) -> Iterator[int]:
-        return (rank for rank, (start, stop) in self._spans.items() if start <= number < stop)
+    def awaited_at(self, number: int) -> set[int]:
+        """The members whose traces would show that call, had they made it."""
+        awaited = {rank for rank, count in self.dropped.items() if count <= number}
+        for rank in self.cut:
+            if self.counts[rank] <= number:
+                awaited.discard(rank)
+        return awaited
 
 
-@dataclass(slots=True, eq=False)
-class CallMatch:
+@dataclass(eq=False, slots=True, kw_only=True)
+class _Match(OpenCall):
     """The n-th call on a channel, on all its members."""
 
-    state: ChannelState
-    number: int
-    awaited: int
-    calls: dict[int, Call] = field(default_factory=dict)
-    waiters: list["ReplayThread"] = field(default_factory=list)
-    stuck: int = 0
-    """How many of its ranks may never have got out of it."""
-    over: bool = False
-    failed: bool = False
-
-    def waits_for_untraced(self) -> bool:
-        """Playing on from such a call would have its ranks do what their GPUs never got to."""
-        return bool(self.state.untraced) and self.stuck == len(self.calls)
-
-    def absent(self) -> list[int]:
-        return [rank for rank in self.state.expected(self.number) if rank not in self.calls]
+    awaited: set[int]
+    waiters: list[Iterator["_Match"]] = field(default_factory=list)
+    stuck: int = 0  # How many of its ranks may never have got out of it.
+    is_over: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class ReplayThread:
-    trace: Trace
-    steps: Iterator[int]
-    """Indices of the events still to play."""
-    states: list[ChannelState | None]
-    numbers: list[int]
-    last_call: int | None
-    blocked_at: CallMatch | None = None
-    only_strictly: bool = False
-    """Blocked by the replay's strictness: the real call was asynchronous."""
-    unwaited: dict[int, CallMatch] = field(default_factory=dict)
-    let_pass: set[tuple[ChannelState, Site, bool]] = field(default_factory=set)
+def graph_of_traces(evidence: Evidence) -> WaitGraph:
+    unpaired = set()  # What a receive from any rank took is unknown, and so is what was left.
+    for trace in evidence.traces:
+        receives = (call for call in set(trace.calls()) if call.op == "recv" and call.peer is None)
+        unpaired |= {(call.group, trace.rank) for call in receives}
+    if unpaired:
+        ranks = name_ranks(rank for _, rank in unpaired)
+        evidence.notes.append(f"Not judged: transfers to {ranks}, received from any source.")
+    graph = _Replay(evidence, unpaired, strict=True).run()
+    if cycles := [cycle for cycle in graph.cycles() if not any(map(Edge.skippers, cycle))]:
+        graph = _Replay(evidence, unpaired, strict=False).run()
+        graph.hazards = cycles
+    return graph
 
 
-class Replay:
-    def __init__(self, traces: Sequence[Trace], disputed: Collection[Group] = ()) -> None:
-        """Ranks stop where they create one of the `disputed` groups."""
-        self.traces = {trace.rank: trace for trace in traces}
-        self.states: dict[Channel, ChannelState] = {}
-        self.threads: dict[int, dict[int, ReplayThread]] = {t.rank: self._split(t) for t in traces}
-        self.disputes_reached: set[Group] = set()
-        self._disputed = disputed
-        for state in self.states.values():
-            state.cover(self.traces)
-        self._ready = deque(t for threads in self.threads.values() for t in threads.values())
+class _Replay:
+    def __init__(self, evidence: Evidence, unpaired: Container[object], *, strict: bool) -> None:
+        self._evidence, self._unpaired, self._strict = evidence, unpaired, strict
+        self._traces = {trace.rank: trace for trace in evidence.traces}
+        self._lanes: dict[Channel, _Lane] = {}
+        self._held_by: dict[tuple[int, int], list[OpenCall]] = {}  # By rank and thread.
+        self._disputes, self._reached = creation_disputes(evidence.traces), set[object]()
+        self._ready = deque(thread for trace in evidence.traces for thread in self._threads(trace))
 
-    def run(self) -> None:
-        """Go on until every thread has ended or is blocked."""
+    def run(self) -> WaitGraph:
+        """Go on until every thread has ended or is held. Each event is played once."""
         while self._ready:
-            self._advance(self._ready.popleft())
+            if match := next(thread := self._ready.popleft(), None):
+                match.waiters.append(thread)
+        reached = [self._disputes[group] for group in self._disputes if group in self._reached]
+        # After one dispute, every later name is off too.
+        calls = [OpenCall(Call(""), {}, mismatch=finding) for finding in reached[:1]]
+        for lane in self._lanes.values():
+            oldest = min(lane.open, default=None)
+            calls += (self._link(lane, n) for n in lane.open if n == oldest or lane.open[n].waiters)
+        missing = {rank for lane in self._lanes.values() for rank in lane.untraced}
+        absentees = _untraced(missing, self._evidence)
+        for rank in self._traces.keys() & {rank for call in calls for rank in call.lacks}:
+            absentees[rank] = _traced(self._traces[rank], others_are_missing=bool(missing))
+        return WaitGraph(calls, absentees)
 
-    def release(self, thread: ReplayThread) -> None:
-        """Let a thread go past its match now, and whenever it makes that call again."""
-        if (match := thread.blocked_at) is not None:
-            match.waiters.remove(thread)
-            site = match.calls[thread.trace.rank].site
-            thread.let_pass.add((match.state, site, thread.only_strictly))
-            self._wake(thread)
+    def _threads(self, trace: Trace) -> list[Iterator[_Match]]:
+        """Sort the events by thread, and number the calls on each channel."""
+        rank, lanes = trace.rank, dict[object, _Lane]()
+        for call in dict.fromkeys(trace.calls()):
+            channel = call.channel(rank)
+            is_paired = channel.pair and (call.group, channel.pair[1]) not in self._unpaired
+            if is_paired if call.is_transfer else rank in call.group.ranks:
+                if channel not in self._lanes:
+                    self._lanes[channel] = _Lane(channel, self._traces)
+                lanes[call] = self._lanes[channel]
+                lanes[call].threads[rank] = call.thread
+        steps, numbers = defaultdict(list), [0] * len(trace.events)
+        for index, event in enumerate(trace.events):
+            steps[trace.call_at(index).thread].append(index)
+            if lane := lanes.get(event):
+                numbers[index] = lane.counts[rank]
+                lane.counts[rank] += 1
+        return [self._play(trace, own, lanes, numbers) for own in steps.values()]
 
-    def open_matches(self) -> Iterator[CallMatch]:
-        """The oldest match of each channel that is not over, and any other that a thread is in."""
-        for state in self.states.values():
-            if state.channel.creation and state.channel.group in self._disputed:
-                continue
-            oldest = min(state.open, default=None)
-            yield from (
-                m for m in state.open.values() if m.number == oldest or m.waiters or m.failed
-            )
-
-    def thread_due(self, match: CallMatch, rank: int) -> ReplayThread | None:
-        """The rank's thread that makes the calls on this channel."""
-        return self.threads[rank].get(match.state.threads.get(rank, 0))
-
-    def _split(self, trace: Trace) -> dict[int, ReplayThread]:
-        """Number the calls on each channel, and sort the events by thread."""
-        rank, events = trace.rank, trace.events
-        states: list[ChannelState | None] = [None] * len(events)
-        numbers = [0] * len(events)
-        steps: defaultdict[int, list[int]] = defaultdict(list)
-        state_of = self._states_of(trace)
-        for index, event in enumerate(events):
-            if isinstance(event, int):
-                steps[getattr(events[event], "thread", 0)].append(index)
-                continue
-            steps[event.thread].append(index)
-            state = states[index] = state_of[event]
-            numbers[index] = state.counts[rank]
-            state.counts[rank] += 1
-        last = trace.last_call()
-        return {
-            key: ReplayThread(trace, iter(own), states, numbers, last) for key, own in steps.items()
-        }
-
-    def _states_of(self, trace: Trace) -> dict[Call, ChannelState]:
-        channels = {call: call.channel(trace.rank) for call in dict.fromkeys(trace.calls())}
-        # What a receive from any rank took is unknown, so no receive beside it can be paired.
-        blurred = {
-            c.group for c in channels.values() if c.receiver is not None and c.sender is None
-        }
-        for group in blurred:
-            for sender in group.ranks:
-                for tag in {channel.tag for channel in channels.values()}:
-                    trace.dropped[Channel(group, False, sender, trace.rank, tag)] = 1 << 62
-        states = {}
-        for call, channel in channels.items():
-            if trace.rank not in channel.members or (call.op == "recv" and call.group in blurred):
-                channel = Channel(call.group, receiver=trace.rank)  # It meets nobody.
-            if (state := self.states.get(channel)) is None:
-                state = self.states[channel] = ChannelState(channel)
-            state.counts[trace.rank] = trace.dropped.get(channel, 0)
-            state.threads[trace.rank] = call.thread
-            states[call] = state
-        return states
-
-    def _advance(self, thread: ReplayThread) -> None:
-        events = thread.trace.events
-        for index in thread.steps:
-            event = events[index]
-            if isinstance(event, int):
-                match, must_wait = thread.unwaited.pop(event, None), True
-                if match is None or match.over:
-                    continue
+    def _play(
+        self, trace: Trace, steps: list[int], lanes: Mapping[object, _Lane], numbers: list[int]
+    ) -> Iterator[_Match]:
+        """One thread. It yields each call that holds it up, and goes on when that is over."""
+        key, last = (trace.rank, trace.call_at(steps[0]).thread), trace.last_call()
+        has_finished = trace.ending is Ending.FINISHED and not self._evidence.simulated
+        entered: dict[int, _Match] = {}
+        for index in steps:
+            if isinstance(event := trace.events[index], int):
+                match, holds = entered.pop(event, None), True
+            elif self._disputes and event.group in self._disputes:
+                self._reached.add(event.group)
+                self._held_by[key] = [_ELSEWHERE]
+                return
+            elif lane := lanes.get(event):
+                match = self._arrive(lane, numbers[index], trace.rank, event, index == last)
+                holds = event.blocking or (self._strict and lane.is_collective)
+                if not event.blocking:
+                    entered[index] = match
             else:
-                match, must_wait = self._arrive(thread, index, event), event.blocking
-                if match is None:
-                    continue
-                if not must_wait:
-                    thread.unwaited[index] = match
-                if not (must_wait or match.failed or _is_ordered(match.state.channel)):
-                    continue
-            if thread.let_pass and not match.failed:
-                site = match.calls[thread.trace.rank].site
-                if (match.state, site, not must_wait) in thread.let_pass:
-                    continue
-            thread.blocked_at, thread.only_strictly = match, not must_wait
-            match.waiters.append(thread)
-            return
+                continue
+            if match is None or match.is_over:
+                continue
+            if has_finished and not self._strict:
+                # NCCL's host ends even if its GPU hangs. So only a call that can pass is let pass.
+                call = match.calls[trace.rank]
+                holds &= not call.is_one_way and (call.blocking or call.is_transfer)
+            # NCCL can hold the host inside an asynchronous call too, while it connects.
+            is_inside = index == len(trace.events) - 1 and trace.ending is Ending.STOPPED
+            if holds or match.mismatch or is_inside:
+                self._held_by[key] = [match if holds else _ELSEWHERE]
+                yield match
+                del self._held_by[key]
 
-    def _arrive(self, thread: ReplayThread, index: int, call: Call) -> CallMatch | None:
-        """Enter a call. Returns its match unless that is now over."""
-        state, number = thread.states[index], thread.numbers[index]
-        assert state is not None
-        if (match := state.open.get(number)) is None:
-            match = state.open[number] = CallMatch(state, number, state.expected_count(number))
-        match.calls[thread.trace.rank] = call
-        match.awaited -= 1
-        match.stuck += call.pending or index == thread.last_call
-        if self._disputed and call.op == "new_group" and call.group in self._disputed:
-            self.disputes_reached.add(call.group)
-            match.failed = True
-        if match.awaited > 0 or match.failed:
+    def _arrive(self, lane: _Lane, number: int, rank: int, call: Call, is_last: bool) -> _Match:
+        if (match := lane.open.get(number)) is None:
+            match = _Match(call, {}, lane.members, awaited=lane.awaited_at(number))
+            lane.open[number] = match
+        match.calls[rank] = call
+        match.awaited.discard(rank)
+        match.stuck += call.pending or is_last
+        if match.awaited:
             return match
         for other in match.calls.values():
             if other.terms != call.terms or other.sends or other.totals:
-                match.failed = disagreement(match.calls) is not None  # Nobody gets past that.
+                match.mismatch = disagreement(match.calls)
                 break
-            if not state.first_divergence and other.site != call.site:
-                state.first_divergence = match.calls
-        if match.failed or match.waits_for_untraced():
+            if not lane.divergence and other.site != call.site and not call.is_transfer:
+                lane.divergence = match.calls
+        # If they wait for an untraced rank, playing on would do what their GPUs never got to.
+        if not match.mismatch and not (lane.untraced and match.stuck == len(match.calls)):
+            lane.open.pop(number).is_over = True
+            self._ready += match.waiters
+        return match
+
+    def _link(self, lane: _Lane, number: int) -> OpenCall:
+        """Fill in whom an open call lacks, and what the rest of their traces tells."""
+        match = lane.open[number]
+        match.mismatch, match.skips = disagreement(match.calls), {}
+        if match.mismatch:
             return match
-        match.over = True
-        del state.open[number]
-        for waiter in match.waiters:
-            self._wake(waiter)
-        return None
+        for rank in sorted(match.awaited):
+            match.lacks[rank] = self._held_by.get((rank, lane.threads.get(rank, 0)), ())
+            has_finished = self._traces[rank].ending is Ending.FINISHED
+            if has_finished and lane.counts[rank] < lane.counts[min(match.calls)]:
+                match.skips[rank] = True
+            elif lane.counts[rank] > number:
+                match.skips[rank] = False
+        if match.stuck == len(match.calls):
+            match.lacks |= dict.fromkeys(lane.untraced, ())
+        # If the calls after a skipped one look alike, the gap shows late.
+        match.clues = [Side.at(call, rank, _DIVERGES) for rank, call in lane.divergence.items()]
+        return match
 
-    def _wake(self, thread: ReplayThread) -> None:
-        thread.blocked_at = None
-        self._ready.append(thread)
+
+def _traced(trace: Trace, *, others_are_missing: bool) -> Absentee:
+    standing, fate, reason = Standing.ENDED, "finishes", ""
+    if trace.ending is Ending.RAISED:
+        standing, fate = Standing.RAISED, f"raises {trace.error}"
+        reason = f"it {fate}, while its peers wait"
+    elif trace.ending is not Ending.FINISHED:
+        standing, fate = Standing.BUSY, "is busy elsewhere or was killed"
+        on_nccl = any(is_nccl(group.backend) for group in trace.groups)
+        # Ranks dump at different moments, and NCCL's host waits for its GPU outside any call.
+        if others_are_missing and (trace.was_at_work if trace.is_dump else on_nccl):
+            standing, reason = Standing.UNKNOWN, _FILES_ARE_MISSING
+    last = next((event for event in reversed(trace.events) if isinstance(event, Call)), None)
+    if last:
+        fate += f"; its last call is {describe(last, values=False)}"
+    return Absentee(standing, Side.at(last or Call(""), trace.rank, f"never joins; {fate}"), reason)
 
 
-def _is_ordered(channel: Channel) -> bool:
-    return channel.receiver is None and not channel.creation
+def _untraced(ranks: set[int], evidence: Evidence) -> dict[int, Absentee]:
+    """A frozen or dead rank writes no dump. But every rank begins a trace, and a folder that was
+    not copied takes away the dumps of a whole host, whose ranks are neighbours.
+    """
+    are_dumps = all(trace.is_dump for trace in evidence.traces)
+    are_apart = not any(rank + 1 in ranks for rank in ranks)
+    standing, reason, inferred = Standing.UNKNOWN, _FILES_ARE_MISSING, ""
+    if are_dumps and are_apart and are_few(ranks, evidence.traces) and not evidence.damage:
+        standing, reason = Standing.SILENT, "other ranks wait for it, and it has left no dump here"
+        inferred = "that it is frozen or dead, and its dump was not just lost"
+    return {r: Absentee(standing, Side([r], "left no trace"), reason, "", inferred) for r in ranks}

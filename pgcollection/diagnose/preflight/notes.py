@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pgcollection.diagnose.model import Ending, Site, Trace
 from pgcollection.diagnose.preflight.files import files_written
 from pgcollection.diagnose.preflight.ranks import RankOutcome
-from pgcollection.diagnose.report import Crash, HangReport, Suspects
+from pgcollection.diagnose.report import Crash, HangReport
 from pgcollection.grid.ranges import name_ranks
 
 _SHOWN = 6
@@ -31,7 +31,7 @@ def complete_report(
     report.crashes = list(crashes(outcomes))
     doubtful = sorted(rank for rank, outcome in outcomes.items() if outcome.doubt)
     if doubtful:  # Where these ranks differ says nothing of the real job.
-        report.findings, report.suspects = [], Suspects()
+        report.findings = []
         doubt = outcomes[doubtful[0]].doubt
         report.notes.append(f"The job was not really run: {name_ranks(doubtful)} {doubt}.")
     if withdrawn:

@@ -26,7 +26,7 @@ from pgcollection.diagnose.preflight.ranks import (
 from pgcollection.diagnose.preflight.rounds import preflight
 from pgcollection.diagnose.preflight.sandbox import PreflightError
 from pgcollection.diagnose.preflight.shrink import Shrinking, shrink
-from pgcollection.diagnose.report import HangReport, Suspects
+from pgcollection.diagnose.report import HangReport
 from pgcollection.grid.errors import GridError
 from pgcollection.testing.cpu.training import COMPILE_HELPERS, VALIDATE_ARGS
 
@@ -60,7 +60,7 @@ def import_training() -> None:
 def preflight_recipe(job: PreflightJob) -> HangReport:
     outcome = _read_arguments(job)
     if outcome.failure:
-        return HangReport([], Suspects(), 0, 0, crashes=list(crashes({0: outcome})), complete=False)
+        return HangReport(crashes=list(crashes({0: outcome})), complete=False)
     if isinstance(outcome.result, GridError):
         raise PreflightError(f"the recipe does not fit {job.world_size} ranks. {outcome.result}")
     if outcome.result is None:

@@ -16,8 +16,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pgcollection.diagnose.analysis.conclude import analyse
-from pgcollection.diagnose.model import Ending, Evidence, GroupTable, Trace
+from pgcollection.diagnose.analysis import analyse
+from pgcollection.diagnose.model import Ending, Evidence, Trace
 from pgcollection.diagnose.preflight.compare_runs import common_part, same_calls
 from pgcollection.diagnose.preflight.notes import complete_report
 from pgcollection.diagnose.preflight.ranks import PreflightJob, RankOutcome, Round, run_ranks
@@ -127,7 +127,7 @@ def _settle(runner: "_Runner", deadline: float, follow_reads: bool) -> _Run:
 class _Runner:
     def __init__(self, job: PreflightJob) -> None:
         self.rounds = 0
-        self._job, self._table = job, GroupTable()
+        self._job = job
 
     def run(self, earlier: Mapping[int, Exchange], title: str, *, varied: bool = False) -> _Run:
         self.rounds += 1
@@ -157,7 +157,7 @@ class _Runner:
         trace = Trace(rank, self._job.world_size)
         if (path := trace_path(directory, rank)).exists():
             with path.open("rb") as lines:
-                trace, _ = read_trace(lines, self._table)
+                trace, _ = read_trace(lines)
         for call in trace.calls():
             call.judged &= (call.op, call.site) not in outcome.exchange.unjudged
         trace.error = ""  # A crash is reported as such: in a preflight it may be our own doing.

@@ -12,29 +12,16 @@ the process could not be read:
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pgcollection.diagnose.model import (
-    MAX_WORLD_SIZE,
-    ProcessLog,
-    Site,
-    Symptom,
-    UnreadableError,
-    Wait,
-)
+from pgcollection.diagnose.model import Process, Site, Symptom, UnreadableError, Wait
 from pgcollection.diagnose.sites import entered_call
-from pgcollection.diagnose.sources.logs.builder import LogBuilder
-from pgcollection.diagnose.sources.traces import MALFORMED, checked, frames_of
-from pgcollection.grid.arguments import Arguments
+from pgcollection.diagnose.sources.traces import MALFORMED, checked, checked_ranks, frames_of
 
 MAGIC = "pgcollection-stacks"
 VERSION = 1
 
-_STALE_SECONDS = 600
-"""Longer than srun or pdsh takes to cover a cluster, and than clocks differ."""
 _WAITS_IN_C = re.compile(r"c10d::|gloo::|libnccl|libcuda|cuda\w*(Synchronize|Memcpy)|libamdhip")
 # NCCL does not block the host in the call itself, but wherever it next needs the GPU.
 _WAITS_IN_PYTHON = re.compile(
@@ -50,8 +37,7 @@ _IS_PARKED = re.compile(r"(^|/)(threading|selectors)\.py |(^|/)thread\.py _worke
 
 class Thread(NamedTuple):
     frames: Site
-    native: tuple[str, ...] = ()
-    """What it runs inside its innermost Python frame, where that is known."""
+    native: tuple[str, ...] = ()  # What it runs inside its innermost Python frame, if known.
 
     def is_at(self, place: re.Pattern[str], depth: int | None = 1) -> bool:
         return any(place.search(f"{f.file} {f.function}") for f in self.frames[:depth])
@@ -78,7 +64,7 @@ def working_thread(threads: Sequence[Thread]) -> Thread:
     return main
 
 
-def record_stack(process: ProcessLog, samples: Sequence[Thread]) -> None:
+def record_stack(process: Process, samples: Sequence[Thread]) -> None:
     """From one sample of the working thread, or from several in their order."""
     last = samples[-1]
     process.stack = last.frames
@@ -95,79 +81,34 @@ def record_stack(process: ProcessLog, samples: Sequence[Thread]) -> None:
         process.add_wait(Wait(Symptom.STACK, stack=last.frames))
 
 
-@dataclass
-class Snapshot:
-    job: str
-    time: float
-    rank: int | None
-    world_size: int | None
-    grid: dict[str, Any]
-    process: ProcessLog
-    problem: str
+Snapshot = tuple[Process, dict[str, Any]]
+"""The process, and the fields of its file, which have been checked."""
 
 
 def read_snapshot(content: bytes) -> Snapshot:
     try:
         _, fields = json.loads(content)
         if (version := fields["version"]) == VERSION:
-            return _parse(fields)
+            return _process(fields), fields
     except MALFORMED:
         raise UnreadableError("is truncated or damaged") from None
-    raise UnreadableError(f"has stack format {version!r:.20} and this release reads 1: upgrade it")
+    raise UnreadableError(f"has stack format {version!r:.20}: upgrade pgcollection")
 
 
-def _parse(fields: Mapping[str, Any]) -> Snapshot:
-    rank, world_size = fields["rank"], fields["world_size"]
-    if any(
-        n is not None and not 0 <= checked(n, int) <= MAX_WORLD_SIZE for n in (rank, world_size)
-    ):
-        raise ValueError("out of range")
+def _process(fields: dict[str, Any]) -> Process:
+    checked_ranks([fields["rank"] or 0, (fields["world_size"] or 1) - 1])
+    fields["job"], fields["time"] = checked(fields["job"], str), float(fields["time"])
+    for name, value in fields.setdefault("grid", {}).items():
+        checked(value, str if name == "order" else int)
     pid, host = checked(fields.get("pid", 0), int), checked(fields["host"], str)
-    process = ProcessLog(f"process {pid} on {host}", pid, host)
+    process, samples = Process(f"process {pid} on {host}", pid, host), []
     if fields.get("state") == "T":
         process.frozen = "is stopped by a signal"
-    samples = [working_thread(t) for t in map(_threads, fields.get("samples", ())) if t]
+    for sample in fields.pop("samples", ()):
+        main_first = sorted(sample, key=lambda thread: thread["name"] != "MainThread")
+        threads = [Thread(frames_of(t["frames"]), tuple(map(str, t["native"]))) for t in main_first]
+        if threads := [thread for thread in threads if thread.frames]:
+            samples.append(working_thread(threads))
     if samples:
         record_stack(process, samples)
-    grid = {
-        name: checked(value, str if name == "order" else int)
-        for name, value in fields.get("grid", {}).items()
-        if name in Arguments.__annotations__ and name.endswith(("parallel_size", "order"))
-    }
-    problem = "" if samples else str(fields.get("problem", "it runs no Python code"))
-    job, taken = checked(fields["job"], str), float(fields["time"])
-    return Snapshot(job, taken, rank, world_size, grid, process, problem)
-
-
-def _threads(sample: Sequence[Mapping[str, Any]]) -> list[Thread]:
-    main_first = sorted(sample, key=lambda thread: thread["name"] != "MainThread")
-    threads = (Thread(frames_of(t["frames"]), tuple(map(str, t["native"]))) for t in main_first)
-    return [thread for thread in threads if thread.frames]
-
-
-def add_snapshots(snapshots: Mapping[Path, Snapshot], log: LogBuilder) -> list[str]:
-    """Returns those that could not be used, each with its reason.
-
-    Raises:
-        UnreadableError: They are of several jobs.
-    """
-    newest = max((snapshot.time for snapshot in snapshots.values()), default=0)
-    fresh = {path: s for path, s in snapshots.items() if newest - s.time < _STALE_SECONDS}
-    jobs = {snapshot.job: path.parent for path, snapshot in fresh.items()}
-    if len(jobs) > 1:
-        folders = ", ".join(map(str, jobs.values()))
-        raise UnreadableError(f"these are the stacks of {len(jobs)} jobs. Pass one of {folders}")
-    unused = [f"{path} is older than the other stacks" for path in snapshots if path not in fresh]
-    ranks: set[int] = set()
-    for path, snapshot in fresh.items():
-        if snapshot.problem:
-            unused.append(f"{path} holds no stack ({snapshot.problem})")
-        log.job.world_size = snapshot.world_size or log.job.world_size
-        log.job.grid.update(snapshot.grid)  # type: ignore[typeddict-item]
-        if snapshot.rank is None:
-            log.job.unranked.append(snapshot.process)
-        else:
-            log.job.has_several_jobs |= snapshot.rank in ranks
-            ranks.add(snapshot.rank)
-            log.merge(snapshot.process, snapshot.rank)
-    return unused
+    return process

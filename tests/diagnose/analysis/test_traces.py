@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pgcollection import plan_grid
-from pgcollection.diagnose.analysis.conclude import analyse
+from pgcollection.diagnose.analysis import analyse
 from pgcollection.diagnose.model import Call, Channel, Ending, Evidence, Frame, Group, Trace
 from pgcollection.grid.table import ROWS
 
@@ -149,7 +149,7 @@ def test_both_sides_irecv_first(backend, batched, expected):
 def test_a_cycle_says_which_call_is_on_which_group_and_with_which_tag():
     twin = Group("3", (0, 1), "twin", "gloo")
     text = report_on(job([call(LOW)], [call(twin)])).render("text")
-    assert "rank 0: enters all_reduce [low] before its all_reduce" in text
+    assert "rank 0: on low, enters all_reduce before its all_reduce" in text
     traces = job([call(twin, "send", peer=1, tag=1)], [call(twin, "recv", peer=0, tag=2)])
     sender, _ = only_finding(traces).sides
     assert sender.action == "enters send to rank 1 with tag 1 before its send with tag 2"
@@ -173,7 +173,9 @@ def test_a_member_that_never_creates_its_group():
 def test_parallel_groups_with_one_fault_make_one_finding_with_ranges_and_coordinates():
     plan = plan_grid(64, tensor_model_parallel_size=2, pipeline_model_parallel_size=4)
     made = {
-        (field, tuple(ranks)): Group(f"{field}{ranks[0]}", ranks, DESCRIPTIONS[field], "nccl")
+        (field, tuple(ranks)): Group(
+            f"{field}{ranks[0]}", tuple(ranks), DESCRIPTIONS[field], "nccl"
+        )
         for field in ("tp", "dp", "pp")
         for ranks in plan.groups(field)
     }

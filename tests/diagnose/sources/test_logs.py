@@ -266,7 +266,7 @@ def test_text_from_a_log_cannot_drive_the_terminal(tmp_path):
 def test_the_scan_finds_every_marker_at_any_alignment(pieces):
     markers = ["a marker of 15b", "another, longer marker"]
     log = b"".join(pieces)
-    found = [position for position, _ in MarkerIndex(markers).find(log)]
+    found = list(MarkerIndex(markers).find(log))
     spans = [match.span() for match in re.finditer("|".join(markers).encode(), log)]
     assert len(found) == len(spans)
     assert all(start <= position < end for position, (start, end) in zip(found, spans, strict=True))

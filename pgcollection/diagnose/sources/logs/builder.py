@@ -1,28 +1,45 @@
-"""What a log format is, and what it writes its findings into."""
+"""What a reader of log lines is, and what it writes into."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path
+from typing import Any
 
-from pgcollection.diagnose.model import MAX_WORLD_SIZE, JobLog, LoggedGroup, ProcessLog
-from pgcollection.diagnose.sources.logs.lines import LineOrigin, LogLine
+from pgcollection.diagnose.model import MAX_WORLD_SIZE, Evidence, Group, Process
+from pgcollection.diagnose.sources.logs.lines import Line, Origin
+from pgcollection.grid.arguments import Arguments
 
-_MAX_UNRANKED = 1 << 14
-_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node.)(?<!local.)rank[-_.]?(\d{1,6})(?!\d)")
-
+MAX_FRAMES = 100  # Of one stack.
+WORLD = Group("0", (), "default_pg")
 TORN = "lines of the log are cut or wrapped"
+_MAX_UNRANKED = 1 << 14  # Messages, which a log may repeat without end.
+_DECIDES_RANKS = re.compile("parallel_size|optimizer_instances|^order")
+_RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node.)(?<!local.)rank[-_.]?(\d{1,6})(?!\d)")
+_UNFILTERED = (
+    "Only each host's first rank has written here, as under torchrun's --local-ranks-filter. With "
+    "--tee or --redirects, the rest is in its --log-dir, by default /tmp/torchelastic_*. Pass that."
+)
 
-Block = Generator[int | str, LogLine, None]
+Block = Generator[int | str, Line, None]
 """Reads a message of several lines: `line = yield writer` gives that writer's next line."""
+Reader = Callable[[Line, "Log"], Block | None]
+READERS: dict[str, Reader] = {}
 
 
-@dataclass(frozen=True, eq=False)
-class LogFormat:
-    markers: tuple[str, ...]
-    """`read` is called for each line that holds one of these texts, of 15 characters or more."""
-    read: Callable[[LogLine, "LogBuilder"], Block | None]
+def reads(*markers: str) -> Callable[[Reader], Reader]:
+    """Call the function for each line that holds one of these texts, of 15 characters or more.
+
+    Any 8 of the first 15 slow the scan down, so choose text that healthy jobs rarely print even in
+    part: "operation" would stop it at every "iteration".
+    """
+
+    def register(read: Reader) -> Reader:
+        READERS.update(dict.fromkeys(markers, read))
+        return read
+
+    return register
 
 
 class LaterLaunchError(Exception):
@@ -33,61 +50,66 @@ class LaterLaunchError(Exception):
 class Launcher:
     """One torchrun, which is one node."""
 
-    workers: set[int] = field(default_factory=set)
-    failure: tuple[int, int] | None = None
-    """The local rank that failed first, and its exit code."""
-    was_signalled: bool = False
-    """It stops its workers because it was told to, and not because one of them failed."""
+    workers: set[int] = field(default_factory=set)  # The pids that it saw fail, or told to stop.
+    failure: tuple[int, int] | None = None  # The local rank that failed first, and its exit code.
+    was_signalled: bool = False  # It stops its workers because it was told to.
 
 
-class LogBuilder:
-    def __init__(self) -> None:
-        self.job = JobLog()
-        self.file = ""
-        self.launchers: defaultdict[tuple[str, str, int], Launcher] = defaultdict(Launcher)
-        self.stopped_pids: set[tuple[str, str, int]] = set()
-        """The workers that a launcher told to stop, each with the file and prefix of its line."""
-        self.failed_at: float | None = None
-        """When a launcher first saw the job fail, on the log's clock."""
-        self.first_ranks: dict[str, int] = {}
-        """The lowest rank on each host."""
-        self.times_seen: Counter[object] = Counter()
-        """For a format that reads only the first few of many like messages."""
-        self.last_writers: dict[str, int] = {}
-        """Behind each prefix, the rank that began torch's last message of several lines."""
-        self.notes: list[str] = []
+class Log:
+    """The evidence so far, and what the readers must remember until all files are read."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence, self.file = evidence, Path()
+        self.is_recognised = self.has_empty_file = False
+        self.launchers: defaultdict[tuple[Path, str, int], Launcher] = defaultdict(Launcher)
+        self.stopped: set[tuple[Path, str, int]] = set()  # Each pid, with its launcher's prefix.
+        self.failed_at: float | None = None  # When a launcher first saw the job fail.
+        self.first_ranks: dict[str, int] = {}  # The lowest on each host.
+        self._timeouts: dict[int, tuple[float, float]] = {}  # Each rank's first, from and until.
+        self.uncaught: set[Process] = set()  # Those that printed an exception which ended them.
+        self.seen: Counter[object] = Counter()  # Of whatever a reader must count.
+        self.last_writers: dict[str, int] = {}  # Behind each prefix, the rank that NCCL last was.
         self.nccl_size = 0
-        self.nccl_ranks: dict[tuple[str, int], int] = {}
-        """By address and pid, the places in a communicator of all `nccl_size` processes."""
-        self._named: dict[tuple[str, int], ProcessLog] = {}
-        self._ranks_of: defaultdict[tuple[str, LineOrigin], set[int]] = defaultdict(set)
-        self._unranked: list[tuple[str, LineOrigin, ProcessLog]] = []
+        self.nccl_ranks: dict[tuple[str, int], int] = {}  # By address and pid, among `nccl_size`.
+        self.named: dict[tuple[str, int], Process] = {}  # Those that NCCL tells of.
+        self._tagged: defaultdict[tuple[Path, Origin], set[int]] = defaultdict(set)
+        self._untagged: list[tuple[Path, Origin, Process]] = []
 
-    def rank(self, rank: int) -> ProcessLog:
-        if (process := self.job.ranks.get(rank)) is None:
-            process = self.job.ranks[rank] = ProcessLog()
-        return process
+    def rank(self, rank: int) -> Process:
+        if rank not in self.evidence.processes:
+            self.evidence.processes[rank] = Process()
+        return self.evidence.processes[rank]
 
-    def process(self, line: LogLine) -> ProcessLog:
+    def process(self, line: Line) -> Process:
         """The process that wrote the line. One with no rank tag may get its rank in `finish`."""
+        origin = line.origin
         if line.rank is None:
-            process = ProcessLog(pid=line.origin.pid, host=line.origin.host)
-            if len(self._unranked) < _MAX_UNRANKED:
-                self._unranked.append((self.file, line.origin, process))
+            process = Process(origin.label.rstrip(":") or self.file.name, origin.pid, origin.host)
+            if len(self._untagged) < _MAX_UNRANKED:
+                self._untagged.append((self.file, origin, process))
             return process
-        self._ranks_of[self.file, line.origin].add(line.rank)
+        self._tagged[self.file, origin].add(line.rank)
         process = self.rank(line.rank)
-        process.host = process.host or line.origin.host
+        process.host = process.host or origin.host
         return process
 
-    def named_process(self, address: str, pid: int) -> ProcessLog:
-        """One that another process tells of. It may get its rank in `finish`."""
-        process = ProcessLog(f"process {pid} on {address}", pid, address)
-        return self._named.setdefault((address, pid), process)
+    def add_arguments(self, arguments: Mapping[str, Any]) -> None:
+        """Of the job's own, those that decide its grid."""
+        for name, value in arguments.items():
+            if name == "world_size" and value:
+                self.evidence.world_size = min(value, MAX_WORLD_SIZE)
+            elif name in Arguments.__annotations__ and _DECIDES_RANKS.search(name):
+                self.evidence.grid[name] = value  # type: ignore[literal-required]
 
-    def merge(self, process: ProcessLog, rank: int | None) -> None:
+    def require_same_hang(self, rank: int | None, began: float, ended: float) -> None:
+        """Within one hang, all calls have begun by the time that the first of them times out."""
+        first = (began, ended) if rank is None else self._timeouts.setdefault(rank, (began, ended))
+        if began > min(first[1], self.failed_at or ended) or ended < first[0]:
+            raise LaterLaunchError
+
+    def merge(self, process: Process, rank: int | None) -> None:
         if rank is None or not 0 <= rank < MAX_WORLD_SIZE:
-            return self.job.unranked.append(process)
+            return self.evidence.unranked.append(process)
         into = self.rank(rank)
         for wait in process.waits:
             into.add_wait(wait)
@@ -99,107 +121,76 @@ class LogBuilder:
         if process.error and not (into.error and into.error.fatal):
             into.error = process.error
 
-    def finish(self) -> JobLog:
-        job = self.job
-        by_pid = self._ranks_by_pid()
-        if job.world_size not in (None, self.nccl_size):  # NCCL may span several jobs.
-            self.nccl_ranks.clear()
-        elif self.nccl_ranks:
-            job.world_size = min(self.nccl_size, MAX_WORLD_SIZE)
-        for key, process in self._named.items():
-            self.merge(process, self.nccl_ranks.get(key, by_pid.get(process.pid)))
-        numbers_are_ranks = self._numbers_are_ranks()
-        for file, origin, process in self._unranked:
-            rank = by_pid.get(process.pid)
-            if rank is None:
-                rank = self._rank_of(file, origin, numbers_are_ranks)
-            process.name = process.name or origin.label.rstrip(":") or PurePath(file).name
-            self.merge(process, rank)
+    def finish(self) -> None:
+        evidence = self.evidence
+        self._find_ranks()
         self._apply_launchers()
-        self._check_coverage()
-        self._place_desync_reports()
-        if job.damage == TORN:
-            self.notes.append(f"Not all was read: {TORN}. Pass it as the job wrote it.")
-        job.least_world_size = max(job.least_world_size, max(job.ranks, default=-1) + 1)
-        job.stopped_count = len(self.stopped_pids)
-        return job
-
-    def _ranks_by_pid(self) -> dict[int | None, int]:
-        """Only pids that no two hosts have in common."""
-        ranks: defaultdict[int | None, list[int]] = defaultdict(list)
-        for rank, process in self.job.ranks.items():
-            if process.pid is not None:
-                ranks[process.pid].append(rank)
-        return {pid: found[0] for pid, found in ranks.items() if len(found) == 1}
-
-    def _numbers_are_ranks(self) -> bool:
-        """Slurm's task numbers and torchrun's local ranks are, if no line shows otherwise."""
-        if len(self.launchers) > 1 or any(label for _, label, _ in self.launchers):
-            return False
-        seen = self._ranks_of.items()
-        return all(origin.number is None or ranks == {origin.number} for (_, origin), ranks in seen)
-
-    def _rank_of(self, file: str, origin: LineOrigin, numbers_are_ranks: bool) -> int | None:
-        tagged = self._ranks_of.get((file, origin), set())
-        path = PurePath(file)
-        torchrun_file = path.parent.name.isdecimal() and path.stem in ("stdout", "stderr")
-        if len(tagged) == 1 and (origin.pid is not None or torchrun_file):
-            return min(tagged)
-        if origin.number is not None and numbers_are_ranks:
-            return origin.number
-        named = _RANK_IN_NAME.search(path.name.lower())
-        if named and not origin.label and tagged <= {int(named[1])}:
-            return int(named[1])
-        return None
-
-    def _apply_launchers(self) -> None:
-        job, launchers = self.job, list(self.launchers.values())
-        workers = sum(len(launcher.workers) for launcher in launchers)
-        has_summary = bool(self.first_ranks)
-        one_node = len(launchers) == 1 and 0 <= max(job.ranks, default=-1) < workers
-        # torchrun prints no summary before a restart. On one node, local ranks are global.
-        if one_node and not has_summary and (failure := launchers[0].failure):
-            self.rank(failure[0]).exit_code = failure[1]
-        job.least_world_size = max(job.least_world_size, workers)
-        per_host = max((len(launcher.workers) for launcher in launchers), default=1)
-        for host, first in self.first_ranks.items():
-            for rank in range(first, first + per_host):
-                process = self.rank(rank)
-                process.host = process.host or host
-
-    def _place_desync_reports(self) -> None:
-        """In an excerpt that names no group, a place that equals the rank may be the world's."""
-        for rank, process in self.job.ranks.items():
+        self._find_audible()
+        for rank, process in evidence.processes.items():
+            evidence.least_world_size = max(evidence.least_world_size, rank + 1)
             for wait in process.waits:
                 if wait.group is None and (rank, wait.sequence) in process.lagging:
-                    wait.group = LoggedGroup("0", "default_pg", rank)
-                    self.notes.append(
-                        f"No line names the group of rank {rank}'s desync report, so it is taken "
-                        "to be the whole job. In another group its numbers are not global ranks."
-                    )
+                    wait.group, wait.position = WORLD, rank
+                    note = f"The group of rank {rank}'s desync report is taken to be the whole job."
+                    evidence.notes.append(note)
+        if evidence.damage == TORN:
+            evidence.notes.append(f"Not all was read: {TORN}. Pass it as the job wrote it.")
 
-    def _check_coverage(self) -> None:
-        """Whose output the files would hold, if that rank had written any."""
-        job = self.job
-        by_file: defaultdict[str, set[int]] = defaultdict(set)
-        for (file, _), ranks in self._ranks_of.items():
+    def _find_ranks(self) -> None:
+        evidence = self.evidence
+        pids = Counter(process.pid for process in evidence.processes.values() if process.pid)
+        # Two hosts may have a pid in common.
+        by_pid = {p.pid: rank for rank, p in evidence.processes.items() if pids[p.pid or 0] == 1}
+        if evidence.world_size not in (0, self.nccl_size):  # NCCL may span several jobs.
+            self.nccl_ranks.clear()
+        elif self.nccl_ranks:
+            self.add_arguments({"world_size": self.nccl_size})
+        for (address, pid), process in self.named.items():
+            self.merge(process, self.nccl_ranks.get((address, pid), by_pid.get(pid)))
+        # Slurm's task numbers and torchrun's local ranks are global, if no line shows otherwise.
+        is_one_node = len(self.launchers) <= 1 and not any(label for _, label, _ in self.launchers)
+        agree = all(o.number is None or own == {o.number} for (_, o), own in self._tagged.items())
+        for file, origin, process in self._untagged:
+            rank = self._rank_of(file, origin, origin.number if is_one_node and agree else None)
+            self.merge(process, by_pid.get(process.pid, rank))
+
+    def _rank_of(self, file: Path, origin: Origin, number: int | None) -> int | None:
+        tagged = self._tagged.get((file, origin), set())
+        is_torchruns = file.parent.name.isdecimal() and file.stem in ("stdout", "stderr")
+        if len(tagged) == 1 and (origin.pid is not None or is_torchruns):
+            return min(tagged)
+        named = not origin.label and _RANK_IN_NAME.search(file.name.lower())
+        return int(named[1]) if named and tagged <= {int(named[1])} else number
+
+    def _apply_launchers(self) -> None:
+        evidence, launchers = self.evidence, list(self.launchers.values())
+        workers = [len(launcher.workers) for launcher in launchers]
+        evidence.least_world_size = max(evidence.least_world_size, sum(workers))
+        # torchrun prints no summary before a restart. On one node, local ranks are global.
+        is_one_node = len(launchers) == 1 and 0 <= max(evidence.processes, default=-1) < workers[0]
+        if is_one_node and not self.first_ranks and (failure := launchers[0].failure):
+            self.rank(failure[0]).exit_code = failure[1]
+        for host, first in self.first_ranks.items():
+            for process in map(self.rank, range(first, first + max(workers, default=1))):
+                process.host = process.host or host
+        # A summary that lists all who were stopped leaves out only those that exited with 0.
+        if self.seen["stopped in a summary"] >= len(self.stopped):
+            for process in evidence.processes.values():
+                if process.host in self.first_ranks and not (process.pid or process.saw_timeout):
+                    process.exit_code = 0
+
+    def _find_audible(self) -> None:
+        """A lost file looks like a frozen rank, unless a launcher or a neighbour vouches."""
+        evidence, by_file = self.evidence, defaultdict[Path, set[int]](set)
+        for (file, _), ranks in self._tagged.items():
             by_file[file] |= ranks
-        job.ranks_share_files = any(len(ranks) > 1 for ranks in by_file.values())
-        writers = set().union(*by_file.values())
-        has_others = (
-            max(job.least_world_size, job.world_size or 0, len(job.ranks)) > len(writers) > 0
-        )
-        teed = {origin.number for _, origin in self._ranks_of if "[default" in origin.label}
-        only_first = has_others and writers <= {0, *self.first_ranks.values()}
-        job.is_filtered = only_first or (teed == {0} and not job.ended)
-
-
-_CLOCK = re.compile(r"\[?[IWEF](\d{1,2})(\d\d) (\d\d):(\d\d):(\d\d)")
-
-
-def clock(line: LogLine) -> float | None:
-    """The time at the start of one of torch's messages, as in `E1226 09:44:49`, in seconds."""
-    if not (stamp := _CLOCK.match(line.text)):
-        return None
-    month, day, hours, minutes, seconds = map(int, stamp.groups())
-    return (((month * 31 + day) * 24 + hours) * 60 + minutes) * 60 + seconds
+        writers = set[int]().union(*by_file.values())
+        size = max(evidence.least_world_size, evidence.world_size, len(evidence.processes))
+        only_first = size > len(writers) > 0 and writers <= {0, *self.first_ranks.values()}
+        teed = {origin.number for _, origin in self._tagged if "[default" in origin.label}
+        if only_first or (teed == {0} and not evidence.ended):
+            evidence.elsewhere["unfiltered"] = _UNFILTERED
+        elif not self.has_empty_file:
+            evidence.audible = {rank for rank, each in evidence.processes.items() if each.host}
+            if any(len(ranks) > 1 for ranks in by_file.values()):
+                evidence.audible |= {rank - 1 for rank in evidence.processes}

@@ -21,32 +21,40 @@ _PREFIX = re.compile(
     """,
     re.VERBOSE,
 )
+# Without torch's tag, the position in the default group still gives the rank.
+_IN_WORLD = re.compile(r"\[PG (?:ID )?0\b[^]]*Rank (\d{1,6})\]|\[rank=(\d{1,6})\]\[name=0\]")
+_CLOCK = re.compile(r"\[?[IWEF](\d{1,2})(\d\d) (\d\d):(\d\d):(\d\d)")
 
 
-class LineOrigin(NamedTuple):
+class Origin(NamedTuple):
     """What the launchers and collectors put before a line."""
 
     label: str = ""
-    number: int | None = None
-    """A task or local rank, which may or may not be the global rank."""
+    number: int | None = None  # A task or local rank, which may or may not be the global rank.
     pid: int | None = None
     host: str = ""
 
 
-class LogLine(NamedTuple):
-    text: str
-    """The message, without colours and prefixes."""
-    rank: int | None
-    """From torch's own `[rankN]:`, which is the global rank."""
-    origin: LineOrigin
+class Line(NamedTuple):
+    text: str  # The message, without colours and prefixes.
+    rank: int | None  # The global rank, as torch gives it.
+    origin: Origin
 
     @property
     def writer(self) -> int | str:
         """The same for the lines of one process, as far as the log tells processes apart."""
         return self.origin.label if self.rank is None else self.rank
 
+    @property
+    def time(self) -> int | None:
+        """At the start of one of torch's messages, as in `E1226 09:44:49`, in seconds."""
+        if not (stamp := _CLOCK.match(self.text)):
+            return None
+        month, day, hours, minutes, seconds = map(int, stamp.groups())
+        return (((month * 31 + day) * 24 + hours) * 60 + minutes) * 60 + seconds
 
-def parse_lines(raw: bytes) -> Iterator[LogLine]:
+
+def parse_lines(raw: bytes) -> Iterator[Line]:
     """The messages in one line of a file. There are several where ranks wrote at the same time."""
     text = raw.decode(errors="replace")
     if "\x1b" in text or "[0m" in text or text.startswith("\ufeff"):
@@ -54,34 +62,24 @@ def parse_lines(raw: bytes) -> Iterator[LogLine]:
     before, *tagged = _RANK_TAG.split(text)
     origin, rest = _split_prefix(before)
     if not tagged or rest.strip():
-        yield LogLine(rest, None, origin)
+        place = _IN_WORLD.search(rest)
+        yield Line(rest, int(place[1] or place[2]) if place else None, origin)
     for index in range(0, len(tagged), 2):
         rank, message = tagged[index : index + 2]
         # `torchrun --role rank --tee 3` puts the local rank first, in the same form.
         if message or index + 2 == len(tagged):
-            yield LogLine(message, int(rank), origin)
-            origin = LineOrigin()
+            yield Line(message, int(rank), origin)
+            origin = Origin()
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _split_prefix(text: str) -> tuple[LineOrigin, str]:
-    writers, position = [], 0
-    while text and (prefix := _PREFIX.match(text, position)):
-        position = prefix.end()
-        if prefix["writer"]:
-            writers.append(prefix["writer"].strip())
-    return _origin(tuple(writers)), text[position:]
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _origin(writers: tuple[str, ...]) -> LineOrigin:
-    found: dict[str, str] = {}
-    for prefix in filter(None, map(_PREFIX.match, writers)):
-        found |= {name: value for name, value in prefix.groupdict().items() if value}
-    numbers = [int(found[name]) for name in ("task", "local", "mpi") if name in found]
-    return LineOrigin(
-        label=" ".join(writers),
-        number=numbers[0] if len(numbers) == 1 else None,
-        pid=int(found["pid"]) if "pid" in found else None,
-        host=found.get("ip") or found.get("host", ""),
-    )
+def _split_prefix(text: str) -> tuple[Origin, str]:
+    labels, numbers, pid, host = [], list[int](), None, ""
+    while prefix := _PREFIX.match(text):
+        text = text[prefix.end() :]
+        labels.append(prefix["writer"] or "")
+        numbers += map(int, filter(None, prefix.group("task", "local", "mpi")))
+        pid = int(prefix["pid"]) if prefix["pid"] else pid
+        host = prefix["ip"] or prefix["host"] or host
+    label = " ".join("".join(labels).split())
+    return Origin(label, numbers[0] if len(numbers) == 1 else None, pid, host), text

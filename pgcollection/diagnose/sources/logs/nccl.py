@@ -1,0 +1,208 @@
+"""What torch's NCCL backends print of a stuck call.
+
+It takes three messages, each from the thread that watches its group:
+
+    [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=17, OpType=ALLREDUCE, ...
+    [PG ID 5 PG GUID 21(TENSOR_MODEL_PARALLEL_GROUP) Rank 0] ... at work sequence id: 17 ...
+    Stack trace of the failed collective:
+
+The first one's `Rank` is the position in whichever group the process first reported, so only the
+second one's is used.
+"""
+
+import re
+
+from pgcollection.diagnose.model import Frame, Group, LoggedError, Symptom, Wait
+from pgcollection.diagnose.sources.flight import op_named
+from pgcollection.diagnose.sources.logs.builder import MAX_FRAMES, TORN, WORLD, Block, Log, reads
+from pgcollection.diagnose.sources.logs.lines import Line
+
+_WORK = re.compile(
+    r"WorkNCCL\((?:SeqNum=(\d{1,20}), )?OpType=(\w+)(?:, NumelIn=(\d{1,20}))?"
+    r".{0,200}?Timeout\(ms\)=\d+\)(?: ran for (\d{1,20}))?"
+)
+_GROUP = re.compile(r"\[PG (?:ID )?(\d+)(?: PG GUID (\w+))? ?(?:\(([^()]*)\))? Rank (\d{1,7})\]")
+_STATUS = re.compile(r"enqueued NCCL work: (-?\d{1,20}), last completed NCCL work: (-?\d{1,20})")
+_LAGGING = re.compile(r"\[([\d, ]+)\] (?:are the lagging|finished collective #(\d{1,20}), but)")
+_FRAME = re.compile(r"#\d+ (\S+) from (.+):(\d{1,9})$")
+# All members must pass these the same number of elements.
+_SIZED = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "coalesced call")
+_NO_SIZE = (0, (1 << 64) - 1)
+_STACKS_OF_ONE_CALL = 64  # Thousands of ranks in one call fill most of the log with its stack.
+_LACKS_START = "the log lacks the timeout for which a rank went down"
+_DUMPED = "Torch has dumped each rank's last calls on its host, to {}. Pass those beside the log."
+_USUAL_PATH = (
+    "~/.cache/torch/comm_lib_trace_rank_* (/tmp/nccl_trace_rank_* in older releases), unless "
+    "TORCH_FR_DUMP_TEMP_FILE or TORCH_NCCL_DEBUG_INFO_TEMP_FILE is set"
+)
+
+
+@reads("ProcessGroupNCCL.cpp", "milliseconds before timing out")
+def _read_any(line: Line, log: Log) -> None:
+    """Whatever it says, it shows that this rank's output is here."""
+    if line.rank is not None:
+        log.process(line)
+        log.last_writers[line.origin.label] = line.rank
+    is_half = ("caught collective" in line.text) != ("before timing out" in line.text)
+    if is_half and not _WORK.search(line.text):
+        log.evidence.damage = TORN
+
+
+@reads("caught collective operation timeout", "raised the following async exception")
+def _read_work(line: Line, log: Log) -> None:
+    _read_any(line, log)
+    if "terminated with exception" in line.text:  # The watchdog repeats its timeout as it aborts.
+        if _is_echo(line) or any(w.symptom is Symptom.TIMEOUT for w in log.process(line).waits):
+            return
+        log.evidence.damage = _LACKS_START
+    if not (work := _WORK.search(line.text)):
+        return _hint(line, log)
+    sequence, op_type, elements, duration = work.groups()
+    wait = _wait(Symptom.ERROR if "async exception" in line.text else Symptom.TIMEOUT, line)
+    op, size = op_named(op_type), int(elements) if elements else None
+    if op_type == "COALESCED" and size in _NO_SIZE:
+        op = "batch_isend_irecv"
+    elif "COALESCED" in op_type:
+        op = "coalesced call"
+    wait.op, wait.elements = op.replace("barrier", "all_reduce"), size if op in _SIZED else None
+    wait.sequence = int(sequence) if sequence else None
+    if duration and line.time:
+        log.require_same_hang(line.rank, line.time - int(duration) / 1000, line.time)
+    log.process(line).add_wait(wait)
+
+
+@reads("detected by watchdog at work", "Timeout at NCCL work")
+def _read_group(line: Line, log: Log) -> None:
+    told = _wait(Symptom.HINT, line)
+    sequence = re.search(r"(?:at work|NCCL work|sequence id): (\d{1,20})", line.text)
+    if not told.group or not sequence or line.rank is None:
+        return _hint(line, log)
+    process, told.sequence = log.process(line), int(sequence[1])
+    waits = [wait for wait in process.waits if wait.sequence == told.sequence]
+    if unplaced := [wait for wait in waits if wait.group is None]:
+        if len({(wait.op, wait.elements) for wait in unplaced}) > 1:
+            for wait in unplaced:  # Two threads wrote at once: which call is on which group?
+                wait.op, wait.elements = "", None
+        unplaced[0].group, unplaced[0].position = told.group, told.position
+    elif not any(wait.group == told.group for wait in waits):  # Older torch says it twice.
+        process.add_wait(told)
+
+
+@reads("of the failed collective:")
+def _read_stack(line: Line, log: Log) -> Block:
+    *earlier, wait = log.process(line).waits or [Wait(Symptom.HINT)]
+    # With several threads reporting at once, it may be another call's.
+    is_its_own = all(each.stack for each in earlier if each.symptom is wait.symptom)
+    call = wait.group and wait.group.description, wait.sequence, wait.op, wait.elements
+    log.seen[call] += 1
+    if wait.group and is_its_own and not wait.stack and log.seen[call] <= _STACKS_OF_ONE_CALL:
+        for _ in range(MAX_FRAMES):
+            # The frames are part of this message, so they carry the launcher's prefix but no tag.
+            if not (frame := _FRAME.search((yield line.origin.label).text)):
+                return
+            wait.stack += (Frame(frame[2], int(frame[3]), frame[1]),)
+
+
+@reads("] Timeout at collective: ")
+def _read_desync_report(line: Line, log: Log) -> Block:
+    """Its numbers are positions in an unnamed group, and only the line before it has a tag.
+
+    - [0] Timeout at collective: ALLREDUCE, #17
+    - To our best knowledge, the lagging/dead/mismatched ranks that caused the desync are:
+        [1] finished collective #16, but didn't join collective #17 (count from 1)
+    """
+    timeout = re.search(r"\[(\d{1,6})\] Timeout at collective: \w+, #(\d{1,20})", line.text)
+    rank = log.last_writers.get(line.origin.label) if line.rank is None else line.rank
+    if not timeout or (rank is None and log.evidence.processes):
+        return
+    position, sequence = map(int, timeout.groups())
+    process, evidence = log.rank(position if rank is None else rank), log.evidence
+    process.waits = process.waits or [Wait(Symptom.TIMEOUT, sequence=sequence)]
+    for _ in range(3):
+        lagging = _LAGGING.search((yield line.writer).text)
+        if lagging and int(lagging[2] or -1) < sequence:
+            late = [int(each) for each in re.findall(r"\d{1,6}", lagging[1])]
+            process.lagging[position, sequence] = late
+            evidence.least_world_size = max(evidence.least_world_size, max(late, default=0) + 1)
+            return
+
+
+@reads("flight recorder dump signal", "Received a dump signal")
+def _read_dump_signal(line: Line, log: Log) -> None:
+    process, status = log.process(line), _STATUS.search(line.text)
+    process.saw_timeout = True
+    if signaller := re.search(r"timeout from +rank (\d{1,6})\b", line.text):
+        timed_out = log.rank(int(signaller[1]))
+        timed_out.waits = timed_out.waits or [Wait(Symptom.HINT)]
+    if status and (group := _wait(Symptom.HINT, line).group) and group.name:
+        process.enqueued[group.name] = int(status[1])
+    if "this local rank" in line.text or (status and int(status[1]) > int(status[2])):
+        _hint(line, log)
+
+
+@reads("dumping nccl trace to", "Recorder debug info to")
+@reads("preparing to dump debug", "trace successfully dumped")
+def _read_dump_path(line: Line, log: Log) -> None:
+    if path := re.search(r"(?:trace|info) to (/\S{1,300})", line.text):
+        log.evidence.elsewhere["dumps"] = _DUMPED.format(re.sub(r"\d+$", "*", path[1]))
+    log.evidence.elsewhere.setdefault("dumps", _DUMPED.format(_USUAL_PATH))
+
+
+@reads("watchdog got stuck for", "Heartbeat monitor timed out")
+def _read_stuck_watchdog(line: Line, log: Log) -> None:
+    log.process(line).stuck_watchdog = True
+
+
+@reads("taking the entire process down", "Terminating the process after")
+def _read_abort(line: Line, log: Log) -> None:
+    """The first is the watchdog's, in a call. The heartbeat monitor ends every rank alike."""
+    log.evidence.aborted = True
+    if "entire process" in line.text and line.rank is not None and not log.process(line).waits:
+        log.evidence.damage = _LACKS_START
+        _hint(line, log)
+
+
+@reads("thread terminated with exception")
+def _read_last_words(line: Line, log: Log) -> None:
+    """If they are no timeout, they tell of the rank's own GPU, or of a peer that has gone."""
+    log.evidence.aborted = True
+    if _is_echo(line) or "WorkNCCL(" in line.text:
+        return
+    process, cause = log.process(line), line.text.partition("with exception: ")[2].strip()
+    if not cause.startswith(("CUDA error", "HIP error")):
+        if all(wait.symptom is not Symptom.ERROR for wait in process.waits):
+            process.add_wait(_wait(Symptom.ERROR, line))
+    elif all(wait.symptom is not Symptom.TIMEOUT for wait in process.waits):
+        process.error = process.error or LoggedError(cause)
+
+
+@reads("tion timed out after", "watchdog detected operation")
+def _read_nccl2(line: Line, log: Log) -> None:
+    """`[TC][rank=1][name=7] Operation timed out after 600012 ms` names the group, not the call."""
+    if found := re.search(r"\[TC\]\[rank=(\d{1,7})\]\[name=([^\]]*)\]", line.text):
+        group = WORLD if found[2] == WORLD.name else Group(found[2], ())
+        symptom = Symptom.ERROR if "operation error" in line.text else Symptom.TIMEOUT
+        log.process(line).add_wait(Wait(symptom, group=group, position=int(found[1])))
+        log.evidence.aborted |= "Aborting process" in line.text
+    elif "watchdog detected" in line.text:
+        log.evidence.damage = TORN
+
+
+def _is_echo(line: Line) -> bool:
+    """The C++ runtime repeats the watchdog's last words, with no tag."""
+    return line.rank is None and "what():" in line.text
+
+
+def _wait(symptom: Symptom, line: Line) -> Wait:
+    """On the group that the line names, if any."""
+    if not (found := _GROUP.search(line.text)):
+        return Wait(symptom)
+    local_id, name, description, position = found.groups("")
+    group = WORLD if local_id == "0" and not description else Group(name, (), description)
+    return Wait(symptom, group=group, position=int(position))
+
+
+def _hint(line: Line, log: Log) -> None:
+    """The line shows that the rank was in some call, whose own message may have been cut."""
+    if line.rank is not None and not log.process(line).waits:
+        log.process(line).add_wait(Wait(Symptom.HINT))
