@@ -33,14 +33,14 @@ if TYPE_CHECKING:
     from pgcollection.groups.connect import connect_process_groups as connect_process_groups
     from pgcollection.groups.expert_dp import ensure_expt_dp as ensure_expt_dp
     from pgcollection.groups.extras import StandardGridExtras as StandardGridExtras
+    from pgcollection.groups.fallback import (
+        ProcessGroupFallbackWarning as ProcessGroupFallbackWarning,
+    )
     from pgcollection.groups.hyper_comm_grid import to_hyper_comm_grid as to_hyper_comm_grid
     from pgcollection.groups.mesh import from_device_mesh as from_device_mesh
     from pgcollection.groups.mesh import to_device_mesh as to_device_mesh
     from pgcollection.groups.require import require_process_groups as require_process_groups
     from pgcollection.groups.require import resolve_process_groups as resolve_process_groups
     from pgcollection.groups.validate import validate_process_groups as validate_process_groups
-    from pgcollection.groups.warning import (
-        ProcessGroupFallbackWarning as ProcessGroupFallbackWarning,
-    )
 else:
     __getattr__, __dir__, __all__ = on_first_use(__name__)

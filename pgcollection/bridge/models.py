@@ -27,6 +27,7 @@ from pgcollection.grid.errors import GridError
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.groups.model_faults import check_model
 from pgcollection.groups.state import differing_axes, is_on, models_are_watched, ranks_in
+from pgcollection.groups.validate import validate_for_training
 
 _FEATURE = Feature("Checking a model, and running it on its own collection")
 _CORE = "megatron.core"
@@ -109,9 +110,17 @@ def _build(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
 
 
 @_watches("optimizer:get_megatron_optimizer")
-def _make_optimizer(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
-    model = _model_in(*args, *kwargs.values())
-    optimizer = own_grid.run(model, proceed, *args, **kwargs)
+def _make_optimizer(
+    proceed: Handler, /, config: Any, model_chunks: Any, *args: Any, **kwargs: Any
+) -> object:
+    model = _model_in(model_chunks, *args, *kwargs.values())
+    fields, _ = _collection_and_config_in([*args, *kwargs.values()])
+    if not fields and not is_on(model.fields, megatron_globals.axes()):
+        fields = model.fields
+    elif not fields and (block := blocks.newest()):
+        fields = block.fields
+    validate_for_training(fields, model_chunks, config)
+    optimizer = own_grid.run(model, proceed, config, model_chunks, *args, **kwargs)
     _optimized[optimizer] = model
     return optimizer
 

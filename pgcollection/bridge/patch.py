@@ -27,7 +27,7 @@ from pgcollection.compat.patches import (
 )
 from pgcollection.compat.torch import c10d
 from pgcollection.grid.arguments import switch
-from pgcollection.groups import buffer, expert_dp, warning
+from pgcollection.groups import buffer, expert_dp, fallback
 from pgcollection.groups.extras import each_group
 from pgcollection.groups.state import jobs_with_partial_grids, made_groups, watchers
 
@@ -139,10 +139,10 @@ def _warn_of_fallbacks(target: Target) -> AbstractContextManager[object]:
 def _fall_back(proceed: Handler, cls: type, required_pgs: list[str] | None = None) -> object:
     collection = proceed(cls, required_pgs)
     frame, level = stack.caller_of_intercepted()
-    level += warning.frames_that_only_forward(frame, "megatron.core", "pgcollection")
+    level += fallback.frames_that_only_forward(frame, "megatron.core", "pgcollection")
     fields = ", ".join(required_pgs) if required_pgs is not None else "every group"
-    message = warning.message(frame.f_code.co_qualname, fields, None, None)
-    warnings.warn(message, warning.warning_class(), level)
+    message = fallback.message(frame.f_code.co_qualname, fields, None, None)
+    warnings.warn(message, fallback.warning_class(), level)
     return collection
 
 

@@ -20,14 +20,7 @@ from pgcollection.compat.patches import Handler
 from pgcollection.compat.torch import c10d, dynamo
 from pgcollection.grid.errors import GridError
 from pgcollection.groups.buffer import make_buffer_if_needed
-from pgcollection.groups.extras import (
-    StandardGridExtras,
-    check_same_grid,
-    created_in,
-    each_group,
-    fields_in,
-)
-from pgcollection.groups.require import check_is_collection
+from pgcollection.groups.extras import StandardGridExtras, all_fields, created_in, each_group
 from pgcollection.groups.state import watchers
 
 if TYPE_CHECKING:
@@ -92,8 +85,9 @@ class GridScope(ContextDecorator):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __enter__(self) -> ProcessGroupCollection:
         pg_collection, extras = self._pg_collection, self._extras
-        _check(pg_collection, extras)
-        fields = blocks.without_unknown_groups({**fields_in(extras), **vars(pg_collection)})
+        fields = all_fields(pg_collection, extras, "use_process_groups")
+        fields = blocks.without_unknown_groups(fields)
+        _check_alive(pg_collection)
         values = megatron_globals.group_values(fields)
         if extras is not None:
             values |= megatron_globals.plan_values(extras.plan, created_in(extras))
@@ -131,9 +125,7 @@ class GridScope(ContextDecorator):
         return super().__call__(function)
 
 
-def _check(pg_collection: ProcessGroupCollection, extras: StandardGridExtras | None) -> None:
-    check_is_collection(pg_collection, "use_process_groups")
-    check_same_grid(vars(pg_collection), extras, "use_process_groups")
+def _check_alive(pg_collection: ProcessGroupCollection) -> None:
     fields = {name: value for name, value in vars(pg_collection).items() if name in FIELDS}
     non_member = torch.distributed.GroupMember.NON_GROUP_MEMBER
     groups = [(name, group) for name, group in each_group(fields) if group != non_member]

@@ -5,7 +5,7 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 from pgcollection.compat.megatron.globals import global_of
-from pgcollection.groups.warning import fall_back
+from pgcollection.groups.fallback import fall_back
 
 
 def trace_fallback(

@@ -75,19 +75,13 @@ def all_fields(
 ) -> dict[str, Any]:
     """The fields of both of a public function's arguments, once they are seen to be one grid's."""
     check_is_collection(pg_collection, owner)
-    check_same_grid(vars(pg_collection), extras, owner)
-    return {**fields_in(extras), **vars(pg_collection)}
-
-
-def check_same_grid(
-    fields: Mapping[str, object], extras: StandardGridExtras | None, owner: str
-) -> None:
-    groups = {group for _, group in each_group(fields)}
+    groups = {group for _, group in each_group(vars(pg_collection))}
     if extras is not None and groups and groups.isdisjoint(extras._created):
         raise GridError(
             f"{owner} got the extras of another grid, {extras.plan}. Pass the two values that one "
             "call of build_process_group_collection returned."
         )
+    return {**fields_in(extras), **vars(pg_collection)}
 
 
 def each_group(fields: Mapping[str, object]) -> Iterator[tuple[str, Any]]:

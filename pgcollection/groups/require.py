@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pgcollection.accessors import BACKPORTED_FIELDS, SPANS_GTP
 from pgcollection.compat.megatron.release import check_field_names
-from pgcollection.groups.warning import fall_back
+from pgcollection.groups.fallback import fall_back
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -92,19 +93,23 @@ def validate_process_groups(
     check_model(vars(pg_collection), config, known)
 
 
-def validate_for_training(pg_collection: Any, config: object, is_sharded: bool) -> None:
-    """What is checked unasked: only faults that are sure to spoil the gradients or their norm.
+def validate_for_training(
+    fields: Mapping[str, Any], model_chunks: Iterable[object], optimizer_config: object
+) -> None:
+    """What is checked unasked: only the faults that spoil the gradients or their norm.
 
-    It passes over the fields that hold no group, as a tower or a block may leave them, and the
-    expert groups of a dense model. A sharded optimizer takes its norm over another group than mp.
+    It passes over the fields that hold no group, as a block may leave them, and the expert groups
+    of a dense model. The distributed optimizer takes its norm over a group of its own.
     """
+    pg_collection: Any = types.SimpleNamespace(**fields)
     if is_outside_the_grid(pg_collection):
         return
     view, _ = view_of(pg_collection)
-    has_experts = bool(getattr(config, "num_moe_experts", None))
+    configs = [getattr(chunk, "config", None) for chunk in model_chunks]
+    has_experts = any(getattr(config, "num_moe_experts", None) for config in configs)
     if not has_experts:
         view = view.without([*_EXPERT_FIELDS, "ep"])
-    if is_sharded:
+    if getattr(optimizer_config, "use_distributed_optimizer", False):
         view = view.without(["mp", "tp_ep_pp"])
     empty = [name for name, ranks in view.groups.items() if not ranks and name != "expt_dp"]
     _refuse([*group_faults(pg_collection, view.without(empty)), *_missing(view, has_experts)])

@@ -183,7 +183,8 @@ def test_experts_that_drift_for_want_of_expt_dp_are_found_with_that_very_collect
         with use_process_groups(*built):
             groups = copy.copy(built[0])
             groups.expt_dp = groups.intra_expt_dp = groups.expt_dp_gtp_remat = alone
-            trainer = Trainer(groups, **MOE)
+            with mock.patch("pgcollection.bridge.models.validate_for_training"):  # It would refuse.
+                trainer = Trainer(groups, **MOE)
             groups.expt_dp = None
             check_replicas(trainer.model, groups)
             trainer.step()

@@ -14,11 +14,15 @@ from pgcollection import (
     GridError,
     build_process_group_collection,
     ensure_expt_dp,
+    patch_megatron,
+    use_process_groups,
     validate_process_groups,
 )
+from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.fake_backend import fake_world
 from tests.grid.strategies import grids
 from tests.groups.oracle import STOCK_ARGUMENTS, recorded_calls, reset_globals
+from tiny_gpt import Trainer
 
 
 @contextlib.contextmanager
@@ -151,3 +155,27 @@ def test_levels_of_context_parallelism_and_a_size_in_place_of_a_group():
         message = faults(groups, levels)
     assert "tp_cp is not a process group but int" in message
     assert "hierarchical_context_parallel_sizes=[2, 2], but hcp has []" in message
+
+
+def test_groups_that_would_spoil_training_are_refused_unasked():
+    def trainer(grid, in_block, changes, **settings):
+        groups = copy.copy(grid)
+        vars(groups).update(changes)
+        with use_process_groups(groups) if in_block else patch_megatron():
+            Trainer(None if in_block else groups, **settings).step()
+
+    def rank():
+        grid, _ = build_process_group_collection(share_communicators=True)
+        for in_block in (False, True):
+            with pytest.raises(GridError, match=r"mp \(ranks 0-1\) must have as many ranks"):
+                trainer(grid, in_block, {"mp": grid.dp})
+            with pytest.raises(GridError, match="must tile a pipeline stage"):
+                trainer(grid, in_block, {"expt_dp": grid.tp}, num_moe_experts=2)
+            # A dense model's expert groups do not matter, nor does one that nothing reads.
+            trainer(grid, in_block, {"expt_dp": grid.tp, "pos_embd": None})
+        with pytest.raises(GridError, match="mp is None"):
+            trainer(grid, False, {"mp": None})
+        trainer(grid, False, {"mp": None}, distributed_optimizer=True)
+
+    with megatron_on_cpu():
+        run_on_ranks(rank, 2, timeout=240)
