@@ -62,7 +62,8 @@ def models_of(inventories: Iterable[Inventory]) -> list[Settings]:
     joined = _of_all_layers(parts)
     for part in parts:
         joined |= part["settings"]
-    return [joined | part["settings"] for part in parts]
+    variants = [joined | part["settings"] for part in parts]
+    return [model for number, model in enumerate(variants) if model not in variants[:number]]
 
 
 def _of_all_layers(parts: Sequence[Settings]) -> Settings:

@@ -179,9 +179,9 @@ def described(
 def _spelled(model: Settings, kind: ModelType, fields: Settings) -> Settings:
     """The model's settings under every key that some config has for them."""
     spelled = dict(model)
-    for name, setting in SETTINGS.items():
-        if name in model:
-            spelled = dict.fromkeys(setting.spellings.split(), model[name]) | spelled
+    for name in filter(model.__contains__, SETTINGS):
+        for key in SETTINGS[name].spellings.split():
+            spelled.setdefault(key, model[name])
     spelled |= {key: float(spelled[key]) for key in _FLOATS if spelled.get(key)}
     if "rope_theta" in model:
         spelled["rope_local_base_freq"] = model["rope_theta"]
