@@ -3,7 +3,6 @@
 Data-parallel replicas have equal inventories, so a job is analysed once for each distinct one.
 """
 
-from math import prod
 from typing import Any, Literal, NamedTuple
 
 from pgcollection.sync.layout.boxes import Held, Shape, Span
@@ -46,10 +45,6 @@ class TensorInfo(NamedTuple):
     scale_shape: Shape | None = None  # of its block scales, if it is quantised
     plus_one: bool = False  # it stores the scale of a norm that Megatron stores minus one
     experts: tuple[int, ...] = ()  # their global numbers. This field is the last
-
-    @property
-    def nbytes(self) -> int:
-        return prod(self.shape) * self.dtype.itemsize
 
 
 class Converted(NamedTuple):

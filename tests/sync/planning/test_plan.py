@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from math import prod
 
 import numpy as np
 import pytest
@@ -172,7 +173,8 @@ def test_a_callable_is_given_each_checkpoint_tensor_once(backend):
     for bucket in buckets:
         is_attention = all(".self_attn." in info.name for info in bucket)
         modules = {info.name.rsplit(".", 2)[0] for info in bucket}
-        assert sum(info.nbytes for info in bucket) <= 1024 // 3 or len(modules) == 1
+        nbytes = sum(prod(info.shape) * info.dtype.itemsize for info in bucket)
+        assert nbytes <= 1024 // 3 or len(modules) == 1
         assert not is_attention or len(bucket) == 7  # it is too large, but is not split
 
 
