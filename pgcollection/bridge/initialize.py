@@ -68,7 +68,9 @@ def initialize_model_parallel(
     fields = fields_in(extras)
     if megatron_globals.axes()["dp"] is not None:  # Of a job that has been restarted since.
         megatron_globals.clear()
-    megatron_globals.register(fields, extras.plan, created_in(extras))
+    created = [*megatron_globals.created_groups(), *created_in(extras)]
+    values = megatron_globals.group_values(fields)
+    megatron_globals.assign(values | megatron_globals.plan_values(extras.plan, created))
     if fields["dp"] is not None:
         registered_groups.add(fields["dp"])
         state_of(fields).releases[__name__] = _release_if_global

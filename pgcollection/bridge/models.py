@@ -4,8 +4,6 @@ The hooks are set once, and stay. They do nothing unless a patch or a block is o
 grid is one that we built.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import functools

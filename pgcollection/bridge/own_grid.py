@@ -4,8 +4,6 @@ Unlike a block, this leaves the globals and the random state alone, and concerns
 answers come from a private copy of ``parallel_state`` that holds the model's groups.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import inspect
@@ -20,14 +18,18 @@ from pgcollection.bridge import blocks, variables
 from pgcollection.bridge.blocks import Block
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron import release
-from pgcollection.compat.patches import Handler
+from pgcollection.compat.patches import Feature, Handler
 from pgcollection.compat.torch import autograd, c10d
 from pgcollection.grid.errors import GridError
 from pgcollection.groups.state import GridState, is_on
 
 _VIRTUAL_SIZE = "get_virtual_pipeline_model_parallel_world_size"
-# Megatron asks these before it takes the group for FP8's amax, or for a layer that was given none.
-_HAS_GRID = ("model_parallel_is_initialized", "is_initialized")
+# Megatron asks the first before it takes the group for FP8's amax, and the second before it finds
+# the group of a layer that was given none.
+_HAS_GRID = "model_parallel_is_initialized"
+_IS_INITIALIZED = Feature("A model on its own collection").needs(
+    "megatron.core.parallel_state:is_initialized"
+)
 
 
 class Model(NamedTuple):
@@ -159,12 +161,20 @@ def _copy_for(fields: Mapping[str, Any]) -> dict[str, Any]:
 def _redirect_accessors() -> None:
     global is_redirecting
     with blocks.lock:
-        if not is_redirecting:
-            names = [name for name, accessor in ACCESSORS.items() if accessor.field]
-            names += [_VIRTUAL_SIZE, *_HAS_GRID]
-            # Innermost, so that the guard against reads of the globals still sees the call.
-            _redirections.push(megatron_globals.intercept(names, _answer, innermost=True))
-            is_redirecting = True
+        if is_redirecting:
+            return
+        names = [name for name, accessor in ACCESSORS.items() if accessor.field]
+        names += [_VIRTUAL_SIZE, _HAS_GRID]
+        # Innermost, so that the guard against reads of the globals still sees the call.
+        _redirections.push(megatron_globals.intercept(names, _answer, innermost=True))
+        stock = _IS_INITIALIZED.get()  # Every layer asks, too often for an interception.
+        _redirections.enter_context(_IS_INITIALIZED.replace(lambda: stock() or _has_own_grid()))
+        is_redirecting = True
+
+
+def _has_own_grid() -> bool:
+    scope = _current()
+    return bool(scope and scope.copy and scope.fields.get("tp_dp_cp"))
 
 
 def _answer(name: str, proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
@@ -173,8 +183,8 @@ def _answer(name: str, proceed: Handler, /, *args: Any, **kwargs: Any) -> object
         return proceed(*args, **kwargs)
     if name == _VIRTUAL_SIZE:
         return scope.model.virtual_size
-    if name in _HAS_GRID:
-        return bool(scope.fields.get("tp_dp_cp")) or proceed()
+    if name == _HAS_GRID:
+        return _has_own_grid() or proceed()
     flags = kwargs
     if args:
         flags = inspect.signature(scope.copy[name]).bind(*args, **kwargs).arguments

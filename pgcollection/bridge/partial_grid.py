@@ -6,8 +6,6 @@ takes the place of the job for the length of such a call. That has to be asked f
 can tell whether the rest of the job is on its way to the same call.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Give the installed Megatron this package's behaviour, for code that cannot be edited."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress

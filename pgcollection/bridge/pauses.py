@@ -4,8 +4,6 @@ Python does not tell when a frame pauses or resumes. So while a generator or a t
 and a block of another grid is open, each use of the grid first looks at who is running.
 """
 
-from __future__ import annotations
-
 import contextvars
 import dis
 import functools

@@ -1,7 +1,5 @@
 """Process-wide variables of Megatron and Transformer Engine, of which each grid has its own."""
 
-from __future__ import annotations
-
 import contextlib
 import inspect
 import sys

@@ -3,10 +3,12 @@
 import contextlib
 import importlib.util
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from importlib.machinery import ModuleSpec
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import ModuleType
 from typing import Any
+
+from pgcollection.compat.overlay import Overlay
 
 
 @contextlib.contextmanager
@@ -30,30 +32,20 @@ class _ImportWatcher:
         self._name, self._callback = name, callback
         self._searching = False
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name != self._name or self._searching or name in sys.modules:
             return None
         self._searching = True
         try:
-            spec = importlib.util.find_spec(name)
+            spec: Any = importlib.util.find_spec(name)
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _NotifyingLoader(spec.loader, self._callback)  # type: ignore[assignment]
+            spec.loader = Overlay(spec.loader, exec_module=partial(self._run, spec.loader))
         return spec
 
-
-class _NotifyingLoader:
-    def __init__(self, loader: Any, callback: Callable[[], object]) -> None:
-        self._loader, self._callback = loader, callback
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        self._loader.exec_module(module)
+    def _run(self, loader: Any, module: ModuleType) -> None:
+        loader.exec_module(module)
         # Python does this only after we return, and `import a.b.c as d` needs it.
         parent, _, child = module.__name__.rpartition(".")
         setattr(sys.modules[parent], child, module)

@@ -4,7 +4,7 @@ from typing import Any
 
 
 class Overlay:
-    """A module with some attributes replaced."""
+    """A module, or any object, with some attributes replaced."""
 
     def __init__(self, module: object, **replaced: object) -> None:
         vars(self).update(replaced, _module=module)

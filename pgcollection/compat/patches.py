@@ -106,9 +106,10 @@ class Feature:
         try:
             with self._lock:
                 self.users += 1
-                for target, patch in self._patches if self.users == 1 else ():
-                    start = functools.partial(self._start, target, patch)
-                    self._undo.enter_context(when_imported(target.module, start))
+                if self.users == 1:
+                    for target, patch in self._patches:
+                        start = functools.partial(self._start, target, patch)
+                        self._undo.enter_context(when_imported(target.module, start))
             yield
         finally:
             with self._lock:

@@ -1,7 +1,5 @@
 """The one walker of the call stack, and the questions that we ask of a frame."""
 
-from __future__ import annotations
-
 import inspect
 import sys
 from collections.abc import Callable, Iterator

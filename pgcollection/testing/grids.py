@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import math
 import os
 from collections.abc import Mapping
@@ -12,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from pgcollection.compat.torch.c10d import tell_world_its_ranks
-from pgcollection.grid.arguments import Arguments, integer
+from pgcollection.grid.arguments import integer
 from pgcollection.grid.errors import GridError, suggest
 from pgcollection.grid.plan import plan_grid
 from pgcollection.groups.build import build_process_group_collection
@@ -21,6 +20,15 @@ from pgcollection.groups.extras import created_in, each_group
 
 if TYPE_CHECKING:
     from megatron.core.process_groups_config import ProcessGroupCollection
+
+_ARGUMENTS = {
+    "tp": "tensor_model_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "cp": "context_parallel_size",
+    "ep": "expert_model_parallel_size",
+    "expt_tp": "expert_tensor_parallel_size",
+    "order": "order",
+}
 
 
 def build_test_pg_collection(
@@ -68,33 +76,24 @@ def build_test_pg_collection(
     return pg_collection
 
 
-def _arguments(*, tp: int, pp: int, cp: int, ep: int, expt_tp: int | None, order: str) -> Arguments:
-    return Arguments(
-        tensor_model_parallel_size=tp,
-        pipeline_model_parallel_size=pp,
-        context_parallel_size=cp,
-        expert_model_parallel_size=ep,
-        expert_tensor_parallel_size=expt_tp,
-        order=order,
-    )
+def _arguments(**sizes: Any) -> dict[str, Any]:
+    return {_ARGUMENTS[name]: value for name, value in sizes.items()}
 
 
 def misfit(given: Any) -> str | None:
     """Why this job's ranks cannot hold the grid, if so. A grid that no job could hold raises."""
-    parameters = inspect.signature(build_test_pg_collection).parameters
     if not isinstance(given, Mapping):
         raise TypeError(f"grid_pg_collection takes a dict such as {{'tp': 2}}, not {given!r}.")
-    for name in given.keys() - parameters.keys():
-        raise TypeError(f"grid_pg_collection takes no {name!r}. {suggest(name, parameters)}")
-    sizes = {name: parameter.default for name, parameter in parameters.items()} | dict(given)
-    tp, pp, cp, ep = (integer(name, sizes[name]) for name in ("tp", "pp", "cp", "ep"))
-    least = pp * math.lcm(tp * cp, ep * integer("expt_tp", sizes["expt_tp"] or tp))
-    plan_grid(least, **_arguments(**sizes))
+    for name in given.keys() - _ARGUMENTS.keys():
+        raise TypeError(f"grid_pg_collection takes no {name!r}. {suggest(name, _ARGUMENTS)}")
+    tp, pp, cp, ep = (integer(name, given.get(name, 1)) for name in ("tp", "pp", "cp", "ep"))
+    least = pp * math.lcm(tp * cp, ep * integer("expt_tp", given.get("expt_tp") or tp))
+    plan_grid(least, **_arguments(**given))
     ranks = int(os.environ["WORLD_SIZE"]) if is_launched() else 1
     if dist.is_initialized():
         ranks = dist.get_world_size()
     try:
-        plan_grid(ranks, **_arguments(**sizes))
+        plan_grid(ranks, **_arguments(**given))
     except GridError:
         return (
             f"the grid {dict(given)} does not fit a world size of {ranks}: "

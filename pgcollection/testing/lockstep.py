@@ -4,8 +4,6 @@ After each phase of a test (set-up, call, teardown) the ranks exchange outcomes 
 store. If some had to be released from a stall, all form a new world.
 """
 
-from __future__ import annotations
-
 import os
 import uuid
 from collections.abc import Generator, Sequence

@@ -4,8 +4,6 @@ A thread on each rank watches for the case in which all the others stand still, 
 collective that the missing rank will never join. It then aborts every group, so that they raise.
 """
 
-from __future__ import annotations
-
 import contextlib
 import threading
 import time

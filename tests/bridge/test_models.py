@@ -3,12 +3,14 @@
 import gc
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.full_cuda_graph import FullCudaGraphWrapper
 from megatron.core.transformer import TransformerConfig
 
 import tiny_gpt
@@ -166,6 +168,29 @@ def test_another_threads_model_does_not_lend_its_grid_to_a_backward_pass():
         done.set()
         thread.join()
         assert seen == {1}
+
+    run_on_ranks(rank, 2, timeout=300)
+
+
+def test_each_grid_has_its_own_record_of_cuda_graphs_and_threads_must_take_turns():
+    def warm_up(model, during=lambda: None):
+        """How many steps the wrapper had counted, and the size that its step saw."""
+
+        def step(**_):
+            during()
+            size = parallel_state.get_tensor_model_parallel_world_size()
+            return FullCudaGraphWrapper.curr_iteration["training"], size
+
+        options = {"data_iterator": None, "num_microbatches": 1, "seq_length": 1}
+        return FullCudaGraphWrapper(step, 99)(model=model, forward_only=False, **options)
+
+    def rank():
+        with patch_megatron(), ThreadPoolExecutor(1) as pool:
+            one, two = (Trainer(build_process_group_collection(tp)[0]).model for tp in (1, 2))
+            assert [warm_up(model) for model in (one, one, two)] == [(0, 1), (1, 1), (0, 2)]
+            assert FullCudaGraphWrapper.curr_iteration["training"] == 0
+            with pytest.raises(GridError, match="cannot run while the thread MainThread"):
+                warm_up(one, lambda: pool.submit(warm_up, two).result())
 
     run_on_ranks(rank, 2, timeout=300)
 

@@ -6,8 +6,6 @@ positions and is not 0. Changing one word adds ``change * key``, and swapping tw
 ``difference * (key - other key)``. Neither product can reach 2**64, so neither is 0 modulo 2**64.
 """
 
-from __future__ import annotations
-
 import collections
 import importlib.util
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """From every rank's digests to the ranks that disagree, and from their checksums to a message."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Iterator, Mapping, Sequence

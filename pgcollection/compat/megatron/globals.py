@@ -176,10 +176,3 @@ def plan_values(plan: GridPlan, created: Iterable[dist.ProcessGroup]) -> dict[st
         values[VIRTUAL_SIZE] = size
         values["_VIRTUAL_PIPELINE_MODEL_PARALLEL_RANK"] = 0
     return values
-
-
-def register(
-    fields: Mapping[str, Any], plan: GridPlan, created: Iterable[dist.ProcessGroup]
-) -> None:
-    """Leave the globals as stock ``initialize_model_parallel`` would."""
-    assign(group_values(fields) | plan_values(plan, [*created_groups(), *created]))

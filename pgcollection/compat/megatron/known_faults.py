@@ -3,8 +3,6 @@
 Each is confirmed by running the installed code, so a fork with the fix is left alone.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import logging

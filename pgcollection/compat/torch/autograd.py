@@ -1,7 +1,5 @@
 """Which backward pass this thread works for."""
 
-from __future__ import annotations
-
 import threading
 import weakref
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Let code that knows only the whole job run on a part of it."""
 
-from __future__ import annotations
-
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
@@ -25,6 +23,10 @@ def as_default_group(part: dist.ProcessGroup) -> Iterator[None]:
     """
     whole_job, live_tables = _DEFAULT_GROUP.get(), _GROUP_RANKS.get()
     tables = dict(live_tables)
+    new_ranks, renumbered = tables[part], {}
+    for group, table in tables.items():
+        if table.keys() <= new_ranks.keys():
+            renumbered[group] = {new_ranks[rank]: table[rank] for rank in table}
     lock = threading.RLock()
 
     def restore() -> None:
@@ -45,17 +47,7 @@ def as_default_group(part: dist.ProcessGroup) -> Iterator[None]:
             with lock:
                 if _DEFAULT_GROUP.get() is whole_job:
                     _DEFAULT_GROUP.set(part)
-                    live_tables.update(_renumbered(tables, tables[part]))
+                    live_tables.update(renumbered)
             yield
         finally:
             restore()
-
-
-def _renumbered(
-    tables: dict[object, dict[int, int]], new_ranks: dict[int, int]
-) -> dict[object, dict[int, int]]:
-    renumbered = {}
-    for group, table in tables.items():
-        if table.keys() <= new_ranks.keys():
-            renumbered[group] = {new_ranks[rank]: table[rank] for rank in table}
-    return renumbered

@@ -1,7 +1,5 @@
 """Keep ``torch.compile`` from serving one group with the code that it compiled for another."""
 
-from __future__ import annotations
-
 import importlib
 
 import torch.distributed as dist

@@ -31,6 +31,7 @@ _IMPORTED_WHILE_TRAINING = (
     "models.gpt.experimental_attention_variant_module_specs",
     "models.hybrid.hybrid_block",
     "models.mimo",
+    "transformer.multi_latent_attention",
 )
 
 
@@ -126,7 +127,8 @@ _CUDA = {
     **_RANDOM_STATE,
     **{f"random.{name}": stand_in for name, stand_in in _RANDOM_STATE.items()},
 }
-_METHODS: dict[str, Handler] = {"Tensor.to": _to, "Tensor.type": _type}
+_WRAPPED: dict[str, Any] = dict.fromkeys(_FACTORIES, _create)
+_WRAPPED |= {"Tensor.to": _to, "Tensor.type": _type}
 _ELSEWHERE = {
     "torch:accelerator.is_available": lambda: False,
     "torch:Tensor.cuda": lambda tensor, *args, **kwargs: tensor,
@@ -159,11 +161,11 @@ def _wrap(handler: Handler, target: Target) -> AbstractContextManager[object]:
     return target.replace(functools.wraps(builtin)(lambda *a, **kw: handler(builtin, *a, **kw)))
 
 
-for _path, _stand_in in (
-    {f"torch.cuda:{name}": _CUDA[name] for name in _CUDA} | _ELSEWHERE
-).items():
+for _name, _stand_in in _CUDA.items():
+    FEATURE.replaces(f"torch.cuda:{_name}", _distinct(_stand_in))
+for _path, _stand_in in _ELSEWHERE.items():
     FEATURE.replaces(_path, _distinct(_stand_in))
-for _name, _handler in {**dict.fromkeys(_FACTORIES, _create), **_METHODS}.items():
+for _name, _handler in _WRAPPED.items():
     FEATURE.patches(f"torch:{_name}")(functools.partial(_wrap, _handler))
 
 
