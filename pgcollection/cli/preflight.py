@@ -2,14 +2,20 @@
 
 import argparse
 import os
+import sys
 
 from pgcollection.diagnose.model import MAX_WORLD_SIZE
-from pgcollection.ranks.script import add_script_arguments, script_from
+from pgcollection.grid.errors import GridError
+from pgcollection.ranks.script import script_from, script_parser
 
 
 def main(argv: list[str]) -> int:
     parser = _parser()
     options = parser.parse_args(argv)
+    if sys.platform != "linux":
+        parser.error("it needs Linux, to keep the script from changing your files")
+    if options.jobs is None:
+        options.jobs = len(os.sched_getaffinity(0))
     # Before torch is imported: a process that has started CUDA or a thread pool cannot be forked.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled")  # They would wait for a network.
@@ -24,14 +30,13 @@ def main(argv: list[str]) -> int:
 
     from pgcollection.diagnose.preflight.coordinator import check
     from pgcollection.diagnose.preflight.ranks import PreflightJob
-    from pgcollection.diagnose.preflight.sandbox import PreflightError
 
     job = PreflightJob(
         script, options.world_size, options.gpus_per_node, options.timeout, options.jobs
     )
     try:
         report = check(job, shrink=options.shrink, on_cpu=options.megatron_on_cpu)
-    except PreflightError as error:
+    except GridError as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     print(report.render(options.output_format))
     return report.exit_status
@@ -54,28 +59,18 @@ def _read_torchrun(options: argparse.Namespace, parser: argparse.ArgumentParser)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="pgcollection preflight",
-        description="Run a torchrun script, or a whole torchrun command, once for each rank on "
-        "this machine's CPU, and report the calls that would hang or disagree. It changes no file.",
-        epilog="Exit status: 0 no finding, 1 findings, 2 not all could be analysed.",
-        allow_abbrev=False,
+    parser = script_parser(
+        "preflight",
+        "Run a torchrun script, or a whole torchrun command, once for each rank on this machine's "
+        "CPU, and report the calls that would hang or disagree. It changes no file.",
     )
+    parser.epilog = "Exit status: 0 no finding, 1 findings, 2 not all could be analysed."
     add = parser.add_argument
     add("--world-size", type=int, metavar="N", help="the ranks of the real job")
     add("--shrink", action="store_true", help="cut a megatron.training recipe down to a CPU's size")
-    add(
-        "--megatron-on-cpu", action="store_true", help="serve what Megatron asks of CUDA by the CPU"
-    )
+    add("--megatron-on-cpu", action="store_true", help="let the CPU stand in for the GPU")
     add("--gpus-per-node", type=int, default=8, metavar="N", help="for LOCAL_RANK (default: 8)")
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for a rank (default: 120)")
-    add("--jobs", type=int, default=_cores(), metavar="N", help="ranks at a time (default: cores)")
+    add("--jobs", type=int, metavar="N", help="ranks at a time (default: cores)")
     add("--output-format", choices=("text", "json"), default="text")
-    add_script_arguments(parser)
     return parser
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):  # macOS has none.
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -6,18 +6,14 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from pgcollection.diagnose.recording.trace_writer import DEFAULT_MAX_BYTES, MIN_MAX_BYTES, set_aside
-from pgcollection.ranks.script import add_script_arguments, run_to_exit, script_from
+from pgcollection.ranks.script import run_to_exit, script_from, script_parser
+
+_PURPOSE = "record each rank's calls in a file in DIR, for `pgcollection diagnose`"
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="pgcollection record",
-        description="Under torchrun: run a script, unedited, and record its collective calls for "
-        "`pgcollection diagnose`.",
-        allow_abbrev=False,
-    )
+    parser = script_parser("record", f"Under torchrun: run a script, unedited, and {_PURPOSE}.")
     add_recording_options(parser, "--to", required=True)
-    add_script_arguments(parser)
     options = parser.parse_args(argv)
     script = script_from(options, parser)
     script.set_path()
@@ -26,20 +22,10 @@ def main(argv: list[str]) -> int:
 
 def add_recording_options(parser: argparse.ArgumentParser, flag: str, *, required: bool) -> None:
     """``flag`` is the command's name for the option that gives the directory."""
-    parser.add_argument(
-        flag,
-        dest="traces",
-        required=required,
-        type=Path,
-        metavar="DIR",
-        help="record each rank's calls in a file there, for `pgcollection diagnose`",
-    )
-    parser.add_argument(
-        "--max-bytes",
-        type=int,
-        metavar="N",
-        help=f"how much of its newest calls a rank keeps (default: {DEFAULT_MAX_BYTES})",
-    )
+    add = parser.add_argument
+    add(flag, dest="traces", required=required, type=Path, metavar="DIR", help=_PURPOSE)
+    about = f"how much of its newest calls a rank keeps (default: {DEFAULT_MAX_BYTES})"
+    add("--max-bytes", type=int, metavar="N", help=about)
 
 
 def recording_from(

@@ -8,11 +8,16 @@ import sys
 
 from pgcollection.cli.record import add_recording_options, recording_from
 from pgcollection.compat.imports import when_imported
-from pgcollection.ranks.script import add_script_arguments, run_to_exit, script_from
+from pgcollection.ranks.script import run_to_exit, script_from, script_parser
 
 
 def main(argv: list[str]) -> int:
-    parser = _parser()
+    about = "Under torchrun: run an unedited Megatron script on groups that pgcollection builds."
+    parser = script_parser("run", about)
+    add = parser.add_argument
+    add("--share-communicators", action="store_true", help="save GPU memory and start-up time")
+    add("--megatron-on-cpu", action="store_true", help="let the CPU stand in for the GPU")
+    add_recording_options(parser, "--record", required=False)
     options = parser.parse_args(argv)
     script = script_from(options, parser)
     script.set_path()
@@ -55,18 +60,3 @@ def _patch(options: argparse.Namespace, patches: contextlib.ExitStack) -> None:
     if options.megatron_on_cpu:
         patches.enter_context(megatron_on_cpu())
     patches.push(patch_megatron(share_communicators=options.share_communicators))
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="pgcollection run",
-        description="Run a Megatron script, unedited, with pgcollection building its groups. "
-        "Start it as you would the script, such as with torchrun.",
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("--share-communicators", action="store_true", help="save GPU memory and start-up time")
-    add("--megatron-on-cpu", action="store_true", help="let the CPU stand in for the GPU")
-    add_recording_options(parser, "--record", required=False)
-    add_script_arguments(parser)
-    return parser

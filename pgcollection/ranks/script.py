@@ -12,7 +12,7 @@ import types
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from importlib.machinery import SourceFileLoader, SourcelessFileLoader
+from importlib.machinery import SourceFileLoader
 
 _RUNNERS = ("pgcollection.", "runpy")
 
@@ -24,30 +24,31 @@ class Script:
     is_module: bool = False
 
     def set_path(self) -> None:
-        """Put the script's folder in place of ours on ``sys.path``. Calling again changes nothing.
+        """Put the script's folder in place of ours on ``sys.path``.
 
         Call this before importing Megatron for the script, which may lie beside a checkout.
         """
-        if self._is_archive():
-            folder = os.path.abspath(self.target)
-        elif sys.flags.safe_path:
-            return
-        elif self.is_module:
-            folder = os.getcwd()
-        else:
-            folder = os.path.dirname(os.path.realpath(self.target))
         if not sys.flags.safe_path:
-            sys.path[0] = folder
-        elif sys.path[0] != folder:
-            sys.path.insert(0, folder)
+            folder = os.path.dirname(os.path.realpath(self.target))
+            sys.path[0] = os.getcwd() if self.is_module else folder
 
     def run(self) -> None:
         """Run it as ``__main__``, which it stays, and wait for its threads."""
-        self.set_path()
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
+        # The public `runpy.run_path` and `run_module` take `__main__` away again, after which a
+        # thread or an exit handler could not pickle the script's classes.
         try:
-            self._execute(main)
+            if self.is_module:
+                runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
+            elif self.target.endswith(".pyc") or pkgutil.get_importer(self.target):  # An archive.
+                runpy.run_path(self.target, run_name="__main__")
+            else:
+                path = os.path.join(os.getcwd(), self.target)
+                loader = SourceFileLoader("__main__", path)
+                vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+                exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
         except SystemExit as error:
             if error.code not in (None, 0):
                 raise
@@ -55,37 +56,16 @@ class Script:
         # `join` would wait for ever on an idle ThreadPoolExecutor.
         threading._shutdown()  # type: ignore[attr-defined]
 
-    def _execute(self, main: types.ModuleType) -> None:
-        # The public `runpy.run_path` and `run_module` take `__main__` away again, after which a
-        # thread or an exit handler could not pickle the script's classes. Python calls this one.
-        run_as_main = runpy._run_module_as_main  # type: ignore[attr-defined]
-        sys.argv = ["-m" if self.is_module else self.target, *self.arguments]
-        if self.is_module:
-            run_as_main(self.target)
-        elif self._is_archive():
-            run_as_main("__main__", alter_argv=False)
-        else:
-            path = os.path.join(os.getcwd(), self.target)
-            loader = SourcelessFileLoader if path.endswith(".pyc") else SourceFileLoader
-            vars(main).update(__file__=path, __cached__=None, __loader__=loader("__main__", path))
-            with open(path, "rb") as file:
-                code = pkgutil.read_code(file) if loader is SourcelessFileLoader else None
-                exec(code or compile(file.read(), path, "exec", dont_inherit=True), vars(main))
 
-    def _is_archive(self) -> bool:
-        """Whether the target is a folder or a zip file, with a ``__main__.py`` inside."""
-        return not self.is_module and pkgutil.get_importer(self.target) is not None
-
-
-def add_script_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
+def script_parser(command: str, description: str) -> argparse.ArgumentParser:
+    prog = f"pgcollection {command}"
+    parser = argparse.ArgumentParser(prog, description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("-m", "--module", action="store_true", help="SCRIPT is a module's name")
     # One argument for both, or argparse would take a `--` that follows the script for itself.
-    parser.add_argument(
-        "command",
-        nargs=argparse.REMAINDER,
-        metavar="SCRIPT [ARGUMENTS]",
-        help="the script that torchrun would be given, and its own arguments",
-    )
+    about = "the script that torchrun would be given, and its own arguments"
+    add("command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGUMENTS]", help=about)
+    return parser
 
 
 def script_from(options: argparse.Namespace, parser: argparse.ArgumentParser) -> Script:

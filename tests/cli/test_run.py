@@ -2,11 +2,13 @@
 
 import importlib.util
 import os
+import py_compile
 import re
 import runpy
 import socket
 import subprocess
 import sys
+import zipapp
 from pathlib import Path
 
 import pytest
@@ -62,6 +64,17 @@ def test_a_script_cannot_tell_it_from_python(words, tmp_path):
     expected = outcome()
     assert "[9]" in expected[1]
     assert outcome("-m", "pgcollection", "run") == expected
+
+
+@pytest.mark.parametrize("target", ["job", "job.pyz", "job.pyc"])
+def test_a_folder_an_archive_and_a_compiled_script_run_too(target, tmp_path):
+    (tmp_path / "job").mkdir()
+    (source := tmp_path / "job/__main__.py").write_text("import sys; print(__name__, sys.argv)")
+    zipapp.create_archive(tmp_path / "job")
+    py_compile.compile(source, tmp_path / "job.pyc")
+    command = [sys.executable, "-m", "pgcollection", "run", target, "-x"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.stdout == f"__main__ {[target, '-x']}\n"
 
 
 def test_megatron_is_patched_when_the_script_imports_it_and_not_before(tmp_path):

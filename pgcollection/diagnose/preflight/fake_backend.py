@@ -1,30 +1,43 @@
-"""Let an ordinary torchrun script play one rank on the fake backend."""
+"""Let an ordinary torchrun script play one rank alone, on the fake backend."""
 
 import importlib
-import os
-import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from pgcollection.compat import stack
 from pgcollection.compat.patches import Feature
+from pgcollection.diagnose.model import POINT_TO_POINT, compact
+from pgcollection.diagnose.preflight import taint
+from pgcollection.diagnose.preflight.files import SharedFiles
+from pgcollection.diagnose.preflight.runs import Channel, RankRun, Runs
+from pgcollection.diagnose.preflight.sandbox import PrivateDisk
+from pgcollection.diagnose.preflight.store import ReplayedStore
+from pgcollection.diagnose.preflight.values import MadeUpValues
+from pgcollection.diagnose.recording.hooks import CREATE_GROUP, recording
+from pgcollection.diagnose.recording.operators import LiveCall
 
 _FEATURE = Feature("preflight")
 _FAKE_BACKEND = _FEATURE.needs("torch.testing._internal.distributed.fake_pg:FakeStore")
-_CREATE_GROUP = _FEATURE.needs("torch.distributed.distributed_c10d:_new_process_group_helper")
 _INIT = _FEATURE.needs("torch.distributed:init_process_group")
 _MONITORED_BARRIER = _FEATURE.needs("torch.distributed:monitored_barrier")
 _GET_BACKEND = _FEATURE.needs("torch.distributed:get_backend")
+_WORK_FROM_FUTURE = _FEATURE.needs("torch._C:_distributed_c10d._create_work_from_future")
 _WAIT = _FEATURE.needs("torch.distributed:Work.wait")
 _IS_COMPLETED = _FEATURE.needs("torch.distributed:Work.is_completed")
+_SLEEP = _FEATURE.needs("time:sleep")
 _STORES = [
     _FEATURE.needs(f"{module}:{name}")
     for module in ("torch.distributed", "torch.distributed.rendezvous")
     for name in ("TCPStore", "FileStore")
 ]
-_STORE_METHODS = ("set", "get", "add", "compare_set", "wait", "check", "delete_key", "num_keys")
+_TRACE_BYTES = 1 << 30  # So that no call is dropped.
+_FILE_BYTES = 4 << 30  # Of all ranks together, which the parent holds in memory.
 
 
 def import_ahead() -> None:
@@ -36,38 +49,66 @@ def import_ahead() -> None:
             importlib.import_module(f"megatron.{name}")
 
 
-def megatron_on_path() -> tuple[str, str] | None:
-    """The Megatron that was imported ahead and the one now first on `sys.path`, if they differ."""
-    imported = getattr(sys.modules.get("megatron.core"), "__file__", None)
-    for folder in sys.path if imported else ():
-        if os.path.isfile(found := os.path.join(folder, "megatron", "core", "__init__.py")):
-            return None if os.path.samefile(found, imported or "") else (imported or "", found)
-    return None
-
-
 @contextmanager
-def on_fake_backend(rank: int, world_size: int, store: object) -> Iterator[None]:
-    """Every group is fake, whichever backend, store or device the script asks for.
+def playing_alone(
+    run: RankRun, world_size: int, others: Runs, disk: PrivateDisk, folder: Path, varied: bool
+) -> Iterator[None]:
+    """Stand in for the rest of the job by what `others` did, and record the rank into `folder`."""
+    values = MadeUpValues(run, others, varied=varied)
+    files = SharedFiles(disk, run, others, _FILE_BYTES // world_size)
+    worlds: dict[object, int] = {}
+    members: dict[dist.ProcessGroup, Sequence[int]] = {}
+    real_sleep = _SLEEP.get()
 
-    `store` has the methods of a `Store`, and serves each one that the script makes or is given.
-    A recorder entered later still sees the backend that was asked for.
-    """
-    create, wait, real_get_backend = _CREATE_GROUP.get(), _WAIT.get(), _GET_BACKEND.get()
-    store_class = _store_class(store)
+    def perform(call: LiveCall) -> object:
+        files.note_changes()
+        if call.group not in members:
+            members[call.group] = compact(dist.get_process_group_ranks(call.group))
+        world, ranks = worlds.setdefault(dist.group.WORLD, len(worlds)), members[call.group]
+        channel = Channel(world, call.group.group_name, ranks)
+        if call.op in POINT_TO_POINT:
+            peer = None if call.peer is None else ranks[call.peer]
+            ends = (run.rank, peer) if call.op == "send" else (peer, run.rank)
+            channel = channel._replace(members=ends, tag=call.tag)
+        run.calls[channel] += 1
+        values.perform(call, channel, ranks)
+        if call.op != "send":
+            files.meet(channel)
+        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        future.set_result(list(call.outputs))
+        return _WORK_FROM_FUTURE.get()(future).boxed()
 
-    def init_process_group(
-        init: Callable[..., None], backend: str | None = None, *args: object, **kwargs: object
-    ) -> None:
-        with _CREATE_GROUP.replace(_with_backend(_CREATE_GROUP.get(), backend or "undefined")):
-            init("fake", store=store_class(), rank=rank, world_size=world_size)
+    def on_wait() -> None:
+        # A watchdog's thread sleeps all the time, which says nothing of where the rank is.
+        if threading.current_thread() is threading.main_thread():
+            files.catch_up()
+
+    def sleep(seconds: float) -> None:
+        real_sleep(seconds)
+        on_wait()
+
+    with ExitStack() as entered:
+        entered.callback(files.note_changes)
+        _fake_groups(entered, run.rank, world_size, ReplayedStore(run, others, on_wait))
+        entered.enter_context(recording(folder, _TRACE_BYTES, perform))
+        with _SLEEP.replace(sleep), taint.tracking(values.on_read):
+            yield
+
+
+def _fake_groups(patches: ExitStack, rank: int, world_size: int, store: dist.Store) -> None:
+    """Whichever backend or store is asked for. A recorder entered later still sees that backend."""
+    create, wait, real_get_backend = CREATE_GROUP.get(), _WAIT.get(), _GET_BACKEND.get()
+
+    class AnyStore:
+        def __new__(cls, *args: object, **kwargs: object) -> Any:
+            return store
+
+    def init_process_group(init: Any, backend: str | None = None, *_: Any, **__: Any) -> None:
+        with CREATE_GROUP.replace(_with_backend(CREATE_GROUP.get(), backend or "undefined")):
+            init("fake", store=store, rank=rank, world_size=world_size)
 
     def create_group(*args: object, **kwargs: object) -> object:
         return _with_backend(create, "fake")(*args, **kwargs | {"backend_options": None})
-
-    def monitored_barrier(
-        _: object, group: dist.ProcessGroup | None = None, *args: object, **kwargs: object
-    ) -> None:
-        dist.barrier(group)  # The real one refuses any backend but Gloo.
 
     def get_backend(group: dist.ProcessGroup | None = None) -> object:
         # Pipelining refuses to exchange shapes on the fake backend, but here they do arrive.
@@ -75,46 +116,19 @@ def on_fake_backend(rank: int, world_size: int, store: object) -> Iterator[None]
         is_pipelining = stack.is_in(caller, "torch.distributed.pipelining")
         return "gloo" if is_pipelining else real_get_backend(group)
 
-    with ExitStack() as patches:
-        for patch in (
-            _GET_BACKEND.replace(get_backend),
-            _CREATE_GROUP.replace(create_group),
-            _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
-            _MONITORED_BARRIER.intercept(monitored_barrier),
-            *(target.replace(store_class) for target in _STORES),
-            # Every call is done when it returns, but torch's finished Work refuses these two.
-            _WAIT.replace(lambda work, timeout=None: wait(work)),
-            _IS_COMPLETED.replace(lambda work: True),
-        ):
-            patches.enter_context(patch)
-        yield
-
-
-def _store_class(served_by: object) -> type[dist.Store]:
-    """A `Store` that opens no socket, whatever arguments it is made with."""
-    instances = []  # Torch's C++ does not keep their Python halves alive.
-
-    class ServedStore(dist.Store):
-        host, port = "127.0.0.1", 29500
-
-        def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__()
-            instances.append(self)
-
-        def clone(self) -> "ServedStore":
-            return self
-
-    for name in _STORE_METHODS:
-        setattr(ServedStore, name, _forwarding(getattr(served_by, name)))
-    return ServedStore
-
-
-def _forwarding(method: Callable[..., object]) -> Callable[..., object]:
-    return lambda _, *args, **kwargs: method(*args, **kwargs)
+    for patch in (
+        _GET_BACKEND.replace(get_backend),
+        CREATE_GROUP.replace(create_group),
+        _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
+        # The real one refuses any backend but Gloo.
+        _MONITORED_BARRIER.intercept(lambda _, group=None, *args, **kwargs: dist.barrier(group)),
+        *(target.replace(AnyStore) for target in _STORES),
+        # Every call is done when it returns, but torch's finished Work refuses these two.
+        _WAIT.replace(lambda work, timeout=None: wait(work)),
+        _IS_COMPLETED.replace(lambda work: True),
+    ):
+        patches.enter_context(patch)
 
 
 def _with_backend(helper: Callable[..., object], backend: str) -> Callable[..., object]:
-    def call(*args: object, **kwargs: object) -> object:
-        return helper(*args[:3], dist.Backend(backend), *args[4:], **kwargs)
-
-    return call
+    return lambda *args, **kwargs: helper(*args[:3], dist.Backend(backend), *args[4:], **kwargs)

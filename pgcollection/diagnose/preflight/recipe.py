@@ -1,28 +1,21 @@
 """Preflight a `megatron.training` command as it is written."""
 
 import argparse
-import dataclasses
 import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from pgcollection.compat.patches import Feature
 from pgcollection.diagnose.preflight.notes import crashes
-from pgcollection.diagnose.preflight.ranks import (
-    PreflightJob,
-    RankOutcome,
-    Round,
-    Stop,
-    run_ranks,
-)
+from pgcollection.diagnose.preflight.ranks import PreflightJob, Stop, run_ranks
 from pgcollection.diagnose.preflight.rounds import preflight
 from pgcollection.diagnose.preflight.sandbox import PreflightError
 from pgcollection.diagnose.preflight.shrink import Shrinking, shrink
@@ -58,54 +51,38 @@ def import_training() -> None:
 
 
 def preflight_recipe(job: PreflightJob) -> HangReport:
-    outcome = _read_arguments(job)
-    if outcome.failure:
-        return HangReport(crashes=list(crashes({0: outcome})), complete=False)
-    if isinstance(outcome.result, GridError):
-        raise PreflightError(f"the recipe does not fit {job.world_size} ranks. {outcome.result}")
-    if outcome.result is None:
+    # Rank 0 runs until the script has parsed its command, with whatever flags it adds itself.
+    stopping = partial(VALIDATE_ARGS.intercept, partial(_stop_with_shrinking, job.world_size))
+    (run,) = run_ranks(replace(job, around=stopping), [0], {})
+    if run.failure:
+        return HangReport([], Suspects(), 0, 0, crashes=crashes([run]), complete=False)
+    if isinstance(run.result, GridError):
+        raise PreflightError(f"the recipe does not fit {job.world_size} ranks. {run.result}")
+    if run.result is None:
         raise PreflightError(
             "--shrink changes the arguments of megatron.training, but the script never had them "
             "validated. For another kind of script, or --yaml-cfg, leave --shrink out."
         )
-    shrinking: Shrinking = outcome.result
-    around = partial(_shrunk, shrinking)
-    small = dataclasses.replace(job, world_size=shrinking.world_size, around=around)
+    small = replace(job, world_size=run.result.world_size, around=partial(_shrunk, run.result))
     # Megatron reads reduced values in every step, and here even the real ones come from mock data.
     report = preflight(small, follow_reads=False)
-    report.notes += shrinking.notes()
+    report.notes += run.result.notes
     return report
 
 
-def _read_arguments(job: PreflightJob) -> RankOutcome:
-    """Run rank 0 until the script has parsed its command, with whatever flags it adds itself."""
-
-    def stop(_: object, args: argparse.Namespace, *rest: object, **options: object) -> NoReturn:
-        defaults = _ADD_ARGUMENTS.get()(argparse.ArgumentParser()).parse_args([])
-        folder = os.path.join(tempfile.gettempdir(), "tensorboard")
-        try:
-            raise Stop(shrink(args, vars(defaults), job.world_size, folder))
-        except GridError as error:
-            raise Stop(error) from None
-
-    def stopping() -> AbstractContextManager[None]:
-        return VALIDATE_ARGS.intercept(stop)
-
-    outcomes: dict[int, RankOutcome] = {}
-    with tempfile.TemporaryDirectory(prefix="pgcollection-") as name:
-        round_ = Round(dataclasses.replace(job, around=stopping), Path(name).resolve())
-        for ended in run_ranks(round_, [0]):
-            outcomes |= ended
-    return outcomes[0]
+def _stop_with_shrinking(world_size: int, proceed: Any, args: Any, *_: Any, **__: Any) -> None:
+    defaults = _ADD_ARGUMENTS.get()(argparse.ArgumentParser()).parse_args([])
+    folder = os.path.join(tempfile.gettempdir(), "tensorboard")
+    try:
+        raise Stop(shrink(args, vars(defaults), world_size, folder))
+    except GridError as error:
+        raise Stop(error) from None
 
 
 @contextmanager
 def _shrunk(shrinking: Shrinking) -> Iterator[None]:
-    def validate_args(
-        proceed: Callable[..., object], args: argparse.Namespace, *rest: object, **options: object
-    ) -> object:
-        for change in shrinking.changes:
-            setattr(args, change.argument, change.value)
+    def validate_args(proceed: Any, args: argparse.Namespace, *rest: Any, **options: Any) -> object:
+        vars(args).update(shrinking.changes)
         return proceed(args, *rest, **options)
 
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron demands it of the stand-in GPU.

@@ -8,20 +8,22 @@ import ctypes
 import errno
 import fcntl
 import os
+import posix
 import re
-import shutil
 import socket
 import struct
+import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pgcollection.compat.patches import Feature
+from pgcollection.grid.errors import GridError
 
 _FEATURE = Feature("preflight")
-_RENAMES = _FEATURE.needs("os:rename"), _FEATURE.needs("os:replace")
+_RENAME, _REPLACE = _FEATURE.needs("os:rename"), _FEATURE.needs("os:replace")
 
 # From <sched.h>, <sys/mount.h>, <fcntl.h> and <net/if.h>.
 _CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
@@ -33,7 +35,7 @@ _KERNELS_OWN = (Path("/proc"), Path("/sys"), Path("/dev"))
 _OVERLAY = "lowerdir=lower,upperdir=upper,workdir=work,userxattr"
 
 
-class PreflightError(Exception):
+class PreflightError(GridError):
     """The job cannot be checked, and the message says what to do."""
 
 
@@ -86,7 +88,7 @@ class PrivateDisk:
     """
 
     @_or_refuse()
-    def __init__(self, scratch: Path, places: Sequence[Path]) -> None:
+    def __init__(self, scratch: Path, places: Collection[Path]) -> None:
         self.memory = scratch / "memory"
         self.layers: dict[Path, Path] = {}
         """For each overlaid folder, the folder that holds what was changed in it."""
@@ -117,7 +119,7 @@ class PrivateDisk:
         """Mount a copy of the path, and of every mount below it."""
         below = {mount for mount in self._mounts if path in mount.parents}
         if path in _KERNELS_OWN or not os.path.isdir(path):
-            self._bind_if_possible(path)
+            self._bind(path)
         elif self._overlay(path, lambda lower: lower.symlink_to(path)):
             for mount in below:
                 if below.isdisjoint(mount.parents):
@@ -128,7 +130,7 @@ class PrivateDisk:
                 if not os.path.islink(entry):
                     self._mirror(entry)
         else:
-            self._bind_if_possible(path)
+            self._bind(path)
 
     def _overlay(self, path: Path, make_lower: Callable[[Path], None]) -> bool:
         layer = Path(tempfile.mkdtemp(dir=self.memory))
@@ -140,53 +142,31 @@ class PrivateDisk:
                 if place.is_relative_to(path):
                     (layer / "upper" / place.relative_to(path)).mkdir(parents=True, exist_ok=True)
             os.chdir(layer)  # The options have no way to quote a path.
-            _mount("overlay", self._inside(path), "overlay", options=_OVERLAY)
+            _mount("overlay", self._root / path.relative_to("/"), "overlay", options=_OVERLAY)
         except OSError:
             return False
         self.layers[path] = layer / "upper"
         return True
 
-    def _bind_if_possible(self, path: Path) -> None:
+    def _bind(self, path: Path, flags: int = _MS_BIND | _MS_REC) -> None:
         with suppress(OSError):  # We may not look at it, and then neither may the script.
-            self._bind(path, _MS_BIND | _MS_REC)
-
-    def _bind(self, path: Path, flags: int) -> None:
-        _mount(path, self._inside(path), flags=flags)
-
-    def _inside(self, path: Path) -> Path:
-        return self._root / path.relative_to("/")
+            _mount(path, self._root / path.relative_to("/"), flags=flags)
 
 
 @contextmanager
 def renaming_by_copy() -> Iterator[None]:
-    """An overlay renames no older folder, and nothing into another overlay. Do as `mv` does."""
-
-    def wrap(original: Callable[..., None]) -> Callable[..., None]:
-        def rename(src: Any, dst: Any, **descriptors: int | None) -> None:
-            try:
-                original(src, dst, **descriptors)
-            except OSError as error:
-                if error.errno != errno.EXDEV or any(descriptors.values()):
-                    raise
-                _copy_and_remove(src, dst)
-
-        return rename
-
-    rename, replace = _RENAMES
-    with rename.replace(wrap(rename.get())), replace.replace(wrap(replace.get())):
+    """An overlay renames no older folder, and nothing into another overlay. `mv` copies."""
+    with _RENAME.replace(_rename), _REPLACE.replace(_rename):
         yield
 
 
-def _copy_and_remove(source: str, target: str) -> None:
-    if os.path.isdir(source) and not os.path.islink(source):
-        with suppress(FileNotFoundError):
-            os.rmdir(target)  # As in a rename, it must be empty.
-        shutil.copytree(source, target, symlinks=True)
-        shutil.rmtree(source)
-    else:
-        Path(target).unlink(missing_ok=True)
-        shutil.copy2(source, target, follow_symlinks=False)
-        os.unlink(source)
+def _rename(src: Any, dst: Any, **descriptors: int | None) -> None:
+    try:
+        posix.rename(src, dst, **descriptors)
+    except OSError as error:
+        is_ours = error.errno == errno.EXDEV and not any(descriptors.values())
+        if not is_ours or subprocess.call(["mv", "-fT", "--", src, dst]) != 0:
+            raise
 
 
 def _outline(folder: Path, copy: Path) -> None:
@@ -209,9 +189,7 @@ def _mount_points() -> set[Path]:
     return points
 
 
-def _mount(
-    source: str | Path, target: str | Path, kind: str = "", flags: int = 0, options: str = ""
-) -> None:
+def _mount(source: Any, target: Any, kind: str = "", flags: int = 0, options: str = "") -> None:
     names = map(os.fsencode, (source, target, kind))
     _call("mount", *names, ctypes.c_ulong(flags), options.encode())
 

@@ -8,9 +8,7 @@ import math
 import re
 import textwrap
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pgcollection.grid.arguments import Arguments
@@ -19,21 +17,17 @@ from pgcollection.grid.plan import plan_grid
 from pgcollection.testing.cpu.training import GPU_LAYERS, NEED_GPU, NEED_TRANSFORMER_ENGINE
 
 # The first step differs from all later ones: it sets up buckets, and gathers no parameters.
-STEPS = 2
-_VOCABULARY = 127
+_STEPS = 2
 _HEAD_WIDTH = 8
-_MAY_INTERLEAVE = (
-    *("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"),
-    *("pipeline_model_parallel_layout", "hybrid_layer_pattern", "hybrid_override_pattern"),
-)
+_MOCK_DATA = {"mock_data": True, "num_workers": 0, "tokenizer_type": "NullTokenizer"}
 _RECOMPUTED_WITHOUT_TE = ("core_attn", "mlp", "moe", "shared_experts")
-_WIDTHS = re.compile(
-    r"(\w*ffn_)?hidden_size|moe_(shared_expert_intermediate|latent)_size|\w+_lora_rank"
-)
-_HEAD_WIDTHS = re.compile(r"kv_channels|(qk|qk_pos_emb|v)_head_dim")
+_HYBRID_PATTERNS = r"hybrid_(layer|override)_pattern"
+_MAY_INTERLEAVE = rf"num_\w*virtual_\w*stage\w*|pipeline_model_parallel_layout|{_HYBRID_PATTERNS}"
+_WIDTHS = r"(\w*ffn_)?hidden_size|moe_(shared_expert_intermediate|latent)_size|\w+_lora_rank"
 
 # What goes unchecked, and the arguments that get Megatron's default for it.
-_DATA, _SIZES, _LENGTH = "real data", "real sizes and memory", "later steps, and larger batches"
+_DATA, _CHECKS = "real data", "checks of values, and restarts"
+_LENGTH = "later steps, and larger batches"
 _GPU = "GPU kernels and Transformer Engine's layers, with the calls that they make"
 _LEFT_OUT = {
     _DATA: r"\w*data_(args_|cache_)?path|per_dataset_\w+|(vocab|merge)_file|tokenizer_\w+|fim_\w+"
@@ -44,190 +38,158 @@ _LEFT_OUT = {
     r"|moe_use_upcycling|replication|verify_integrity|log_progress",
     _LENGTH: r"\w+_samples|lr_\w+_iters|rampup_batch_size|step_batch_size_schedule"
     r"|eval_\w+_batch_size|exit_(interval|duration_in_mins)|phase_transition_iterations",
-    "checks of values, and restarts": r"check_weight_hash\w+|error_injection\w+|inprocess_restart"
-    r"|enable_ft_package|log_straggler|deterministic_mode",
+    _CHECKS: r"check_weight_hash\w+|error_injection\w+|inprocess_restart|enable_ft_package"
+    r"|log_straggler|deterministic_mode",
     "reports to W&B, and of the hardware": r"wandb_\w+|log_energy|record_memory_history",
     _GPU: r"\w*(fp8|fp4|cuda_graph|_offload|fsdp|_ub\b)\w*|offload_\w+|tp_comm_overlap_cfg"
     r"|first_last_layers_bf16|attention_backend|use_flash_attn|use_(te|fused|transformer_engine)_\w+"
     r"|moe_(grouped_gemm|single_grouped|flex_dispatcher|enable_deepep|router_padding)\w*"
-    r"|(main|exp_avg)_\w*dtype|(defer_embedding|delay)_wgrad_compute|layernorm_zero_centered_gamma|apply_layernorm_1p"
-    r"|qk_clip|log_max_attention_logit|(?!cross_entropy)\w+_fusion|cross_entropy_fusion_impl",
+    r"|(main|exp_avg)_\w*dtype|(defer_embedding|delay)_wgrad_compute|qk_clip|apply_layernorm_1p"
+    r"|layernorm_zero_centered_gamma|log_max_attention_logit|(?!cross_entropy)\w+_fusion"
+    r"|cross_entropy_fusion_impl",
 }
 
-
-class Change(NamedTuple):
-    argument: str
-    given: object
-    value: object
-    unchecked: str
+_Values = dict[str, Any]
+"""Of arguments, by their names."""
 
 
-@dataclass(frozen=True)
-class Shrinking:
-    given_world_size: int
+class Shrinking(NamedTuple):
     world_size: int
-    replicas: int
-    changes: list[Change]
-
-    def notes(self) -> Iterator[str]:
-        if self.world_size < self.given_world_size:
-            given = self.replicas * self.given_world_size // self.world_size
-            yield (
-                f"Checked on {self.world_size} of {self.given_world_size} ranks: {self.replicas} "
-                f"of {given} data-parallel replicas, the fewest that keep every kind of group. The "
-                "ranks above are those of the smaller job."
-            )
-        lines = ["--shrink changed these arguments, and so did not check:"]
-        for topic in dict.fromkeys(change.unchecked for change in self.changes):
-            changed = [_describe(change) for change in self.changes if change.unchecked == topic]
-            line = f"    {topic}: {', '.join(changed)}"
-            lines.append(textwrap.fill(line, 100, subsequent_indent=" " * 8))
-        yield "\n".join(lines)
+    changes: _Values
+    notes: list[str]
 
 
-def shrink(args: Namespace, defaults: Mapping[str, Any], world_size: int, folder: str) -> Shrinking:
+def shrink(args: Namespace, defaults: _Values, world_size: int, folder: str) -> Shrinking:
     """`args` is what Megatron parsed, and `defaults` what it parses from an empty command.
 
     Raises:
         GridError: The recipe's grid does not fit `world_size`.
     """
     grid = _grid_arguments(args)
-    small_world = _fewest_ranks(world_size, grid)
-    replicas = _replicas(small_world, grid)
-    wanted = [
-        *_left_out(args, defaults),
-        *_without_gpu(args),
-        *_narrow(args, grid),
-        *_short(args, _replicas(world_size, grid), replicas),
-        *_mock_data(args, folder),
-    ]
-    changes = {}
-    for argument, value, unchecked in wanted:
-        if hasattr(args, argument):
-            changes[argument] = Change(argument, getattr(args, argument), value, unchecked)
-    differing = [change for change in changes.values() if change.given != change.value]
-    return Shrinking(world_size, small_world, replicas, differing)
+    replica = args.tensor_model_parallel_size * args.context_parallel_size
+    replica *= args.pipeline_model_parallel_size
+    small = _fewest_ranks(world_size, replica, grid)
+
+    wanted = {"real sizes and memory": _narrow(args, grid)}
+    for topic, pattern in _LEFT_OUT.items():
+        wanted[topic] = {name: defaults[name] for name in _given(args, pattern) if name in defaults}
+    wanted[_GPU] |= _without_gpu(args)
+    wanted[_LENGTH] |= _short(args, world_size // replica, small // replica)
+    wanted[_DATA] |= _MOCK_DATA | {"vocab_size": 127}
+    if args.tensorboard_dir:  # It stays on, since one rank alone has a writer.
+        wanted[_DATA]["tensorboard_dir"] = folder
+    if args.fp16:  # A dynamic scale overflows at first, and the optimizer would skip each step.
+        wanted[_CHECKS]["loss_scale"] = 1.0
+    for name, layers in _given(args, _HYBRID_PATTERNS).items():
+        # Attention is cut among the ranks as Mamba is: by columns, and then by rows.
+        wanted["Mamba and its kin, now attention layers"] = {name: GPU_LAYERS.sub("*", layers)}
+
+    changes, listing = _differences(args, wanted)
+    fewer = (
+        f"Checked on {small} of {world_size} ranks: {small // replica} of {world_size // replica} "
+        "data-parallel replicas, the fewest that keep every kind of group. The ranks above are "
+        "those of the smaller job."
+    )
+    return Shrinking(small, changes, [fewer, listing] if small < world_size else [listing])
 
 
-def _describe(change: Change) -> str:
-    if type(change.given) is int and type(change.value) is int:
-        return f"{change.argument}={change.given}->{change.value}"
-    return f"{change.argument}={getattr(change.value, 'name', change.value)}"
+def _given(args: Namespace, pattern: str) -> _Values:
+    matches = re.compile(pattern).fullmatch
+    return {name: value for name, value in vars(args).items() if value and matches(name)}
 
 
-def _grid_arguments(args: Namespace) -> dict[str, Any]:
-    grid: dict[str, Any] = {}
-    for name, value in vars(args).items():
-        if value and name in Arguments.__annotations__ and re.search("parallel|instances", name):
-            grid[name] = value
+def _differences(args: Namespace, wanted: dict[str, _Values]) -> tuple[_Values, str]:
+    """The wanted values that change something, and the note that lists them by topic."""
+    changes, lines = {}, ["--shrink changed these arguments, and so did not check:"]
+    for topic, values in wanted.items():
+        words = []
+        for name, value in values.items():
+            if name not in changes and (given := getattr(args, name, value)) != value:
+                changes[name] = value
+                before = f"{given}->" if type(given) is type(value) is int else ""
+                words.append(f"{name}={before}{getattr(value, 'name', value)}")
+        if words:
+            line = f"    {topic}: {', '.join(words)}"
+            lines.append(textwrap.fill(line, 100, subsequent_indent=" " * 8))
+    return changes, "\n".join(lines)
+
+
+def _grid_arguments(args: Namespace) -> _Values:
+    given = _given(args, r"\w*(parallel|instances)\w*")
+    grid = {name: value for name, value in given.items() if name in Arguments.__annotations__}
     tp = args.tensor_model_parallel_size
     for prefix, size in (("", tp), ("expert_", args.expert_tensor_parallel_size or tp)):
         # Megatron's flag counts the shards over TP and GTP together.
-        if shards := getattr(args, f"{prefix}tensor_parallel_num_weight_shards", None):
+        if shards := given.get(f"{prefix}tensor_parallel_num_weight_shards"):
             grid[f"{prefix}gtp_remat_size"] = shards // size
     return grid
 
 
-def _fewest_ranks(world_size: int, grid: dict[str, Any]) -> int:
+def _fewest_ranks(world_size: int, replica: int, grid: _Values) -> int:
     """The smallest job in which every group that has several members still has."""
-    needed = _groups_that_talk(world_size, grid)
-    step = world_size // _replicas(world_size, grid)
-    for size in range(step, world_size, step):
+
+    def groups_that_talk(size: int) -> set[str]:
+        plan = plan_grid(size, **grid)
+        return {field for field in plan.fields if len(plan.ranks(field, 0) or ()) > 1}
+
+    needed = groups_that_talk(world_size)
+    for size in range(replica, world_size, replica):
         with suppress(GridError):
-            if _groups_that_talk(size, grid) >= needed:
+            if groups_that_talk(size) >= needed:
                 return size
     return world_size
 
 
-def _groups_that_talk(world_size: int, grid: dict[str, Any]) -> set[str]:
-    plan = plan_grid(world_size, **grid)
-    return {field for field in plan.fields if len(plan.ranks(field, 0) or ()) > 1}
-
-
-def _replicas(world_size: int, grid: dict[str, Any]) -> int:
-    """How many ranks read different samples."""
-    sizes = ("tensor_model_parallel_size", "context_parallel_size", "pipeline_model_parallel_size")
-    return world_size // math.prod(int(grid[name]) for name in sizes)
-
-
-_Wanted = Iterator[tuple[str, object, str]]
-"""An argument, its new value, and what then goes unchecked. A later one overrides an earlier."""
-
-
-def _left_out(args: Namespace, defaults: Mapping[str, Any]) -> _Wanted:
-    for unchecked, pattern in _LEFT_OUT.items():
-        for name, value in vars(args).items():
-            if value and name in defaults and re.fullmatch(pattern, name):
-                yield name, defaults[name], unchecked
-
-
-def _without_gpu(args: Namespace) -> _Wanted:
+def _without_gpu(args: Namespace) -> _Values:
+    values: _Values = {}
     for need in (*NEED_TRANSFORMER_ENGINE, *NEED_GPU):
         if not need.is_met(args):
-            yield need.argument, need.value or _off(getattr(args, need.argument)), _GPU
-    for name, value in vars(args).items():
-        if name == "recompute_modules" and value:
-            yield name, [module for module in value if module in _RECOMPUTED_WITHOUT_TE], _GPU
-        elif name in ("hybrid_layer_pattern", "hybrid_override_pattern") and value:
-            # Attention is cut among the ranks as Mamba is: by columns, and then by rows.
-            yield name, GPU_LAYERS.sub("*", value), "Mamba and its kin, now attention layers"
-    if args.fp16:  # A dynamic scale overflows at first, and the optimizer would skip each step.
-        yield "loss_scale", 1.0, "checks of values, and restarts"
+            off = False if getattr(args, need.argument) is True else None
+            values[need.argument] = need.value or off
+    for name, modules in _given(args, "recompute_modules").items():
+        values[name] = [module for module in modules if module in _RECOMPUTED_WITHOUT_TE]
+    return values
 
 
-def _off(value: object) -> bool | None:
-    return False if value is True else None
-
-
-def _narrow(args: Namespace, grid: dict[str, Any]) -> _Wanted:
+def _narrow(args: Namespace, grid: _Values) -> _Values:
     tp = args.tensor_model_parallel_size
     dense = tp * grid.get("gtp_remat_size", 1)
     expert = grid.get("expert_tensor_parallel_size", tp) * grid.get("expert_gtp_remat_size", 1)
     width = 16 * math.lcm(dense, expert)
     # Context parallelism cuts a sequence in twice its size, and sequence parallelism each part.
     length = max(16, 4 * tp * args.context_parallel_size)
-    for name, value in vars(args).items():
-        if _WIDTHS.fullmatch(name) and value:
-            yield name, min(value, width), _SIZES
-        elif _HEAD_WIDTHS.fullmatch(name) and getattr(args, "multi_latent_attention", False):
-            yield name, _HEAD_WIDTH, _SIZES
-        elif name in ("seq_length", "encoder_seq_length", "decoder_seq_length") and value:
-            yield name, min(value, length), _SIZES
+    values: _Values = {}
+    for pattern, most in ((_WIDTHS, width), (r"(encoder_|decoder_)?seq_length", length)):
+        values |= {name: min(value, most) for name, value in _given(args, pattern).items()}
+    values.update(ffn_hidden_size=width, kv_channels=_HEAD_WIDTH, max_position_embeddings=length)
+    if args.multi_latent_attention:
+        values |= dict.fromkeys(_given(args, r"(qk|qk_pos_emb|v)_head_dim"), _HEAD_WIDTH)
     # Too few heads or groups for the ranks stay too few: that changes the calls, or is an error.
-    yield "num_attention_heads", math.gcd(args.num_attention_heads, 2 * tp), _SIZES
+    values["num_attention_heads"] = math.gcd(args.num_attention_heads, 2 * tp)
     if args.group_query_attention and args.num_query_groups:
-        yield "num_query_groups", math.gcd(args.num_query_groups, tp), _SIZES
-    yield "ffn_hidden_size", width, _SIZES
-    yield "kv_channels", _HEAD_WIDTH, _SIZES
-    yield "max_position_embeddings", length, _SIZES
-    if args.overlap_grad_reduce and not getattr(args, "ddp_num_buckets", None):
+        values["num_query_groups"] = math.gcd(args.num_query_groups, tp)
+    if args.overlap_grad_reduce and not _given(args, "ddp_num_buckets"):
         # The usual bucket would hold this whole model, and nothing would overlap.
-        yield "ddp_bucket_size", 16 * width * width // tp, _SIZES
+        values["ddp_bucket_size"] = 16 * width * width // tp
+    return values
 
 
-def _short(args: Namespace, given_replicas: int, replicas: int) -> _Wanted:
+def _short(args: Namespace, given_replicas: int, replicas: int) -> _Values:
     """Keep the micro-batches that take the schedule through warm-up, steady state and cool-down."""
     given = max((args.global_batch_size or 0) // (args.micro_batch_size * given_replicas), 1)
     group = args.pipeline_model_parallel_size
     count = group + 1
-    if any(getattr(args, name, None) for name in _MAY_INTERLEAVE):
+    if _given(args, _MAY_INTERLEAVE):
         group = getattr(args, "microbatch_group_size_per_vp_stage", None) or group
         count = 2 * group + given % group
-    if not getattr(args, "step_batch_size_schedule", None):
+    if not _given(args, "step_batch_size_schedule"):
         count = min(count, given)
-    yield "micro_batch_size", 1, _LENGTH
-    yield "global_batch_size", count * replicas, _LENGTH
-    yield "eval_global_batch_size", min(count, group) * replicas, _LENGTH
-    yield "train_iters", STEPS, _LENGTH
-    yield "log_interval", 1, _LENGTH
-    yield "eval_iters", min(args.eval_iters, 1), _LENGTH
-    yield "eval_interval", STEPS + 1, _LENGTH  # Megatron also validates after the last step.
-
-
-def _mock_data(args: Namespace, folder: str) -> _Wanted:
-    yield "mock_data", True, _DATA
-    yield "num_workers", 0, _DATA
-    yield "tokenizer_type", "NullTokenizer", _DATA
-    yield "vocab_size", _VOCABULARY, _DATA
-    if args.tensorboard_dir:  # It stays on, since one rank alone has a writer.
-        yield "tensorboard_dir", folder, _DATA
+    return {
+        "micro_batch_size": 1,
+        "global_batch_size": count * replicas,
+        "eval_global_batch_size": min(count, group) * replicas,
+        "train_iters": _STEPS,
+        "log_interval": 1,
+        "eval_iters": min(args.eval_iters, 1),
+        "eval_interval": _STEPS + 1,  # Megatron also validates after the last step.
+    }

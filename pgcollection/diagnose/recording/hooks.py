@@ -17,10 +17,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from pgcollection.compat.patches import Feature, replace_attribute
-from pgcollection.diagnose.recording.operators import OPERATORS, LiveCall, Operator
+from pgcollection.compat.patches import Feature, Target, replace_attribute
+from pgcollection.diagnose.recording.operators import LiveCall, Operator, operators
 from pgcollection.diagnose.recording.recorder import Recorder
 from pgcollection.diagnose.recording.trace_writer import DEFAULT_MAX_BYTES, MIN_MAX_BYTES
+
+_Function = Callable[..., Any]
 
 _FEATURE = Feature("record")
 _KEYS_AFTER = _FEATURE.needs("torch._C:_dispatch_keyset_full_after")
@@ -31,14 +33,13 @@ _SKIP_COMPILING = _FEATURE.needs(
 )
 CREATE_GROUP = _FEATURE.needs("torch.distributed.distributed_c10d:_new_process_group_helper")
 _DESTROY_GROUP = _FEATURE.needs("torch.distributed:destroy_process_group")
-_START_BATCH = _FEATURE.needs("torch.distributed:ProcessGroup._start_coalescing")
-_END_BATCH = _FEATURE.needs("torch.distributed:ProcessGroup._end_coalescing")
-_SPLIT = _FEATURE.needs("torch.distributed:ProcessGroup.split_group", releases=">=2.9")
-
-StandIn = Callable[[LiveCall], object]
-"""Takes the backend's place, and returns a boxed `Work`."""
-
-_Wrappers = Iterator[tuple[object, str, Callable[..., object]]]
+_GROUP = "torch.distributed:ProcessGroup"
+_HANDLERS: dict[Target, _Function] = {
+    CREATE_GROUP: Recorder.create_group,
+    _FEATURE.needs(f"{_GROUP}.split_group", releases=">=2.9"): Recorder.split_group,
+    _FEATURE.needs(f"{_GROUP}._start_coalescing"): Recorder.start_batch,
+    _FEATURE.needs(f"{_GROUP}._end_coalescing"): Recorder.end_batch,
+}
 _recording = threading.Lock()
 
 
@@ -85,24 +86,29 @@ def record(
 
 
 @contextmanager
-def recording(directory: Path, max_bytes: int, stand_in: StandIn | None = None) -> Iterator[None]:
+def recording(directory: Path, max_bytes: int, stand_in: _Function | None = None) -> Iterator[None]:
+    """A `stand_in` takes the backend's place: it gets a `LiveCall`, and returns a boxed `Work`."""
     _FEATURE.check()
     directory.mkdir(parents=True, exist_ok=True)
     recorder = Recorder(directory, max_bytes, is_real=stand_in is None)
     with _recording, recorder, ExitStack() as hooks:
         library = torch.library.Library("c10d", "IMPL")
         hooks.callback(_CLOSE_LIBRARY.of(library))
-        for name in OPERATORS:
-            if hasattr(torch.ops.c10d, name):
-                kernel = _uncompiled(_kernel(Operator(name), recorder, stand_in))
-                library.impl(name, kernel, "BackendSelect", with_keyset=True)
-        for owner, name, wrapper in (*_work_wrappers(recorder), *_group_wrappers(recorder)):
-            hooks.enter_context(replace_attribute(owner, name, _uncompiled(wrapper)))
+        for operator in operators():
+            kernel = _kernel(operator, recorder, stand_in)
+            library.impl(operator.name, kernel, "BackendSelect", with_keyset=True)
+        works: list[Any] = [dist.Work, *dist.Work.__subclasses__()]
+        for kind in works:
+            if "wait" in vars(kind) and kind.__module__.startswith("torch."):
+                hooks.enter_context(replace_attribute(kind, "wait", _wait(kind.wait, recorder)))
+        for target, handler in _HANDLERS.items():
+            if target.exists():
+                hooks.enter_context(target.replace(_method(target.get(), handler, recorder)))
         hooks.enter_context(_DESTROY_GROUP.intercept(recorder.destroy_process_group))
         yield
 
 
-def _kernel(operator: Operator, recorder: Recorder, stand_in: StandIn | None) -> Callable[..., Any]:
+def _kernel(operator: Operator, recorder: Recorder, stand_in: _Function | None) -> _Function:
     redispatch = _REDISPATCH.of(operator.overload._handle)
     below = _KEYS_AFTER.get()(torch._C.DispatchKey.BackendSelect)
     meta = torch._C.DispatchKey.Meta
@@ -112,10 +118,9 @@ def _kernel(operator: Operator, recorder: Recorder, stand_in: StandIn | None) ->
         if keys.has(meta):  # torch.compile is tracing: nothing is sent.
             return redispatch(keys & below, *args)
         made = recorder.calling(operator, args)
-        result: Any
         if stand_in:
-            work = stand_in(operator.read(args))
-            result = (None, work, (args[0], work))[returns]
+            work = stand_in(LiveCall(operator, args))
+            result: Any = (None, work, (args[0], work))[returns]
         else:
             try:
                 result = redispatch(keys & below, *args)
@@ -126,70 +131,27 @@ def _kernel(operator: Operator, recorder: Recorder, stand_in: StandIn | None) ->
             recorder.started(dist.Work.unbox(result[1] if returns == 2 else result), [made])
         return result
 
-    return kernel
+    return _uncompiled(kernel)
 
 
-def _uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def _wait(original: _Function, recorder: Recorder) -> _Function:
+    @_uncompiled
+    def wait(work: dist.Work, *args: object, **kwargs: object) -> object:
+        if id(work) in recorder.works:
+            recorder.waiting(work)
+        return original(work, *args, **kwargs)
+
+    return wait
+
+
+def _method(original: _Function, handler: _Function, recorder: Recorder) -> _Function:
+    return _uncompiled(lambda *args, **kwargs: handler(recorder, original, *args, **kwargs))
+
+
+def _uncompiled(function: _Function) -> _Function:
     """Keep torch.compile out of it. `torch.compiler.disable` would add a frame to every call."""
     if _SKIP_COMPILING.exists():  # Older torch tries to compile it, and gives up.
         frames, _ = _SKIP_COMPILING.locate()
         skip = frames._FrameAction.SKIP
         _SKIP_COMPILING.get()(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
-
-
-def _work_wrappers(recorder: Recorder) -> _Wrappers:
-    start, end = _START_BATCH.get(), _END_BATCH.get()
-
-    def noting(original: Callable[..., object]) -> Callable[..., object]:
-        def wait(work: dist.Work, *args: object, **kwargs: object) -> object:
-            if id(work) in recorder.works:
-                recorder.waiting(work)
-            return original(work, *args, **kwargs)
-
-        return wait
-
-    def start_coalescing(group: dist.ProcessGroup, *args: object, **kwargs: object) -> None:
-        start(group, *args, **kwargs)
-        recorder.batches[group] = []
-
-    def end_coalescing(group: dist.ProcessGroup, *args: object, **kwargs: object) -> object:
-        """Calls that NCCL coalesces have no work of their own: this one stands for them all."""
-        calls = recorder.batches.pop(group, [])
-        work = end(group, *args, **kwargs)
-        recorder.started(work, calls)
-        return work
-
-    kinds: list[Any] = [dist.Work, *dist.Work.__subclasses__()]
-    for kind in kinds:
-        if "wait" in vars(kind) and kind.__module__.startswith("torch."):
-            yield kind, "wait", noting(kind.wait)
-    yield *_START_BATCH.locate(), start_coalescing
-    yield *_END_BATCH.locate(), end_coalescing
-
-
-def _group_wrappers(recorder: Recorder) -> _Wrappers:
-    create = CREATE_GROUP.get()
-
-    def new_process_group_helper(
-        size: int, rank: int, ranks: list[int], backend: str, store: Any, *args: Any, **kwargs: Any
-    ) -> object:
-        if ranks:
-            name = args[0] if args else kwargs["group_name"]
-            recorder.creating(name, ranks, kwargs.get("group_desc"), backend)
-        else:  # Under the prefix that the job's own store will have once it is initialised.
-            recorder.joining(rank, size, backend, dist.PrefixStore("0/", store))
-        return create(size, rank, ranks, backend, store, *args, **kwargs)
-
-    def split_group(parent: dist.ProcessGroup, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
-        recorder.splitting(parent)
-        if parent.rank() in ranks and "group_name" in kwargs:
-            members = [dist.get_global_rank(parent, rank) for rank in ranks]
-            name, backend = kwargs["group_name"], dist.get_backend(parent)
-            recorder.creating(name, members, kwargs.get("group_desc"), backend, is_split=True)
-        return split(parent, ranks, *args, **kwargs)
-
-    yield *CREATE_GROUP.locate(), new_process_group_helper
-    if _SPLIT.exists():
-        split = _SPLIT.get()
-        yield *_SPLIT.locate(), split_group

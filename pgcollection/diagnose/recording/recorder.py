@@ -10,19 +10,18 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from pgcollection.compat import stack
 from pgcollection.compat.patches import Feature
-from pgcollection.compat.torch import c10d
+from pgcollection.compat.torch.c10d import default_store
 from pgcollection.diagnose.errors import MAX_MESSAGE_CHARACTERS, is_own_error
 from pgcollection.diagnose.model import POINT_TO_POINT, Site, compact, is_nccl
-from pgcollection.diagnose.recording.operators import LiveCall, Operator, agreed_sizes
+from pgcollection.diagnose.recording.operators import LiveCall, Operator
 from pgcollection.diagnose.recording.trace_writer import TraceWriter, encode, trace_path
 from pgcollection.diagnose.sites import Marks, current_site, marked_site, stands_at
 
@@ -34,25 +33,21 @@ _CACHED_SITES = 16  # For one signature. Trying more would cost as much as a wal
 _unbox = dist.ProcessGroup.unbox
 
 
-@dataclass(slots=True)
-class _Group:
-    id: int
+class _Group(NamedTuple):
+    name: str
     ranks: Sequence[int]
     backend: str
+    description: str | None
+    is_split: bool = False  # From a parent. Its members then need not know it by one name.
 
 
-@dataclass(slots=True)
-class _Line:
-    """A call as the trace has it. A training loop repeats few."""
-
+class _Line(NamedTuple):
     text: bytes
     thread: int
-    has_work: bool
-    """The call returns at once, with a `Work` of its own."""
+    has_work: bool  # The call returns at once, with a `Work` of its own.
 
 
-_MadeCall = tuple[int, _Line]
-"""With its number among the rank's calls."""
+_MadeCall = tuple[int, _Line]  # With its number among the rank's calls.
 
 
 class Recorder:
@@ -61,118 +56,93 @@ class Recorder:
     _writer: TraceWriter  # Made once the rank is known.
 
     def __init__(self, directory: Path, max_bytes: int, *, is_real: bool) -> None:
-        self.works: dict[int, tuple[object, list[_MadeCall]]] = {}
-        """By their ids, the live ones that nobody has waited for, with the calls of each."""
-        self.batches: dict[dist.ProcessGroup, list[_MadeCall]] = {}
-        """For each group that is coalescing its calls, those made so far."""
         self._directory, self._max_bytes, self._is_real = directory, max_bytes, is_real
         self._lock = threading.RLock()
-        self._newest = threading.local()
-        self._names: dict[dist.ProcessGroup, Any] = distributed_c10d._world.pg_names
-        self._rank: int | None = None
-        self._world_size = 0
-        self._is_joined = False  # To the job's world, and not to a helper's.
-        self._backend = ""
+        self._world: tuple[int, int] | None = None  # The rank, and how many there are.
+        self._backend = ""  # Empty while the process is in no world, or in a helper's.
         self._epoch = 0  # Torch starts its names afresh with each init_process_group.
-        self._groups: dict[str | None, _Group] = {}  # Those in which the rank has peers.
+        self._names: dict[dist.ProcessGroup, Any] = distributed_c10d._world.pg_names
+        self._groups: dict[str | None, tuple[int, _Group]] = {}  # With ids, where it has peers.
         self._group_count = self._call_count = 0
         self._splits: Counter[Sequence[int]] = Counter()
         self._sites: dict[Site, int] = {}
         self._lines: dict[object, list[tuple[Marks, _Line]]] = {}
         self._threads = {threading.get_ident(): 0}
         self._handled: object = None
+        self._batches: dict[dist.ProcessGroup, list[_MadeCall]] = {}  # Those being coalesced.
+        self._newest = threading.local()
+        self.works: dict[int, tuple[object, list[_MadeCall]]] = {}  # Not yet waited for, by id.
 
     def __enter__(self) -> None:
         own = weakref.WeakMethod(self._continue_in_child)
         os.register_at_fork(after_in_child=lambda: (method := own()) and method())
-        if not dist.is_initialized():
-            return
-        self.joining(
-            dist.get_rank(), dist.get_world_size(), dist.get_backend(), c10d.default_store()
-        )
+        if dist.is_initialized():
+            self._join(dist.get_rank(), dist.get_world_size(), dist.get_backend(), default_store())
         for group, name in self._names.items():
-            if self._is_joined and group is not dist.group.WORLD:
+            if self._backend and group is not dist.group.WORLD:
                 is_split = not name.isdigit() or len(name) >= 20  # A digest, not torch's counter.
                 ranks, backend = dist.get_process_group_ranks(group), dist.get_backend(group)
-                self._define_group(name, ranks, group.group_desc, backend, is_split)
+                self._define(_Group(name, ranks, backend, group.group_desc, is_split))
 
     def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
         with self._lock:
-            if self._rank is not None:
-                self._writer.end(_ending(error))
+            if self._world:
+                self._writer.append(encode("end", {"error": _ending(error) or None}))
                 self._writer.close()
 
     def _continue_in_child(self) -> None:
         """A rank's child, such as a data loader, must not write to the rank's trace."""
         self._lock = threading.RLock()
-        if self._rank is not None:
+        if self._world:
             self._writer.close()
 
-    def joining(self, rank: int, world_size: int, backend: str, store: dist.Store) -> None:
-        with self._lock:
-            self._groups.clear()
-            self._is_joined = world_size > 1 or not self._is_helper()
-            if not self._is_joined:
-                return
-            if (rank, world_size) == (self._rank, self._world_size):
-                self._epoch += 1
-            elif self._rank is None or self._writer.is_open:
-                self.__exit__(None, None, None)
-                self._sites.clear()
-                job = _job_id(store) if self._is_real and backend != "fake" else ""
-                self._writer = TraceWriter(self._directory, rank, world_size, self._max_bytes, job)
-                self._rank, self._world_size, self._epoch = rank, world_size, 0
-            self._backend = backend
-            self._define_group("0", range(world_size), "default_pg", backend)
+    def create_group(self, proceed: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        size, rank, ranks, backend, store, *name = args
+        if ranks:
+            name = name[0] if name else kwargs["group_name"]
+            self._creating(_Group(name, ranks, backend, kwargs.get("group_desc")))
+        else:  # Under the prefix that the job's own store will have once it is initialised.
+            self._join(rank, size, backend, dist.PrefixStore("0/", store))
+        return proceed(*args, **kwargs)
 
-    def _is_helper(self) -> bool:
-        """Whether a world of one is not the job's. It would call itself rank 0 too."""
-        has_peers = self._world_size > 1 or trace_path(self._directory, 1).exists()
-        return has_peers or os.environ.get("WORLD_SIZE", "1") != "1"
-
-    def creating(
-        self, name: str, ranks: list[int], about: str | None, backend: str, is_split: bool = False
-    ) -> None:
+    def split_group(self, proceed: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        parent, ranks, *_ = args
         with self._lock:
-            # Stock Megatron has each rank ask for every group of the job: too many at scale.
-            if self._is_joined and (self._rank in ranks or self._writer.has_spare_room):
-                site = self._site_id(current_site())
-                self._define_group(name, ranks, about, backend, is_split, created_at=site)
-
-    def splitting(self, parent: dist.ProcessGroup) -> None:
-        with self._lock:
-            if group := self._groups.get(self._names.get(parent)):
-                call = LiveCall("split_group", parent, (), (), True, None, None, None, 0, (), ())
-                line = self._encode(call, group, current_site())
-                self._writer.append(line.text)
+            if known := self._groups.get(self._names.get(parent)):
+                call = {"op": "split_group", "group": known[0], "thread": self._thread()}
+                self._writer.append(encode("call", call | {"site": self._site_id(current_site())}))
                 self._call_count += 1
+        if parent.rank() in ranks and (name := kwargs.get("group_name")):
+            members = [dist.get_global_rank(parent, rank) for rank in ranks]
+            backend = dist.get_backend(parent)
+            self._creating(_Group(name, members, backend, kwargs.get("group_desc"), is_split=True))
+        return proceed(*args, **kwargs)
 
     def destroy_process_group(
         self, proceed: Callable[..., None], group: dist.ProcessGroup | None = None
     ) -> None:
         """In a `finally` block, this may never return, or the launcher may end the rank first."""
         with self._lock:
-            if self._is_joined and (error := sys.exception()) is not None:
+            if self._backend and (error := sys.exception()) is not None:
                 self._note_handled(error)
                 if group in (None, dist.group.WORLD) and (ending := _ending(error)):
-                    self._writer.end(ending)
+                    self._writer.append(encode("end", {"error": ending}))
         proceed(group)
 
     def calling(self, operator: Operator, args: tuple[Any, ...]) -> _MadeCall | None:
         """This runs for every call of a job, so it only looks up the line of a call that recurs."""
         process_group = _unbox(args[operator.group_index])
-        group = self._groups.get(self._names.get(process_group))
-        if group is None:
+        if not (known := self._groups.get(self._names.get(process_group))):
             return None
-        batch = self.batches.get(process_group)
-        key = operator, group.id, operator.signature(args), batch is None, threading.get_ident()
+        batch = self._batches.get(process_group)
+        key = operator, known[0], operator.signature(args), batch is None, threading.get_ident()
         with self._lock:
             for marks, line in self._lines.get(key, ()):  # noqa: B007 (it is used below)
                 if stands_at(marks):
                     break
             else:
                 site, marks = marked_site()
-                line = self._encode(operator.read(args), group, site)
+                line = self._encode(LiveCall(operator, args), *known, site)
                 self._remember(key, marks, line)
             if (error := sys.exception()) is not None:  # As in a barrier in a `finally` block.
                 self._note_handled(error)
@@ -191,6 +161,16 @@ class Recorder:
                 if number == self._call_count and self._writer.take_back(line.text):
                     self._call_count -= 1
                 self._note_handled(error)
+
+    def start_batch(self, proceed: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        proceed(*args, **kwargs)
+        self._batches[args[0]] = []
+
+    def end_batch(self, proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
+        """Calls that NCCL coalesces have no work of their own: this one stands for them all."""
+        calls = self._batches.pop(args[0], [])
+        self.started(work := proceed(*args, **kwargs), calls)
+        return work
 
     def started(self, work: dist.Work | None, calls: list[_MadeCall]) -> None:
         if work is not None:
@@ -213,25 +193,23 @@ class Recorder:
         if marks:
             self._lines[key] = [(marks, line), *self._lines.get(key, ())][:_CACHED_SITES]
 
-    def _encode(self, call: LiveCall, group: _Group, site: Site) -> _Line:
+    def _encode(self, call: LiveCall, group_id: int, group: _Group, site: Site) -> _Line:
         def global_rank(rank: int | None) -> int | None:
             return group.ranks[rank] if rank is not None and 0 <= rank < len(group.ranks) else None
 
-        fields = {"op": call.op, "group": group.id, "site": self._site_id(site)}
-        is_coalesced = is_batched = call.group in self.batches
+        fields = {"op": call.op, "group": group_id, "site": self._site_id(site)}
+        is_coalesced = is_batched = call.group in self._batches
         if call.op in POINT_TO_POINT:
             tag = 0 if is_nccl(group.backend) else call.tag  # NCCL ignores tags.
             fields |= {"peer": global_rank(call.peer), "tag": tag}
             # Backends that cannot coalesce get a batch as single calls, so only the stack tells.
             is_batched |= any(frame.f_code is _BATCH_CODE for frame in stack.frames())
-        thread = self._thread()
-        fields |= agreed_sizes(call)
+        fields |= call.agreed_sizes()
         fields |= {"reduction": call.reduction, "root": global_rank(call.root)}
-        fields |= {"thread": thread or None, "batched": is_batched or None}
+        fields |= {"thread": self._thread() or None, "batched": is_batched or None}
         if not call.blocking:
             fields["blocking"] = False
-        text = encode("call", {name: value for name, value in fields.items() if value is not None})
-        return _Line(text, thread, not call.blocking and not is_coalesced)
+        return _Line(encode("call", fields), self._thread(), not (call.blocking or is_coalesced))
 
     def _note_handled(self, error: BaseException) -> None:
         # Not the exception itself, whose frames would keep the tensors of a failed step alive.
@@ -241,30 +219,49 @@ class Recorder:
             if is_own_error(line := _first_line(error)):
                 self._writer.append(encode("handled", {"error": line}))
 
-    def _define_group(
-        self,
-        name: str,
-        ranks: Sequence[int],
-        description: str | None,
-        backend: str,
-        is_split: bool = False,
-        **more: int,
-    ) -> None:
-        if backend == "fake":  # In a preflight, what the script asked for at the start.
-            backend = self._backend
-        group = _Group(self._group_count, compact(ranks), backend)
-        self._group_count += 1
-        if self._rank in group.ranks and len(ranks) > 1:
-            self._groups[name] = group
-        if is_split:  # Its members need not know it by one name.
-            self._splits[group.ranks] += 1
-            name = f"split-{self._splits[group.ranks]}"
+    def _join(self, rank: int, world_size: int, backend: str, store: dist.Store) -> None:
+        with self._lock:
+            self._groups.clear()
+            self._backend = ""
+            if world_size == 1 and self._job_is_larger():
+                return  # A helper's world, in which it calls itself rank 0 too.
+            if self._world == (rank, world_size):
+                self._epoch += 1
+            elif not self._world or self._writer.file:
+                self.__exit__(None, None, None)
+                job = _job_id(store) if self._is_real and backend != "fake" else ""
+                self._writer = TraceWriter(self._directory, rank, world_size, self._max_bytes, job)
+                self._world, self._epoch, self._sites = (rank, world_size), 0, {}
+            self._backend = backend
+            self._define(_Group("0", range(world_size), backend, "default_pg"))
+
+    def _job_is_larger(self) -> bool:
+        has_peers = (self._world and self._world[1] > 1) or trace_path(self._directory, 1).exists()
+        return has_peers or os.environ.get("WORLD_SIZE", "1") != "1"
+
+    def _creating(self, group: _Group) -> None:
+        with self._lock:
+            # Stock Megatron has each rank ask for every group of the job: too many at scale.
+            if self._backend and (self._writer.has_spare_room or self._writer.rank in group.ranks):
+                self._define(group, self._site_id(current_site()))
+
+    def _define(self, group: _Group, created_at: int | None = None) -> None:
+        name, ranks = group.name, compact(group.ranks)
+        # In a preflight, what the script asked for at the start.
+        backend = self._backend if group.backend == "fake" else group.backend
+        if len(ranks) > 1 and self._writer.rank in ranks:
+            self._groups[name] = self._group_count, group._replace(ranks=ranks, backend=backend)
+        if group.is_split:
+            self._splits[ranks] += 1
+            name = f"split-{self._splits[ranks]}"
         if self._epoch:
             name += f"@{self._epoch}"
-        fields = {"id": group.id, "name": name, "ranks": group.ranks, "backend": backend, **more}
-        if isinstance(group.ranks, range):
-            fields["ranks"] = {"range": [group.ranks.start, group.ranks.stop, group.ranks.step]}
-        self._writer.define(encode("group", fields | {"description": description or "undefined"}))
+        fields = {"id": self._group_count, "name": name, "ranks": ranks, "created_at": created_at}
+        fields |= {"backend": backend, "description": group.description or "undefined"}
+        if isinstance(ranks, range):
+            fields["ranks"] = {"range": [ranks.start, ranks.stop, ranks.step]}
+        self._writer.define(encode("group", fields))
+        self._group_count += 1
 
     def _site_id(self, site: Site) -> int:
         if site not in self._sites:

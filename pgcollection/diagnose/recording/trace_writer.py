@@ -34,7 +34,8 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def encode(kind: str, fields: Mapping[str, object]) -> bytes:
-    return _to_json([kind, fields]).encode() + b"\n"
+    present = {name: value for name, value in fields.items() if value is not None}
+    return _to_json([kind, present]).encode() + b"\n"
 
 
 def trace_path(directory: Path, rank: int) -> Path:
@@ -61,27 +62,20 @@ class TraceWriter:
     work on network file systems, and a full disk is an `OSError` and not a SIGBUS.
     """
 
-    def __init__(
-        self, directory: Path, rank: int, world_size: int, max_bytes: int, job: str = ""
-    ) -> None:
-        self._path, self._max_bytes = trace_path(directory, rank), max_bytes
-        header = {"version": VERSION, "rank": rank, "world_size": world_size, "job": job}
-        self._definitions = [encode(MAGIC, header)]
-        self._definition_bytes = 0
-        self._older_definitions = 1  # How many came before the newer half.
+    def __init__(self, directory: Path, rank: int, size: int, max_bytes: int, job: str) -> None:
+        self.rank, self._path, self._max_bytes = rank, trace_path(directory, rank), max_bytes
+        header = {"version": VERSION, "rank": rank, "world_size": size, "job": job}
+        self._definitions = [encode(MAGIC, header)]  # Those before the newer half.
         self._older_calls: Counter[str] = Counter()  # Likewise, for each channel.
+        self._definition_bytes = 0
         self._newer: list[bytes] = []
         self._room = max_bytes // 2
-        self._file: BinaryIO | None = None
+        self.file: BinaryIO | None = None  # None once it is closed.
         try:
             set_aside(directory, rank)
             self._publish(self._definitions)
         except OSError as error:
             self._give_up(error)
-
-    @property
-    def is_open(self) -> bool:
-        return self._file is not None
 
     @property
     def has_spare_room(self) -> bool:
@@ -90,30 +84,27 @@ class TraceWriter:
 
     def define(self, line: bytes) -> None:
         self._definition_bytes += len(line)
-        if self.is_open and self._definition_bytes > max(self._max_bytes, DEFAULT_MAX_BYTES):
+        if self.file and self._definition_bytes > max(self._max_bytes, DEFAULT_MAX_BYTES):
             self._give_up("its groups and call sites alone exceed max_bytes")
         self._room += len(line)  # It takes none from the calls.
         self.append(line)
-        if self.is_open:
-            self._definitions.append(line)
 
     def append(self, line: bytes) -> None:
-        if self._file is None:
+        if self.file is None:
             return
-        size = len(line)
         try:
-            if size > self._room:
+            if len(line) > self._room:
                 self._drop_older_half()
-            if self._file.write(line) != size:
+            if self.file.write(line) != len(line):
                 raise OSError("the disk is full")
         except OSError as error:
             self._give_up(error)
-        self._room -= size
+        self._room -= len(line)
         self._newer.append(line)
 
     def take_back(self, call: bytes) -> bool:
         """Undo a call, unless another line has followed it."""
-        if not self.is_open or self._newer[-1:] != [call]:
+        if not self.file or self._newer[-1:] != [call]:
             return False
         refused = encode("refused", {})
         self._room += len(refused)  # A new half would part the two lines.
@@ -121,36 +112,34 @@ class TraceWriter:
         del self._newer[-2:]
         return True
 
-    def end(self, error: str) -> None:
-        self.append(encode("end", {"error": error} if error else {}))
-
     def close(self) -> None:
-        file, self._file = self._file, None
+        file, self.file = self.file, None
         if file is not None:
             with suppress(OSError):
                 file.close()
 
     def _give_up(self, reason: object) -> None:
         """Leave the last line unfinished, so that no reader takes the silence for a hang."""
-        if self._file is not None:
+        if self.file is not None:
             with suppress(OSError):
-                self._file.truncate(self._file.tell() - 1)
+                self.file.truncate(self.file.tell() - 1)
         self.close()
         # Not warnings.warn, which a filter could turn into an error in the middle of a collective.
         print(f"pgcollection: recording to {self._path.parent} stopped: {reason}", file=sys.stderr)
 
     def _drop_older_half(self) -> None:
-        lines = self._definitions[: self._older_definitions]
+        lines = list(self._definitions)
         for channel, count in self._older_calls.items():
             lines.append(encode("dropped", {**json.loads(channel), "count": count}))
         if self._older_calls:
             self._publish(lines + self._newer)
         for line, count in Counter(self._newer).items():
             kind, fields = json.loads(line)
-            if kind == "call":
+            if kind in ("site", "group"):
+                self._definitions.append(line)
+            elif kind == "call":
                 names = ("group", "op", "peer", "tag") if "tag" in fields else ("group",)
                 self._older_calls[_to_json({name: fields.get(name) for name in names})] += count
-        self._older_definitions = len(self._definitions)
         self._newer, self._room = [], self._max_bytes // 2
 
     def _publish(self, lines: list[bytes]) -> None:
@@ -160,4 +149,4 @@ class TraceWriter:
         draft.replace(self._path)
         file = self._path.open("ab", buffering=0)
         self.close()
-        self._file = file
+        self.file = file

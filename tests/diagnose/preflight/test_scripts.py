@@ -172,11 +172,13 @@ def test_the_checkout_beside_the_script_is_imported_and_changes_no_file(tmp_path
     assert (tmp_path / "run.log").read_text() == "old" and not list(tmp_path.rglob("__pycache__"))
 
 
-def test_a_checkout_that_the_script_itself_puts_on_the_path_is_not_passed_over(run, tmp_path):
+def test_a_checkout_that_the_script_itself_puts_on_the_path_is_not_passed_over(tmp_path):
     checkout(tmp_path / "vendor")
-    report = run(f"sys.path.insert(0, {str(tmp_path / 'vendor')!r})", world_size=1)
-    assert report["status"] == 2
-    assert "PYTHONPATH" in report["notes"][0]
+    (script := tmp_path / "job.py").write_text(
+        f"import sys; sys.path.insert(0, '{tmp_path}/vendor')"
+    )
+    status, out, error = command("preflight", "--world-size", 1, script)
+    assert (status, out, "PYTHONPATH" in error) == (2, "", True)
 
 
 def test_help_needs_no_sched_getaffinity(monkeypatch):

@@ -41,7 +41,7 @@ def shrunk():
 
     def shrunk(flags, world_size):
         result = shrink(parser.parse_args((LARGE + flags).split()), defaults, world_size, "logs")
-        return result, {change.argument: change.value for change in result.changes}
+        return result, result.changes
 
     return shrunk
 
@@ -66,7 +66,7 @@ TP, PP, EP = (f"--{axis}-model-parallel-size" for axis in ("tensor", "pipeline",
 def test_the_fewest_ranks_keep_every_kind_of_group(shrunk, flags, world_size, fewest):
     result, _ = shrunk(flags, world_size)
     assert result.world_size == fewest
-    assert (f"on {fewest} of {world_size} ranks" in next(result.notes())) == (fewest < world_size)
+    assert (f"on {fewest} of {world_size} ranks" in result.notes[0]) == (fewest < world_size)
 
 
 @needs_training
@@ -81,7 +81,7 @@ def test_what_decides_who_talks_to_whom_is_kept_and_each_change_is_listed(shrunk
     result, changes = shrunk(kept, 64)
     assert changes.keys() == shrunk(f"{TP} 2", 64)[1].keys() | {"ddp_bucket_size"}
     assert not changes.keys() & {"num_layers", "use_distributed_optimizer", "bf16"}
-    assert all(f" {argument}=" in list(result.notes())[-1] for argument in changes)
+    assert all(f" {argument}=" in result.notes[-1] for argument in changes)
 
 
 @needs_training
@@ -95,7 +95,7 @@ def test_what_decides_who_talks_to_whom_is_kept_and_each_change_is_listed(shrunk
 )
 def test_the_schedule_still_reaches_its_steady_state(shrunk, flags, micro_batches):
     result, changes = shrunk(flags, 8)
-    assert changes["global_batch_size"] == micro_batches * result.replicas
+    assert changes["global_batch_size"] == micro_batches * result.world_size // 4
 
 
 def recipe(folder, edit=lambda source: source):

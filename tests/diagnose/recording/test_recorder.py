@@ -22,7 +22,7 @@ from torch.distributed import destroy_process_group
 
 from pgcollection.cli import main
 from pgcollection.diagnose import record
-from pgcollection.diagnose.recording.operators import OPERATORS
+from pgcollection.diagnose.recording.operators import operators
 from pgcollection.testing import run_on_ranks
 from tests.diagnose.hang_tools import (
     DEADLINE,
@@ -45,7 +45,10 @@ def lines(directory, kind, rank=0):
 
 def test_every_operator_of_this_torch_is_known():
     names = {s.name[6:] for s in torch._C._jit_get_all_schemas() if s.name.startswith("c10d::")}
-    assert names - {"check_for_nan"} <= OPERATORS.keys()
+    assert names - {"check_for_nan"} == {operator.name for operator in operators()}
+    for operator in operators():
+        tensors = [name.partition("_")[0] for name in operator.arguments[: operator.group_index]]
+        assert tensors in (["tensor"], ["tensors"], ["output", "input"], ["outputs", "inputs"])
 
 
 def test_calls_are_seen_however_they_are_made_and_no_result_changes(tmp_path):
