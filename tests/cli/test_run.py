@@ -183,9 +183,9 @@ def test_flags_that_cannot_work_are_named_together():
 
 @needs_training
 @pytest.mark.slow
-def test_the_command_in_the_readme():
-    readme = (ROOT / "README.md").read_text(encoding="utf-8")
-    (words,) = re.findall(r"^torchrun (.* examples/pretrain\.py.*)$", readme, re.MULTILINE)
+def test_the_command_in_the_manual():
+    page = (ROOT / "docs/index.md").read_text(encoding="utf-8")
+    (words,) = re.findall(r"^torchrun (.* examples/pretrain\.py.*)$", page, re.MULTILINE)
     with socket.create_server(("127.0.0.1", 0)) as spare:
         address = ["--master-addr", "127.0.0.1", "--master-port", str(spare.getsockname()[1])]
     command = [sys.executable, "-m", "torch.distributed.run", *address, *words.split()]

@@ -4,6 +4,7 @@ import importlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from pgcollection.diagnose.model import POINT_TO_POINT, compact
 from pgcollection.diagnose.preflight import taint
 from pgcollection.diagnose.preflight.files import SharedFiles
 from pgcollection.diagnose.preflight.runs import Channel, RankRun, Runs
-from pgcollection.diagnose.preflight.sandbox import PrivateDisk
+from pgcollection.diagnose.preflight.sandbox import PrivateDisk, rename
 from pgcollection.diagnose.preflight.store import ReplayedStore
 from pgcollection.diagnose.preflight.values import MadeUpValues
 from pgcollection.diagnose.recording.hooks import CREATE_GROUP, recording
@@ -25,11 +26,7 @@ from pgcollection.diagnose.recording.operators import LiveCall
 _FEATURE = Feature("preflight")
 _FAKE_BACKEND = _FEATURE.needs("torch.testing._internal.distributed.fake_pg:FakeStore")
 _INIT = _FEATURE.needs("torch.distributed:init_process_group")
-_MONITORED_BARRIER = _FEATURE.needs("torch.distributed:monitored_barrier")
-_GET_BACKEND = _FEATURE.needs("torch.distributed:get_backend")
 _WORK_FROM_FUTURE = _FEATURE.needs("torch._C:_distributed_c10d._create_work_from_future")
-_WAIT = _FEATURE.needs("torch.distributed:Work.wait")
-_IS_COMPLETED = _FEATURE.needs("torch.distributed:Work.is_completed")
 _SLEEP = _FEATURE.needs("time:sleep")
 _STORES = [
     _FEATURE.needs(f"{module}:{name}")
@@ -87,48 +84,49 @@ def playing_alone(
         real_sleep(seconds)
         on_wait()
 
-    with ExitStack() as entered:
-        entered.callback(files.note_changes)
-        _fake_groups(entered, run.rank, world_size, ReplayedStore(run, others, on_wait))
-        entered.enter_context(recording(folder, _TRACE_BYTES, perform))
-        with _SLEEP.replace(sleep), taint.tracking(values.on_read):
-            yield
-
-
-def _fake_groups(patches: ExitStack, rank: int, world_size: int, store: dist.Store) -> None:
-    """Whichever backend or store is asked for. A recorder entered later still sees that backend."""
-    create, wait, real_get_backend = CREATE_GROUP.get(), _WAIT.get(), _GET_BACKEND.get()
-
     class AnyStore:
         def __new__(cls, *args: object, **kwargs: object) -> Any:
             return store
 
     def init_process_group(init: Any, backend: str | None = None, *_: Any, **__: Any) -> None:
-        with CREATE_GROUP.replace(_with_backend(CREATE_GROUP.get(), backend or "undefined")):
-            init("fake", store=store, rank=rank, world_size=world_size)
+        """Torch gets the fake backend, and the recorder the one that was asked for."""
+        with CREATE_GROUP.replace(partial(_create_on, backend or "undefined", CREATE_GROUP.get())):
+            init("fake", store=store, rank=run.rank, world_size=world_size)
 
-    def create_group(*args: object, **kwargs: object) -> object:
-        return _with_backend(create, "fake")(*args, **kwargs | {"backend_options": None})
-
-    def get_backend(group: dist.ProcessGroup | None = None) -> object:
-        # Pipelining refuses to exchange shapes on the fake backend, but here they do arrive.
-        caller, _ = stack.first_caller(lambda frame: stack.is_in(frame, __name__))
-        is_pipelining = stack.is_in(caller, "torch.distributed.pipelining")
-        return "gloo" if is_pipelining else real_get_backend(group)
-
-    for patch in (
-        _GET_BACKEND.replace(get_backend),
-        CREATE_GROUP.replace(create_group),
-        _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
-        # The real one refuses any backend but Gloo.
-        _MONITORED_BARRIER.intercept(lambda _, group=None, *args, **kwargs: dist.barrier(group)),
-        *(target.replace(AnyStore) for target in _STORES),
-        # Every call is done when it returns, but torch's finished Work refuses these two.
-        _WAIT.replace(lambda work, timeout=None: wait(work)),
-        _IS_COMPLETED.replace(lambda work: True),
-    ):
-        patches.enter_context(patch)
+    store = ReplayedStore(run, others, on_wait)
+    with ExitStack() as entered:
+        entered.callback(files.note_changes)
+        for target in _STORES:
+            entered.enter_context(target.replace(AnyStore))
+        with (
+            _FEATURE.applied(),
+            CREATE_GROUP.replace(partial(_create_on, "fake", CREATE_GROUP.get())),
+            _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
+            _SLEEP.replace(sleep),
+            recording(folder, _TRACE_BYTES, perform),
+            taint.tracking(values.on_read),
+        ):
+            yield
 
 
-def _with_backend(helper: Callable[..., object], backend: str) -> Callable[..., object]:
-    return lambda *args, **kwargs: helper(*args[:3], dist.Backend(backend), *args[4:], **kwargs)
+def _create_on(backend: str, create: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    return create(*args[:3], dist.Backend(backend), *args[4:], **kwargs | {"backend_options": None})
+
+
+@_FEATURE.intercepts("torch.distributed:get_backend")
+def _get_backend(proceed: Callable[..., object], group: dist.ProcessGroup | None = None) -> object:
+    """Pipelining refuses to exchange shapes on the fake backend, but here they do arrive."""
+    caller, _ = stack.caller_of_intercepted()
+    return "gloo" if stack.is_in(caller, "torch.distributed.pipelining") else proceed(group)
+
+
+@_FEATURE.intercepts("torch.distributed:monitored_barrier")
+def _monitored_barrier(proceed: object, group: Any = None, *args: object, **kwargs: object) -> None:
+    dist.barrier(group)  # The real one refuses any backend but Gloo.
+
+
+_FEATURE.replaces("os:rename", rename)
+_FEATURE.replaces("os:replace", rename)
+# Every call is done when it returns, but torch's finished Work refuses these two.
+_FEATURE.replaces("torch.distributed:Work.wait", lambda work, timeout=None: True)
+_FEATURE.replaces("torch.distributed:Work.is_completed", lambda work: True)

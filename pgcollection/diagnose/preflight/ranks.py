@@ -121,7 +121,7 @@ def _play(job: PreflightJob, folder: Path, others: Runs, varied: bool, rank: int
 
     alone = playing_alone(run, job.world_size, others, disk, folder, varied)
     try:
-        with job.around(), alone, sandbox.renaming_by_copy(), _THREAD_FAILED.replace(thread_failed):
+        with job.around(), alone, _THREAD_FAILED.replace(thread_failed):
             job.script.run()
     except Stop as stop:
         (run.result,) = stop.args

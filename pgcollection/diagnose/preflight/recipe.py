@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -27,12 +27,10 @@ _FEATURE = Feature("preflight --shrink")
 _ADD_ARGUMENTS = _FEATURE.needs(
     "megatron.training.arguments:add_megatron_arguments", releases=">=0.21"
 )
-_READ_HELP = _FEATURE.needs(
-    "megatron.training.argument_utils:ArgumentGroupFactory._get_field_docstrings", releases=">=0.21"
-)
-_INDEX_SAMPLES = _FEATURE.needs(
-    "megatron.core.datasets.gpt_dataset:GPTDataset._build_document_sample_shuffle_indices"
-)
+_INDEX_SAMPLES = "gpt_dataset:GPTDataset._build_document_sample_shuffle_indices"
+# To find the help of its flags, Megatron parses its own source: a third of a rank's time.
+_READ_HELP = "megatron.training.argument_utils:ArgumentGroupFactory._get_field_docstrings"
+_FEATURE.replaces(_READ_HELP, lambda *args: {}, releases=">=0.21")
 
 
 def import_training() -> None:
@@ -50,6 +48,7 @@ def import_training() -> None:
         importlib.import_module("megatron.core.tokenizers.text")  # It takes transformers with it.
 
 
+@_FEATURE.applied()
 def preflight_recipe(job: PreflightJob) -> HangReport:
     # Rank 0 runs until the script has parsed its command, with whatever flags it adds itself.
     stopping = partial(VALIDATE_ARGS.intercept, partial(_stop_with_shrinking, job.world_size))
@@ -86,24 +85,16 @@ def _shrunk(shrinking: Shrinking) -> Iterator[None]:
         return proceed(args, *rest, **options)
 
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron demands it of the stand-in GPU.
-    with (
-        VALIDATE_ARGS.intercept(validate_args),
-        _INDEX_SAMPLES.replace(_index_samples),
-        COMPILE_HELPERS.replace(lambda: None),
-        # To find the help of its flags, Megatron parses its own source: a third of a rank's time.
-        _READ_HELP.replace(lambda *args: {}) if _READ_HELP.exists() else nullcontext(),
-    ):
+    with VALIDATE_ARGS.intercept(validate_args), COMPILE_HELPERS.replace(lambda: None):
         yield
 
 
-def _index_samples(dataset: Any) -> tuple[Any, Any, Any]:
+@_FEATURE.intercepts(f"megatron.core.datasets.{_INDEX_SAMPLES}")
+def _index_samples(proceed: object, dataset: Any) -> tuple[Any, Any, Any]:
     """Cut one mock document, repeated, into samples. Megatron's own way needs a C++ compiler."""
     lengths = dataset.dataset.sequence_lengths
     count = max(dataset.num_samples or 0, 1)
     starts = np.arange(count + 1) * dataset.config.sequence_length
     repeat, offset = np.divmod(starts, lengths.max())
-    return (
-        np.full(repeat[-1] + 1, lengths.argmax()),
-        np.stack([repeat, offset], 1),
-        np.arange(count),
-    )
+    documents = np.full(repeat[-1] + 1, lengths.argmax())
+    return documents, np.stack([repeat, offset], 1), np.arange(count)

@@ -19,11 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pgcollection.compat.patches import Feature
 from pgcollection.grid.errors import GridError
-
-_FEATURE = Feature("preflight")
-_RENAME, _REPLACE = _FEATURE.needs("os:rename"), _FEATURE.needs("os:replace")
 
 # From <sched.h>, <sys/mount.h>, <fcntl.h> and <net/if.h>.
 _CLONE_NEWNS, _CLONE_NEWUSER, _CLONE_NEWNET = 0x20000, 0x10000000, 0x40000000
@@ -153,14 +149,8 @@ class PrivateDisk:
             _mount(path, self._root / path.relative_to("/"), flags=flags)
 
 
-@contextmanager
-def renaming_by_copy() -> Iterator[None]:
+def rename(src: Any, dst: Any, **descriptors: int | None) -> None:
     """An overlay renames no older folder, and nothing into another overlay. `mv` copies."""
-    with _RENAME.replace(_rename), _REPLACE.replace(_rename):
-        yield
-
-
-def _rename(src: Any, dst: Any, **descriptors: int | None) -> None:
     try:
         posix.rename(src, dst, **descriptors)
     except OSError as error:
