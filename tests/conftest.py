@@ -1,4 +1,5 @@
 import os
+import pickle
 import sys
 
 from hypothesis import HealthCheck, settings
@@ -17,13 +18,24 @@ if "COVERAGE_RUN" in os.environ:
 
     from pgcollection.ranks import fork
 
-    def _saving_coverage(rank_exit, pickled=fork._pickled):
-        """A forked rank is killed once it has reported, and so never saves by itself."""
-        measurement = coverage.Coverage.current()
-        measurement.save()
-        return pickled(rank_exit)
+    # A forked rank is killed once it has reported, and a preflight's can write no file. So the
+    # lines that it ran travel with its report, and its parent takes them in as it unpickles that.
+    def _lines_run():
+        return coverage.Coverage.current()._collector.data
 
-    fork._pickled = _saving_coverage
+    def _take_lines(lines, report):
+        for file, numbers in lines.items():
+            _lines_run().setdefault(file, set()).update(numbers)
+        return pickle.loads(report)
+
+    class _MeasuredReport:
+        def __init__(self, rank_exit, pickled=fork._pickled):
+            self.report = pickled(rank_exit)
+
+        def __reduce__(self):
+            return _take_lines, (dict(_lines_run()), self.report)
+
+    fork._pickled = lambda rank_exit: pickle.dumps(_MeasuredReport(rank_exit))
 
 settings.register_profile(
     "seeded",
