@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from pgcollection.compat.patches import Feature
-from pgcollection.diagnose.model import Ending, GroupTable, Trace
+from pgcollection.diagnose.model import Ending, Trace
 from pgcollection.diagnose.preflight import sandbox
 from pgcollection.diagnose.preflight.fake_backend import playing_alone
 from pgcollection.diagnose.preflight.runs import RankRun, Runs
@@ -25,7 +25,6 @@ from pgcollection.ranks.fork import RankExit, Supervisor
 from pgcollection.ranks.script import Script, script_traceback
 
 _THREAD_FAILED = Feature("preflight").needs("threading:excepthook")
-_GROUPS = GroupTable()
 _LAST_LINES = 20  # Of a rank's output, which may hold the reason for its exit.
 
 
@@ -99,7 +98,7 @@ def _trace_of(run: RankRun, job: PreflightJob, folder: Path) -> Trace:
     trace = Trace(run.rank, job.world_size)
     if (path := trace_path(folder, run.rank)).exists():
         with path.open("rb") as lines:
-            trace, _ = read_trace(lines, _GROUPS)
+            trace, _ = read_trace(lines)
     for call in trace.calls():
         call.judged &= (call.op, call.site) not in run.unjudged
     trace.error = ""  # A crash is reported as such: in a preflight it may be our own doing.

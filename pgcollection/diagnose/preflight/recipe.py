@@ -54,7 +54,7 @@ def preflight_recipe(job: PreflightJob) -> HangReport:
     stopping = partial(VALIDATE_ARGS.intercept, partial(_stop_with_shrinking, job.world_size))
     (run,) = run_ranks(replace(job, around=stopping), [0], {})
     if run.failure:
-        return HangReport([], Suspects(), 0, 0, crashes=crashes([run]), complete=False)
+        return HangReport(crashes=crashes([run]), complete=False)
     if isinstance(run.result, GridError):
         raise PreflightError(f"the recipe does not fit {job.world_size} ranks. {run.result}")
     if run.result is None:

@@ -12,7 +12,7 @@ from itertools import zip_longest
 
 from tqdm import tqdm
 
-from pgcollection.diagnose.analysis.conclude import analyse
+from pgcollection.diagnose.analysis import analyse
 from pgcollection.diagnose.model import Call, Ending, Event, Evidence
 from pgcollection.diagnose.preflight.notes import complete_report
 from pgcollection.diagnose.preflight.ranks import PreflightJob, run_ranks

@@ -120,6 +120,15 @@ HEALTHY = {
             time.sleep(0.01)
         dist.barrier()
     """,
+    "a leader elected in the store": """
+        store = dist.FileStore(str(out), size)
+        leader = int(store.compare_set("leader", "", str(rank)))
+        store.set(f"follows{rank}", str(leader))
+        while not store.check([f"follows{other}" for other in range(size)]):
+            time.sleep(0.01)
+        assert store.num_keys() > size and store.delete_key("leader")
+        dist.broadcast(torch.ones(1), leader)
+    """,
     "torch.distributed.checkpoint": """
         import torch.distributed.checkpoint as dcp
         dcp.save({"shared": torch.ones(4), f"own{rank}": torch.full((2,), rank)}, checkpoint_id=out)

@@ -104,6 +104,28 @@ HEALTHY = {
         dist.all_reduce(tokens := torch.ones(3))
         tokens.untyped_storage().resize_(0)
     """,
+    "coalesced calls": """
+        from torch.distributed.distributed_c10d import _coalescing_manager
+        parts = [torch.tensor([rank + 1] * length) for length in (1, 2)]
+        wholes = [part.new_zeros(size * len(part)) for part in parts]
+        with _coalescing_manager():
+            for whole, part in zip(wholes, parts):
+                dist.all_gather_into_tensor(whole, part)
+        assert [whole.tolist() for whole in wholes] == [[1, 2, 3], [1, 1, 2, 2, 3, 3]]
+        with _coalescing_manager():
+            for whole, part in zip(wholes, parts):
+                dist.reduce_scatter_tensor(part, whole)
+        assert [part.tolist() for part in parts] == [[3 * (rank + 1)], [3 * (rank + 1)] * 2]
+    """,
+    "lists of tensors, and calls with a root": """
+        mine, parts = torch.tensor([rank + 1.0]), list(torch.zeros(size, 1))
+        dist.gather(mine, parts if rank == 1 else None, 1)
+        dist.scatter(mine, parts[::-1] if rank == 1 else None, 1)
+        dist.all_to_all(parts, [mine * member for member in range(size)])
+        assert [part.item() for part in parts] == [3 * rank, 2 * rank, rank]
+        dist.reduce(mine, 2, dist.ReduceOp.AVG)
+        assert mine.item() == [3, 2, 2][rank]
+    """,
     "sparse gradients": "dist.all_reduce(torch.eye(3).to_sparse())",
     "torch's DDP": """
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))

@@ -409,3 +409,28 @@ def test_each_call_gets_its_own_site_when_one_function_is_reached_from_several(t
 
     run_on_ranks(rank, 2, timeout=DEADLINE)
     assert [call["site"] for call in lines(tmp_path, "call")] == [0, 1, 2] * 3
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="its fake backend cannot split")
+def test_a_split_and_a_coalesced_batch_are_recorded_as_on_nccl(tmp_path):
+    """Gloo does neither, so the fake backend plays one rank."""
+
+    def rank():
+        from torch.testing._internal.distributed import fake_pg  # noqa: F401  (registers it)
+
+        dist.destroy_process_group()
+        dist.init_process_group("fake", store=dist.HashStore(), rank=1, world_size=4)
+        before, cpu = dist.new_group([1, 3]), torch.device("cpu")
+        with record(tmp_path):
+            pair = dist.group.WORLD.split_group([0, 1], group_name="pair", group_desc="tp")
+            assert pair.size() == 2
+            before._start_coalescing(cpu)
+            dist.isend(torch.ones(1), 3, before), dist.irecv(torch.ones(1), 3, before)
+            before._end_coalescing(cpu).wait()
+
+    run_on_ranks(rank, 1, timeout=DEADLINE)
+    groups = [(group["name"], group["description"]) for group in lines(tmp_path, "group", 1)]
+    assert groups == [("0", "default_pg"), ("1", "undefined"), ("split-1", "tp")]
+    calls = [(call["op"], call.get("batched")) for call in lines(tmp_path, "call", 1)]
+    assert calls == [("split_group", None), ("send", True), ("recv", True)]
+    assert lines(tmp_path, "wait", 1) == [{"back": 2}, {"back": 1}]
