@@ -9,9 +9,8 @@ import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pgcollection.diagnose.live import processes
-from pgcollection.diagnose.live.processes import Process
-from pgcollection.diagnose.live.snapshots import folder_of, save_nccl_status, save_stacks
+from pgcollection.diagnose import live
+from pgcollection.diagnose.live import Process, save_nccl_status, save_stacks
 from pgcollection.diagnose.report import printable
 from pgcollection.grid.ranges import name_ranks
 
@@ -29,8 +28,8 @@ def main(argv: list[str]) -> int:
     ranks, problems = _find_ranks(options.pids)
     try:
         options.to.mkdir(parents=True, exist_ok=True)
-        for folder in sorted({folder_of(process, options.to) for process in ranks}):
-            job = [process for process in ranks if folder_of(process, options.to) == folder]
+        for name in sorted({process.job for process in ranks}):
+            job = [process for process in ranks if process.job == name]
             problems += _save(job, options.to, py_spy, options.interval)
     except OSError as error:
         problems.append(f"cannot write to {options.to}: {error.strerror}")
@@ -41,18 +40,18 @@ def main(argv: list[str]) -> int:
 
 def _find_ranks(pids: list[int]) -> tuple[list[Process], list[str]]:
     found, problems = [], []
-    for pid in dict.fromkeys(pids or processes.torch_processes()):
+    for pid in dict.fromkeys(pids or live.torch_processes()):
         try:
-            found.append(processes.read_process(pid))
+            found.append(live.read_process(pid))
         except PermissionError:
-            problems.append(f"may not read process {pid}: {processes.missing_permission(pid)}")
+            problems.append(f"may not read process {pid}: {live.missing_permission(pid)}")
         except OSError as error:
             if os.path.exists(f"/proc/{pid}/exe"):
                 problems.append(f"cannot read process {pid}: {error}")
             elif pids:  # One that we found by ourselves may well have ended since.
                 problems.append(f"cannot read process {pid}: it does not exist")
     if not pids:
-        found = processes.ranks_among(found)
+        found = live.ranks_among(found)
     if not found and not problems:
         problems.append(
             "found no process with torch and a RANK. Run this as the job's user and in its "
@@ -73,7 +72,7 @@ def _save(job: list[Process], directory: Path, py_spy: str, interval: float) -> 
     if answered:
         parts.append("NCCL's status")
     if parts:
-        print(f"{socket.gethostname()}: {folder_of(job[0], directory)} has {' and '.join(parts)}")
+        print(f"{socket.gethostname()}: {directory / job[0].job} has {' and '.join(parts)}")
     return [
         f"cannot read process {process.pid}: {failure}"
         for process, failure in zip(job, failures, strict=True)

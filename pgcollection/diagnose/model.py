@@ -260,6 +260,11 @@ class Evidence:
     notes: list[str] = field(default_factory=list)  # What could not be read or judged.
     elsewhere: dict[str, str] = field(default_factory=dict)  # Where more evidence lies, by kind.
 
+    def add_unread(self, path: object, reason: str) -> None:
+        """Such a file may hold anything."""
+        self.notes.append(f"Not read: {path} {reason}.")
+        self.complete, self.damage = False, "a file was not read"
+
     @property
     def everyone(self) -> list[Process]:
         return [*self.processes.values(), *self.unranked]

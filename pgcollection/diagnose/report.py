@@ -13,7 +13,7 @@ from pgcollection.grid.table import field_of_description
 
 _SIDES_SHOWN, _HOSTS_SHOWN, _SHAPES_SHOWN = 12, 2, 8
 _SECOND_SENTENCE = re.compile(r"\. [A-Z].*")  # Of an exception's message, which can be long.
-_REMEDIES = {
+REMEDIES = {
     "size-mismatch": "Size the tensor from what all members share, or agree on its length first.",
     "dtype-mismatch": "Use one dtype on every rank, for placeholders and empty tensors too.",
     "op-mismatch": "Make all members issue the same calls, with one ReduceOp, in the same order.",
@@ -73,12 +73,8 @@ class Finding:
     proved: str = ""
     inferred: str = ""  # What the evidence suggests but cannot show.
     hazard: bool = False  # The job may get through; nothing guarantees that it will.
-    advice: str = ""  # Where more can be said than the remedy for its kind.
+    remedy: str = ""  # By default, the one for its kind.
     hosts: Collection[str] = ()  # Where to look, if the evidence names hosts and not ranks.
-
-    @property
-    def remedy(self) -> str:
-        return self.advice or _REMEDIES[self.kind]
 
     @property
     def labels(self) -> list[str]:
@@ -186,13 +182,8 @@ class HangReport:
             yield _wrap(f"Note: {first}") + newline + rest
         calls = f"{plural(self.call_count, 'call')} on" if self.call_count else "evidence from"
         scope = f"{calls} {plural(self.rank_count, 'rank')}"
-        if self.findings:
-            remark = "" if self.complete else "; the analysis is incomplete"
-            yield f"{plural(len(self.findings), 'finding')} in {scope}{remark}."
-        elif self.complete:
-            yield f"No finding in {scope}."
-        else:
-            yield f"The analysis of {scope} is incomplete, and proves nothing."
+        remark = "" if self.complete else "; the analysis is incomplete, and clears no rank"
+        yield f"{plural(len(self.findings), 'finding')} in {scope}{remark}."
 
 
 @functools.cache

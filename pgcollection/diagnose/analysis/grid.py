@@ -3,8 +3,9 @@
 import functools
 import itertools
 import math
+import random
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 
 from pgcollection.diagnose.model import Evidence, Group, compact
 from pgcollection.diagnose.report import Side, field_of
@@ -13,6 +14,7 @@ from pgcollection.grid.errors import GridError
 from pgcollection.grid.partition import Groups
 from pgcollection.grid.plan import plan_grid, table_of
 from pgcollection.grid.remedies import divisors
+from pgcollection.grid.table import Entry
 
 _AXES = ("tp", "cp", "ep", "dp", "pp")
 _ORDERS = ("tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp")
@@ -22,7 +24,7 @@ _MAX_TP, _MAX_PP, _MAX_CP = 16, 128, 512  # Also of ETP and EP. Larger grids nee
 _MAX_SIGHTINGS = 64  # For each field. A few already rule a grid out, and hundreds are tried.
 _MAX_GROUP = 1 << 15  # The members of a larger group are not listed, and count as unknown.
 
-Layout = Mapping[str, Groups]
+Layout = Mapping[str, Entry]
 Sighting = tuple[str, int, int]
 """A field, a rank, and its position in its group of that field, as a log gives them."""
 
@@ -36,8 +38,8 @@ class KnownGrid:
         self._all_traced = dict.fromkeys(g for trace in evidence.traces for g in trace.groups)
         self._ways: defaultdict[str, set[Groups]] = defaultdict(set)
         for layout in layouts:
-            for field, groups in layout.items():
-                self._ways[field].add(groups.canonical())
+            for field, entry in layout.items():
+                self._ways[field].add(entry.groups.canonical())
 
     def _options(self, field: str, rank: int) -> Iterator[Sequence[int]]:
         """The members of the rank's group, in each way that it may lie."""
@@ -97,6 +99,11 @@ class KnownGrid:
         return {axis: grid[axis].ranks.index(rank) for axis in axes}
 
 
+def are_few(ranks: Sized, others: Sized) -> bool:
+    """One in four at most. A larger share is as likely a stage or a replica with other work."""
+    return 3 * len(ranks) <= len(others)
+
+
 @functools.lru_cache(maxsize=1 << 14)
 def _members(groups: Groups, index: int | None) -> Sequence[int]:
     return () if index is None or groups.size > _MAX_GROUP else compact(groups.members(index))
@@ -104,16 +111,15 @@ def _members(groups: Groups, index: int | None) -> Sequence[int]:
 
 def learn_grid(evidence: Evidence, given: Arguments | None) -> KnownGrid:
     """From the arguments that the user gave, or else those in the log, or else its groups."""
-    arguments, sightings = given or evidence.grid, _sightings(evidence)
+    arguments, sightings = given or evidence.grid, list(_sightings(evidence))
     world_size = _world_size(evidence, arguments)
     try:
         if arguments:
-            layout = _layout(world_size, arguments)
+            layout = table_of(plan_grid(world_size, **arguments))
             if misfit := _misfit(layout, sightings):
                 raise GridError(
-                    f"The log has rank {misfit[1]} at position {misfit[2]} of its {misfit[0]} "
-                    f"group, which that grid on {world_size} ranks does not. Correct the grid "
-                    "flags or --world-size, or leave them out."
+                    f"Unlike that grid on {world_size} ranks, the log has {misfit}. Correct the "
+                    "grid flags or --world-size, or leave them out."
                 )
             return KnownGrid(evidence, world_size, [layout])
     except GridError:
@@ -136,19 +142,14 @@ def _world_size(evidence: Evidence, arguments: Arguments) -> int:
     return math.ceil(least / replica) * replica
 
 
-def _sightings(evidence: Evidence) -> list[Sighting]:
-    """For each field, the first and last rank at each position, or an even sample of those."""
-    ranks = defaultdict(list)
-    for rank, process in evidence.processes.items():
+def _sightings(evidence: Evidence) -> Iterator[Sighting]:
+    seen = defaultdict(list)
+    for rank, process in sorted(evidence.processes.items()):
         for wait in process.waits:
-            if wait.group:
-                ranks[field_of(wait.group.description), wait.position].append(rank)
-    sightings = []
-    for field in _DENSE + _EXPERT:
-        positions = sorted((position for its, position in ranks if its == field), reverse=True)
-        seen = [(field, end(ranks[field, at]), at) for at in positions for end in (max, min)]
-        sightings += seen[:: 1 + len(seen) // _MAX_SIGHTINGS]
-    return sightings
+            if wait.group and (field := field_of(wait.group.description)) in _DENSE + _EXPERT:
+                seen[field].append((field, rank, wait.position))
+    for sightings in seen.values():  # At random, since a stride would keep to one position.
+        yield from random.Random(0).sample(sightings, min(len(sightings), _MAX_SIGHTINGS))
 
 
 def _search(world_size: int, sightings: list[Sighting]) -> Iterator[Layout]:
@@ -160,7 +161,7 @@ def _search(world_size: int, sightings: list[Sighting]) -> Iterator[Layout]:
                 continue
             arguments = Arguments(tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp)
             arguments |= {"context_parallel_size": size, "expert_model_parallel_size": size}
-            layout = _layout(world_size, arguments | {"order": order})
+            layout = table_of(plan_grid(world_size, **(arguments | {"order": order})))
             dense.append({field: layout[field] for field in _DENSE})
             expert.append({field: layout[field] for field in _EXPERT})
         dense = [layout for layout in dense if not _misfit(layout, sightings)]
@@ -169,15 +170,10 @@ def _search(world_size: int, sightings: list[Sighting]) -> Iterator[Layout]:
             yield from dense + expert
 
 
-def _layout(world_size: int, arguments: Arguments) -> Layout:
-    table = table_of(plan_grid(world_size, **arguments))
-    return {field: entry.groups for field, entry in table.items()}
-
-
-def _misfit(layout: Layout, sightings: Iterable[Sighting]) -> Sighting | None:
+def _misfit(layout: Layout, sightings: Iterable[Sighting]) -> str:
     for field, rank, position in sightings:
-        if field in layout and (groups := layout[field]).size <= _MAX_GROUP:
+        if field in layout and (groups := layout[field].groups).size <= _MAX_GROUP:
             members = _members(groups, groups.index_of(rank))
             if rank not in members[position : position + 1]:
-                return field, rank, position
-    return None
+                return f"rank {rank} at position {position} of its {field} group"
+    return ""

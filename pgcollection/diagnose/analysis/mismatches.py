@@ -1,10 +1,10 @@
 """Do the calls that meet agree?"""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 
-from pgcollection.diagnose.model import NEW_GROUP, Call, Channel, Group, Trace, is_nccl
+from pgcollection.diagnose.model import NEW_GROUP, Call, Channel, Group, Process, Trace, is_nccl
 from pgcollection.diagnose.report import Finding, Side, describe, plural
 from pgcollection.grid.ranges import format_ranks
 
@@ -13,25 +13,11 @@ _KINDS = {"collective": "op", "dtype": "dtype", "size": "size", "reduction": "op
 _COUNTED_NAME = re.compile(r"(\d{1,19})(?:@(\d{1,19}))?")  # Torch's counter, and of which world.
 
 
-def are_few(ranks: Sized, others: Sized) -> bool:
-    """One in four at most. A larger share is as likely a stage or a replica with other work."""
-    return 3 * len(ranks) <= len(others)
-
-
-def odd_ones_out(parties: Iterable[Collection[int]]) -> list[int]:
+def odd_ones_out(values: Mapping[int, object]) -> list[int]:
     """Of ranks that disagree, those outside the majority. All of them if there is no majority."""
-    largest, *rest = sorted(parties, key=len, reverse=True)
-    others = [rank for party in rest for rank in party]
-    return sorted(others if len(largest) > len(others) else [*others, *largest])
-
-
-def _parties(values: Mapping[int, object]) -> list[list[int]]:
-    """The ranks that have each value. What is not known differs from nothing."""
-    ranks = defaultdict(list)
-    for rank, value in values.items():
-        if value is not None:
-            ranks[value].append(rank)
-    return list(ranks.values())
+    known = {rank: value for rank, value in values.items() if value is not None}
+    ((usual, count),) = Counter(known.values()).most_common(1)
+    return sorted(rank for rank in known if known[rank] != usual or 2 * count <= len(known))
 
 
 def _aspects(call: Call) -> tuple[object, ...]:
@@ -52,7 +38,7 @@ def disagreement(calls: Mapping[int, Call]) -> Finding | None:
             if kind != "p2p" and len({call.site[0] for call in calls.values() if call.site}) > 1:
                 summary += ", and so do their call sites: one side may have skipped a call"
             sides = [Side.at(calls[rank], rank, describe(calls[rank])) for rank in sorted(calls)]
-            suspects = odd_ones_out(_parties(dict(zip(calls, values, strict=True))))
+            suspects = odd_ones_out(dict(zip(calls, values, strict=True)))
             return Finding(f"{kind}-mismatch", summary, sides, [first.group], suspects)
     return _unequal_totals(first.group, calls) or _unequal_splits(first.group, calls)
 
@@ -104,11 +90,11 @@ def creation_disputes(traces: Sequence[Trace]) -> dict[Group, Finding]:
     disputes: dict[Group, Finding] = {}
     for (_, number), calls in sorted(claims.items()):
         groups = {rank: call.group for rank, call in calls.items()}
-        if len(parties := _parties(groups)) > 1:
+        if len(set(groups.values())) > 1:
             asks = {g: f"asks for ranks [{format_ranks(g.ranks)}]" for g in set(groups.values())}
             sides = [Side.at(call, rank, asks[call.group]) for rank, call in calls.items()]
             summary = f"the ranks ask for different groups in new_group call number {number}"
-            finding = Finding("group-creation", summary, sides, asks, odd_ones_out(parties))
+            finding = Finding("group-creation", summary, sides, asks, odd_ones_out(groups))
             disputes |= dict.fromkeys(asks, finding)
     return disputes
 
@@ -138,3 +124,14 @@ def crossed_sends(traces: Sequence[Trace]) -> list[Finding]:
                     Finding("order-cycle", summary, sides, [group], first, hazard=hazard)
                 )
     return findings
+
+
+def furthest_behind(processes: Iterable[Process]) -> list[Process]:
+    """One that waits for another lags on some communicators. That other lags on one more."""
+    lags = {}
+    for process in processes:
+        is_behind = [count < tally.most for tally, count in process.launched.items()]
+        if any(is_behind) and (process.works_at or all(is_behind)):  # Else it waits where it leads.
+            lags[process] = sum(is_behind)
+    most = max(lags.values(), default=0)
+    return [process for process in lags if lags[process] == most]

@@ -10,7 +10,8 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from pgcollection.diagnose.analysis.graph import Absentee, Edge, OpenCall, Standing, WaitGraph
-from pgcollection.diagnose.analysis.mismatches import are_few, creation_disputes, disagreement
+from pgcollection.diagnose.analysis.grid import are_few
+from pgcollection.diagnose.analysis.mismatches import creation_disputes, disagreement
 from pgcollection.diagnose.model import Call, Channel, Ending, Evidence, Trace, is_nccl, unseen
 from pgcollection.diagnose.report import Side, describe
 from pgcollection.grid.ranges import name_ranks

@@ -1,11 +1,13 @@
-"""Go through folders and archives, and account for every file in them."""
+"""Go through folders and archives, and give each file to the reader of what it holds."""
 
 import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import os
+import pickle
 import re
 import sys
 import tarfile
@@ -16,10 +18,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pgcollection.diagnose.model import UnreadableError
+from pgcollection.diagnose.model import Evidence, Trace, UnreadableError
+from pgcollection.diagnose.recording.trace_writer import MAGIC
+from pgcollection.diagnose.sources import flight, stacks
+from pgcollection.diagnose.sources.logs import nccl
+from pgcollection.diagnose.sources.logs.builder import Log
+from pgcollection.diagnose.sources.traces import MALFORMED, read_trace
 
-LOG_NAME = re.compile(r"\.(log|out|err|txt)\b")
+_LOG_NAME = re.compile(r"\.(log|out|err|txt)\b")
+_HIDDEN = re.compile(r"(?!.*\.(log|out|err|txt)\b)\.")  # A draft, git's folder, an environment.
 _HEAD_BYTES = 4096  # What `peek` shows of a file.
+_MAX_LOADED_MIB = 256  # Fifty times a dump of the usual 2,000 calls.
+_DUMP = re.compile(rb'(\x80|\s*\{).*?(pg_config|comm_lib_version|"collective_seq_id")', re.DOTALL)
 _MAX_FOLDERS = 64  # Each is a level of recursion.
 _MAX_NESTING = 4  # As in a gzipped log in a gzipped tar file, with one to spare.
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z": lzma}
@@ -27,16 +37,17 @@ _ZSTD_LZ4_7Z_RAR = (b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18", b"7z\xbc\xaf", b"R
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".distcp", ".bin", ".npz")  # They are zip files too.
 _RESTART = re.compile(r"attempt_[1-9]\d*")  # torchrun's.
 _SET_ASIDE = re.compile(r"previous(-\d+)?")  # Our recorder's.
-# An encrypted zip file raises RuntimeError.
-_DAMAGE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, tarfile.TarError)
+_BAD_ARCHIVE = (EOFError, zlib.error, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile)
 
 
-class Walk:
-    def __init__(self, read: Callable[[Path, io.BufferedReader], bool], notes: list[str]) -> None:
-        """`read` gets each file unpacked, and says whether it is evidence."""
-        self.unread: list[str] = []  # Each with its reason. They may hold anything.
-        self.foreign: list[Path] = []
-        self._read, self._notes, self._seen = read, notes, set[Path]()
+class Files:
+    def __init__(self, evidence: Evidence) -> None:
+        self.log, self.has_log = Log(evidence), False
+        self.traces: dict[Path, Trace] = {}
+        self.dumps: dict[Path, flight.Dump] = {}
+        self.snapshots: dict[Path, stacks.Snapshot] = {}
+        self.foreign: list[Path] = []  # Those that are no evidence of any kind.
+        self._evidence, self._seen = evidence, set[Path]()
 
     def add(self, path: Path) -> None:
         if path == Path("-"):
@@ -45,22 +56,24 @@ class Walk:
             raise UnreadableError(f"{path}: there is no such file or folder that you may see")
         if path.resolve() not in self._seen:
             self._seen.add(path.resolve())
-            self._add_folder(path) if path.is_dir() else self._try(path, partial(path.open, "rb"))
+            if path.is_dir():
+                return self._add_folder(path)
+            self._try(path, partial(path.open, "rb"))
 
     def _add_folder(self, folder: Path) -> None:
         try:
             entries = {path: (path.is_dir(), path.is_file()) for path in sorted(folder.iterdir())}
         except OSError as error:
-            return self.unread.append(f"{folder} cannot be listed ({error.strerror})")
+            return self._evidence.add_unread(folder, f"cannot be listed ({error.strerror})")
         for path, (is_folder, is_file) in entries.items():
             is_restart = _RESTART.fullmatch(path.name) and folder / "attempt_0" in entries
             if not os.path.exists(path) or len(path.parts) > _MAX_FOLDERS:
-                self.unread.append(f"{path} is a link to nothing, or lies too deep")
-            elif _is_hidden(path) or not (is_folder or is_file):  # A pipe might never end.
+                self._evidence.add_unread(path, "is a link to nothing, or lies too deep")
+            elif _HIDDEN.match(path.name) or not (is_folder or is_file):  # A pipe might never end.
                 self.foreign.append(path)
             elif is_restart or (_SET_ASIDE.fullmatch(path.name) and any(path.glob("rank-*.jsonl"))):
                 launch = "a restart" if is_restart else "an earlier launch"
-                self._notes.append(f"{path} holds {launch}, which is read only if you pass it.")
+                self._evidence.notes.append(f"{path} holds {launch}, and was passed over.")
             else:
                 self.add(path)
 
@@ -69,10 +82,11 @@ class Walk:
             with open_() as file:
                 self._unpack(path, io.BufferedReader(file, _HEAD_BYTES), depth)
         except UnreadableError as error:
-            self.unread.append(f"{path} {error}")
-        except (*_DAMAGE, zipfile.BadZipFile) as error:
-            reason = getattr(error, "strerror", None) or error
-            self.unread.append(f"{path} cannot be read to its end ({reason})")
+            self._evidence.add_unread(path, str(error))
+        except (*_BAD_ARCHIVE, *MALFORMED, pickle.UnpicklingError, MemoryError) as error:
+            self._evidence.add_unread(path, f"is truncated or damaged ({error!r:.80})")
+        except (OSError, RuntimeError) as error:  # An encrypted zip file raises the second.
+            self._evidence.add_unread(path, f"cannot be read ({error})")
 
     def _unpack(self, path: Path, file: io.BufferedReader, depth: int) -> None:
         if (head := file.peek()).startswith(codecs.BOM_UTF8):
@@ -92,20 +106,50 @@ class Walk:
             with tarfile.open(fileobj=file, mode="r|") as tar:
                 for member in filter(tarfile.TarInfo.isfile, tar):
                     self._add_member(path, member.name, partial(tar.extractfile, member), depth)
-        elif not self._read(path, file):
-            self.foreign.append(path)
+        else:
+            self._read(path, file)
 
     def _add_member(self, archive: Path, member: str, open_: Callable[[], Any], depth: int) -> None:
         name = Path(member)
         is_earlier = _SET_ASIDE.fullmatch(name.parent.name) and name.suffix == ".jsonl"
         if is_earlier or any(map(_RESTART.fullmatch, name.parent.parts)):
-            self._notes.append(f"{archive / name} is of another launch, and was passed over.")
-        elif _is_hidden(name):
+            self._evidence.notes.append(f"{archive / name}, of another launch, was passed over.")
+        elif _HIDDEN.match(name.name):
             self.foreign.append(archive / name)
         else:
             self._try(archive / name, open_, depth + 1)
 
+    def _read(self, path: Path, file: io.BufferedReader) -> None:
+        head, is_named_log = file.peek(), bool(_LOG_NAME.search(path.name))
+        may_be_log = is_named_log or b"\0" not in head.strip(b"\0")
+        if not head and re.search(r"\D\d+(\.jsonl?)?$", path.name):
+            raise UnreadableError("is empty, and may be a rank's that could not be written")
+        if head.startswith(f'["{MAGIC}"'.encode()):
+            lines = iter(partial(file.readline, _MAX_LOADED_MIB << 20), b"")
+            self.traces[path], problem = read_trace(lines)
+            if problem:
+                raise UnreadableError(problem)
+        elif re.match(rb'\[\s*"' + stacks.MAGIC.encode(), head):
+            self.snapshots[path] = stacks.read_snapshot(_whole(file))
+        elif _DUMP.match(head) and (b"version" in head or b"entries" in head):
+            self.dumps[path] = flight.read_dump(_whole(file), path.name)
+        elif re.match(rb'\s*\{\s*"nccl_version"[^[]*"communicators"', head):
+            self.has_log = True
+            for communicator in json.loads(_whole(file))["communicators"]:
+                nccl.read_communicator(communicator, self.log)
+        elif may_be_log and self.log.read(path, file):
+            self.has_log = True
+        elif b"\0" in head and may_be_log:
+            raise UnreadableError("is not text")
+        else:
+            self.foreign.append(path)
+            self.log.has_empty_file |= is_named_log and not head
 
-def _is_hidden(path: Path) -> bool:
-    """As a draft is, or git's folder, or an environment."""
-    return path.name.startswith(".") and not LOG_NAME.search(path.name)
+
+def _whole(file: io.BufferedReader) -> bytes:
+    content = bytearray()
+    while chunk := file.read(1 << 20):
+        content += chunk
+        if len(content) > _MAX_LOADED_MIB << 20:
+            raise UnreadableError(f"is larger than {_MAX_LOADED_MIB} MiB")
+    return bytes(content)

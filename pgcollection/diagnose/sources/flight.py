@@ -14,23 +14,9 @@ from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Any, NoReturn
 
-from pgcollection.diagnose.model import (
-    Call,
-    Channel,
-    Evidence,
-    Group,
-    Trace,
-    UnreadableError,
-    compact,
-)
+from pgcollection.diagnose.model import Call, Channel, Evidence, Group, Trace, UnreadableError
 from pgcollection.diagnose.sites import site_of
-from pgcollection.diagnose.sources.traces import (
-    MALFORMED,
-    checked,
-    checked_ranks,
-    frames_of,
-    integers,
-)
+from pgcollection.diagnose.sources.traces import checked, frames_of, integers, members
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.grid.table import field_of_description
 
@@ -69,23 +55,14 @@ def op_named(name: str) -> str:
 def read_dump(content: bytes, file_name: str) -> Dump:
     if not (numbers := re.findall(r"\d{1,6}", file_name)):
         raise UnreadableError("is a Flight Recorder dump, but its name does not end in its rank")
-    try:
-        is_pickle = content.startswith(pickle.PROTO)
-        data = _DataOnly(io.BytesIO(content)).load() if is_pickle else json.loads(content)
-        return _parse(data, int(numbers[-1]))
-    except UnreadableError:
-        raise
-    except (*MALFORMED, EOFError, MemoryError, pickle.UnpicklingError) as error:
-        raise UnreadableError(f"is truncated or damaged, or no dump ({error!r:.80})") from None
-
-
-def _parse(data: Mapping[str, Any], rank: int) -> Dump:
+    is_pickle, rank = content.startswith(pickle.PROTO), int(numbers[-1])
+    data = _DataOnly(io.BytesIO(content)).load() if is_pickle else json.loads(content)
     dump, entries = Dump(rank, None, is_dump=True, highest_rank=rank), data.get("entries", [])
     if checked(entries, list):
         dump.wrapped, dump.was_at_work = entries[0]["record_id"] > 0, not entries[-1]["retired"]
     for name, config in data["pg_config"].items():
         listed, about = config["ranks"], checked(config["desc"], str)
-        ranks = checked_ranks(json.loads(listed) if isinstance(listed, str) else listed)
+        ranks = members(json.loads(listed) if isinstance(listed, str) else listed)
         dump.highest_rank = max([dump.highest_rank, *ranks])
         if name and rank in ranks:  # Gloo lists at most its newest group, under the name "".
             # The name of a group split from another may differ between its members.
@@ -142,9 +119,9 @@ def add_dumps(dumps: Sequence[Dump], evidence: Evidence, world_size: int | None)
         dump.world_size = world_size
         _line_up(dump, completed, any_wrapped)
     evidence.traces = list(dumps)
-    if empty := name_ranks(dump.rank for dump in dumps if not dump.entries).partition(" ")[2]:
+    if empty := [dump.rank for dump in dumps if not dump.entries]:
         evidence.complete = False
-        evidence.notes.append(f"The dumps of ranks {empty} hold no call: was the recorder on?")
+        evidence.notes.append(f"The dumps of {name_ranks(empty)} hold no call, and prove nothing.")
     evidence.notes.append(
         "Not judged: reductions, roots and all-to-all splits, which no dump holds. Gloo's also "
         "lack sends, receives and the members of groups, which are inferred."
@@ -161,7 +138,7 @@ def _infer_members(dumps: Sequence[Dump], world_size: int) -> None:
     _add_absent_members(by_rank, users)
     for group, ranks in users.items():
         is_world = group.name == "0"
-        whole = replace(group, ranks=range(world_size) if is_world else compact(sorted(ranks)))
+        whole = replace(group, ranks=range(world_size) if is_world else members(sorted(ranks)))
         for rank in by_rank if is_world else ranks:
             by_rank[rank].named[group.name] = whole
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from pgcollection.diagnose.model import Process, Site, Symptom, UnreadableError, Wait
 from pgcollection.diagnose.sites import entered_call
-from pgcollection.diagnose.sources.traces import MALFORMED, checked, checked_ranks, frames_of
+from pgcollection.diagnose.sources.traces import checked, frames_of, members
 
 MAGIC = "pgcollection-stacks"
 VERSION = 1
@@ -86,17 +86,10 @@ Snapshot = tuple[Process, dict[str, Any]]
 
 
 def read_snapshot(content: bytes) -> Snapshot:
-    try:
-        _, fields = json.loads(content)
-        if (version := fields["version"]) == VERSION:
-            return _process(fields), fields
-    except MALFORMED:
-        raise UnreadableError("is truncated or damaged") from None
-    raise UnreadableError(f"has stack format {version!r:.20}: upgrade pgcollection")
-
-
-def _process(fields: dict[str, Any]) -> Process:
-    checked_ranks([fields["rank"] or 0, (fields["world_size"] or 1) - 1])
+    _, fields = json.loads(content)
+    if fields["version"] != VERSION:
+        raise UnreadableError(f"has stack format {fields['version']!r:.20}: upgrade pgcollection")
+    members([fields["rank"] or 0, (fields["world_size"] or 1) - 1])
     fields["job"], fields["time"] = checked(fields["job"], str), float(fields["time"])
     for name, value in fields.setdefault("grid", {}).items():
         checked(value, str if name == "order" else int)
@@ -111,4 +104,4 @@ def _process(fields: dict[str, Any]) -> Process:
             samples.append(working_thread(threads))
     if samples:
         record_stack(process, samples)
-    return process
+    return process, fields

@@ -35,7 +35,7 @@ def integers(values: Iterable[Any]) -> tuple[int, ...]:
     return result
 
 
-def checked_ranks(ranks: Sequence[int]) -> Sequence[int]:
+def members(ranks: Sequence[int]) -> Sequence[int]:
     ends = (ranks[0], ranks[-1]) if isinstance(ranks, range) else integers(ranks)
     if ends and not 0 <= min(ends) <= max(ends) < model.MAX_WORLD_SIZE:
         raise ValueError("ranks out of range")
@@ -78,7 +78,7 @@ def _read_header(line: bytes) -> Trace:
     try:
         magic, fields = json.loads(line)
         if (version := fields["version"]) in range(1, VERSION + 1) and magic == MAGIC:
-            rank = checked_ranks(range(checked(fields["rank"], int), fields["world_size"]))[0]
+            rank = members(range(checked(fields["rank"], int), fields["world_size"]))[0]
             return Trace(rank, fields["world_size"], job=checked(fields.get("job", ""), str))
     except MALFORMED:
         raise UnreadableError("is truncated or damaged in its first line") from None
@@ -123,7 +123,7 @@ class _Parser:
     def _group(self, fields: dict[str, Any]) -> None:
         self.trace.ending, self.trace.error = Ending.STOPPED, ""  # It has outlived any end.
         listed = fields["ranks"]
-        ranks = checked_ranks(range(*listed["range"]) if isinstance(listed, dict) else listed)
+        ranks = members(range(*listed["range"]) if isinstance(listed, dict) else listed)
         name, about, backend = (checked(fields[k], str) for k in ("name", "description", "backend"))
         group = _shared_group(name, ranks, about, backend)
         if self.trace.rank in ranks:

@@ -123,6 +123,13 @@ def test_a_fault_behind_a_hazard_is_found_too():
     assert kinds(traces) == ["size-mismatch", "order-cycle"]
 
 
+@pytest.mark.parametrize(("simulated", "hazard"), [(False, True), (True, False)])
+def test_sends_that_crossed_in_a_run_that_ended_are_a_hazard(simulated, hazard):
+    pair = Group("1", (0, 1), "", "gloo")
+    events = [[call(pair, op, peer=peer) for op in ("send", "recv")] for peer in (1, 0)]
+    assert only_finding(job(*events, ending=Ending.FINISHED), simulated=simulated).hazard is hazard
+
+
 def test_threads_that_run_side_by_side_have_no_order():
     twin = Group("3", (0, 1), "twin", "gloo")
     a, b = call(LOW), call(twin, thread=1)

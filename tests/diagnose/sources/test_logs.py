@@ -13,7 +13,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pgcollection.diagnose.sources.logs.scan import MarkerIndex
+from pgcollection.diagnose.sources.logs.lines import MarkerIndex
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.diagnose import hang_megatron
 from tests.diagnose.hang_tools import DEADLINE, command, diagnose, sides, suspects, verdicts
@@ -54,6 +54,10 @@ def text(name):
 
 def without(pattern, log):
     return "".join(line for line in log.splitlines(True) if not re.search(pattern, line))
+
+
+def launcher_of(name):
+    return without(r"^(?![WE]\d{4} |  (time|host|rank|exit))", text(name))
 
 
 @pytest.fixture
@@ -397,7 +401,7 @@ def test_two_stuck_watchdogs_are_both_named(read):
     stuck = next(
         s for s in text("nccl_frees_memory_while_stuck").splitlines(True) if "got stuck" in s
     )
-    launcher = without(r"^(?![WE]\d{4} |  (time|host|rank|exit))", text("nccl_sleeps"))
+    launcher = launcher_of("nccl_sleeps")
     report = read(stuck.replace("rank0", "rank2") + stuck.replace("rank0", "rank6") + launcher)
     assert (verdicts(report), report["suspects"]) == ([("stuck-watchdog", [])], [2, 6])
     assert "alone" not in report["headline"]
@@ -462,7 +466,7 @@ def test_failed_infiniband_transfers_name_the_host_that_they_have_in_common(read
 
 
 def test_the_timeouts_of_the_nccl2_backend(read):
-    launcher = without(r"^(?![WE]\d{4} |  (time|host|rank|exit))", text("nccl_one_rank_logs"))
+    launcher = launcher_of("nccl_one_rank_logs")
     log = "".join(
         f"[rank{rank}]:[E1226 09:44:49.842795361 WorkNCCL.cpp:190] [TC][rank={rank}][name=0] "
         "Operation timed out after 15012 ms\n"
@@ -475,3 +479,55 @@ def test_the_timeouts_of_the_nccl2_backend(read):
 
 def test_a_rank_that_only_the_flags_tell_of_is_not_blamed():
     assert suspects(LOGS / "nccl_opposite_order.log", "--world-size", 5) == []
+
+
+def test_the_launchers_output_alone_gives_exit_codes_and_no_suspect(read):
+    report = read(launcher_of("gloo_runs_out_of_memory"))
+    assert (report["status"], report["suspects"]) == (2, [])
+    assert "ends with exit code 1" in report["notes"][0]
+
+
+def test_a_rank_that_is_killed_before_a_restart_is_named_without_a_summary(read):
+    log = without(r"^  (time|host|rank|exit)", text("nccl_is_killed"))
+    assert "it is killed by SIGKILL" in read(log)["headline"]
+
+
+def test_peers_that_lose_a_connection_name_the_rank_that_left_with_status_0(read):
+    def lost(rank):
+        return (
+            f"[rank{rank}]: Traceback (most recent call last):\n"
+            f'[rank{rank}]:   File "train.py", line 9, in step\n'
+            f"[rank{rank}]: RuntimeError: [gloo/transport/pair.cc:5] Connection closed by peer\n"
+        )
+
+    def entry(rank):
+        return (
+            "  time      : 2026-03-02_11:15:07\n  host      : node0\n"
+            f"  rank      : {rank} (local_rank: {rank})\n  exitcode  : 1 (pid: {70 + rank})\n"
+        )
+
+    errors = "".join(map(lost, (0, 1, 3)))
+    failed = "E0302 11:15:07.1 69 api.py:1] failed (exitcode: 1) local_rank: 0 (pid: 70)\n"
+    stop = "W0302 11:15:07.1 69 api.py:1] Sending process {} closing signal SIGTERM\n".format
+    summary = failed + "".join(map(entry, (0, 1, 3)))
+    assert read(errors + stop(71) + stop(73) + summary)["suspects"] == [2]
+    # With a stopped process that the summary lacks, rank 2 may be that one.
+    assert read(errors + stop(71) + stop(72) + stop(73) + summary)["suspects"] == []
+    assert read(errors)["suspects"] == []
+
+
+def test_an_error_of_a_ranks_own_gpu_is_its_failure(read):
+    words = (
+        "[rank2]:[E1226 09:44:49.8 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_pg) Rank 2]"
+    )
+    words += " Process group watchdog thread terminated with exception: CUDA error: ECC error\n"
+    report = read(timeout(0, 7) + words)
+    assert (report["suspects"], "ECC error" in report["headline"]) == ([2], True)
+
+
+def test_only_the_arguments_that_place_ranks_are_taken_from_the_log(read):
+    others = "  min_dynamic_context_parallel_size ....... 3\n  data_parallel_size ....... 9\n"
+    log = text("nccl_sleeps")
+    assert read(ARGUMENTS + others + log) == read(ARGUMENTS + log)
+    report = read(ARGUMENTS.replace("parallel size: 2\n", "parallel size: 4\n") + log)
+    assert (report["suspects"], "do not fit" in report["notes"][0]) == ([5], True)

@@ -162,3 +162,20 @@ def test_in_a_backward_pass_the_engines_thread_counts(tmp_path):
 def test_a_missing_stack_does_not_widen_the_blame():
     answer = STACKS / "skips_a_call/ncclras-node0.txt.gz"
     assert diagnose(answer, *ranks_of("skips_a_call")[1:])["suspects"] == [1]
+
+
+def test_counts_that_differ_clear_no_job_although_they_name_nobody(tmp_path):
+    (tmp_path / "ras.txt").write_text(
+        "  Communicator ranks have different AllReduce operation counts\n"
+        "  2 ranks have launched up to operation 7\n  2 ranks have launched up to operation 6\n\n"
+    )
+    assert diagnose(DATA / "nccl/healthy")["status"] == 0
+    assert diagnose(DATA / "nccl/healthy", tmp_path)["status"] == 2
+
+
+def test_a_truncated_answer_of_nccl_is_named(tmp_path):
+    answer = gzip.decompress((STACKS / "loads_data/ncclras-node0.txt.gz").read_bytes())
+    (tmp_path / "ras.txt").write_bytes(answer[:5000])
+    report = diagnose(tmp_path, *ranks_of("loads_data"))
+    assert (report["suspects"], report["complete"]) == ([5], False)
+    assert "ras.txt is truncated" in report["notes"][0]

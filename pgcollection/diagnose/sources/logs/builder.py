@@ -1,22 +1,27 @@
-"""What a reader of log lines is, and what it writes into."""
+"""Hand each line of the logs to its readers, and work out which rank wrote what."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from pgcollection.diagnose.model import MAX_WORLD_SIZE, Evidence, Group, Process
-from pgcollection.diagnose.sources.logs.lines import Line, Origin
-from pgcollection.grid.arguments import Arguments
+from pgcollection.diagnose.sources.logs.lines import Line, MarkerIndex, Origin, parse_lines
 
-MAX_FRAMES = 100  # Of one stack.
 WORLD = Group("0", (), "default_pg")
 TORN = "lines of the log are cut or wrapped"
 _MAX_UNRANKED = 1 << 14  # Messages, which a log may repeat without end.
-_DECIDES_RANKS = re.compile("parallel_size|optimizer_instances|^order")
+_PATIENCE_LINES = 1000  # Open blocks are closed once so many lines belong to none of them.
+_DECIDES_RANKS = re.compile(
+    "((tensor|pipeline|expert)_model|context|expert_tensor)_parallel_size"
+    "|num_distributed_optimizer_instances|order"
+)
 _RANK_IN_NAME = re.compile(r"(?<![a-z])(?<!node.)(?<!local.)rank[-_.]?(\d{1,6})(?!\d)")
+_UNFOLDED = (
+    "Ray keeps each worker's unfolded log in /tmp/ray/session_latest/logs on its node, until that "
+    "is restarted. Pass those files in place of this log."
+)
 _UNFILTERED = (
     "Only each host's first rank has written here, as under torchrun's --local-ranks-filter. With "
     "--tee or --redirects, the rest is in its --log-dir, by default /tmp/torchelastic_*. Pass that."
@@ -46,22 +51,16 @@ class LaterLaunchError(Exception):
     """The line belongs to a restart. Only the first failure is of interest."""
 
 
-@dataclass
-class Launcher:
-    """One torchrun, which is one node."""
-
-    workers: set[int] = field(default_factory=set)  # The pids that it saw fail, or told to stop.
-    failure: tuple[int, int] | None = None  # The local rank that failed first, and its exit code.
-    was_signalled: bool = False  # It stops its workers because it was told to.
-
-
 class Log:
     """The evidence so far, and what the readers must remember until all files are read."""
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.file = evidence, Path()
-        self.is_recognised = self.has_empty_file = False
-        self.launchers: defaultdict[tuple[Path, str, int], Launcher] = defaultdict(Launcher)
+        self.has_empty_file = False
+        # By each torchrun's file, prefix and pid: the pids that it saw fail or told to stop, and
+        # the local rank that failed first, with its exit code.
+        self.workers: defaultdict[tuple[Path, str, int], set[int]] = defaultdict(set)
+        self.failures: dict[tuple[Path, str, int], tuple[int, int]] = {}
         self.stopped: set[tuple[Path, str, int]] = set()  # Each pid, with its launcher's prefix.
         self.failed_at: float | None = None  # When a launcher first saw the job fail.
         self.first_ranks: dict[str, int] = {}  # The lowest on each host.
@@ -74,6 +73,53 @@ class Log:
         self.named: dict[tuple[str, int], Process] = {}  # Those that NCCL tells of.
         self._tagged: defaultdict[tuple[Path, Origin], set[int]] = defaultdict(set)
         self._untagged: list[tuple[Path, Origin, Process]] = []
+        self._index, self._idle_lines = MarkerIndex(READERS), 0
+        self._blocks: dict[int | str, tuple[Block, Reader]] = {}  # By the writer that each awaits.
+
+    def read(self, path: Path, file: BinaryIO) -> bool:
+        """Whether any reader knew a line of the file."""
+        self.file, is_known = path, False
+        try:
+            for raw, is_marked in self._index.scan(file, self._blocks):
+                is_known |= is_marked
+                for line in parse_lines(raw):
+                    self._read_line(line, is_marked)
+        except LaterLaunchError:
+            self.evidence.notes.append(f"{path} holds another launch, which was passed over.")
+        finally:
+            self._close(*self._blocks)
+        return is_known
+
+    def _read_line(self, line: Line, is_marked: bool) -> None:
+        opened = self._blocks.pop(line.writer, None)
+        taker = opened and self._advance(*opened, line)
+        self._idle_lines += 1
+        if self._idle_lines > _PATIENCE_LINES:
+            self._close(*self._blocks)
+        readers = (
+            [READERS[marker] for marker in READERS if marker in line.text] if is_marked else []
+        )
+        for read in dict.fromkeys(readers):
+            if read is not taker and (block := read(line, self)):
+                self._advance(block, read, None)
+        if readers and "x across cluster]" in line.text:
+            self.evidence.damage = "Ray folded repeated lines"
+            self.evidence.elsewhere["unfolded"] = _UNFOLDED
+
+    def _advance(self, block: Block, read: Reader, line: Line | None) -> Reader | None:
+        """Returns the reader if its block took the line."""
+        try:
+            writer = next(block) if line is None else block.send(line)
+        except StopIteration:
+            return None
+        self._close(writer)
+        self._blocks[writer], self._idle_lines = (block, read), 0
+        return read
+
+    def _close(self, *writers: int | str) -> None:
+        for writer in writers:
+            if writer in self._blocks:
+                self._blocks.pop(writer)[0].close()
 
     def rank(self, rank: int) -> Process:
         if rank not in self.evidence.processes:
@@ -98,7 +144,7 @@ class Log:
         for name, value in arguments.items():
             if name == "world_size" and value:
                 self.evidence.world_size = min(value, MAX_WORLD_SIZE)
-            elif name in Arguments.__annotations__ and _DECIDES_RANKS.search(name):
+            elif _DECIDES_RANKS.fullmatch(name):
                 self.evidence.grid[name] = value  # type: ignore[literal-required]
 
     def require_same_hang(self, rank: int | None, began: float, ended: float) -> None:
@@ -148,7 +194,7 @@ class Log:
         for (address, pid), process in self.named.items():
             self.merge(process, self.nccl_ranks.get((address, pid), by_pid.get(pid)))
         # Slurm's task numbers and torchrun's local ranks are global, if no line shows otherwise.
-        is_one_node = len(self.launchers) <= 1 and not any(label for _, label, _ in self.launchers)
+        is_one_node = len(self.workers) <= 1 and not any(label for _, label, _ in self.workers)
         agree = all(o.number is None or own == {o.number} for (_, o), own in self._tagged.items())
         for file, origin, process in self._untagged:
             rank = self._rank_of(file, origin, origin.number if is_one_node and agree else None)
@@ -163,13 +209,12 @@ class Log:
         return int(named[1]) if named and tagged <= {int(named[1])} else number
 
     def _apply_launchers(self) -> None:
-        evidence, launchers = self.evidence, list(self.launchers.values())
-        workers = [len(launcher.workers) for launcher in launchers]
+        evidence, workers = self.evidence, [len(pids) for pids in self.workers.values()]
         evidence.least_world_size = max(evidence.least_world_size, sum(workers))
         # torchrun prints no summary before a restart. On one node, local ranks are global.
-        is_one_node = len(launchers) == 1 and 0 <= max(evidence.processes, default=-1) < workers[0]
-        if is_one_node and not self.first_ranks and (failure := launchers[0].failure):
-            self.rank(failure[0]).exit_code = failure[1]
+        is_one_node = len(workers) == 1 and 0 <= max(evidence.processes, default=-1) < workers[0]
+        for rank, code in self.failures.values() if is_one_node and not self.first_ranks else ():
+            self.rank(rank).exit_code = code
         for host, first in self.first_ranks.items():
             for process in map(self.rank, range(first, first + max(workers, default=1))):
                 process.host = process.host or host

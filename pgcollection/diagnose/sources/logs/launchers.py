@@ -3,7 +3,7 @@
 import re
 import signal
 
-from pgcollection.diagnose.sources.logs.builder import Block, LaterLaunchError, Launcher, Log, reads
+from pgcollection.diagnose.sources.logs.builder import Block, LaterLaunchError, Log, reads
 from pgcollection.diagnose.sources.logs.lines import Line
 
 _BANNER_SIZE = re.compile(r"(world|[a-z-]+-parallel) size: (\d{1,7})")
@@ -20,7 +20,7 @@ def _read_banner(line: Line, log: Log) -> None:
         raise LaterLaunchError
     if evidence.stopped_by and not has_failed:  # The job was requeued, and starts afresh.
         evidence.stopped_by = ""
-        log.launchers.clear()
+        log.workers.clear()
         log.stopped.clear()
     for name, size in _BANNER_SIZE.findall(line.text):
         log.add_arguments({f"{name.replace('-', '_')}_size": int(size)})
@@ -34,37 +34,29 @@ def _read_argument(line: Line, log: Log) -> None:
         log.add_arguments({"order": "tp-cp-ep-pp-dp"})
 
 
-@reads(" CANCELLED AT 20")
-def _read_cancellation(line: Line, log: Log) -> None:
+@reads(" CANCELLED AT 20", "death signal, shutting")
+def _read_outside_stop(line: Line, log: Log) -> None:
     if cancelled := _CANCELLED.search(line.text):
         log.evidence.stopped_by = f"Slurm cancelled it{(cancelled[1] or '').lower()}"
+    elif signalled := re.search(r"Received (\S{1,20}) death signal", line.text):
+        log.evidence.stopped_by = log.evidence.stopped_by or f"torchrun got signal {signalled[1]}"
 
 
-@reads("death signal, shutting", "closing signal SIG", "failed (exitcode: ")
-def _read_torchrun(line: Line, log: Log) -> None:
-    evidence = log.evidence
-    if signalled := re.search(r"Received (\S{1,20}) death signal", line.text):
-        _launcher(line, log).was_signalled = True
-        evidence.stopped_by = evidence.stopped_by or f"torchrun got signal {signalled[1]}"
-    elif stopping := re.search(r"Sending process (\d{1,9}) closing signal", line.text):
-        launcher = _launcher(line, log)
-        launcher.workers.add(int(stopping[1]))
-        log.stopped.add((log.file, line.origin.label, int(stopping[1])))
-        evidence.ended |= not launcher.was_signalled
-    elif failed := _FAILED.search(line.text):
-        launcher = _launcher(line, log)
-        launcher.workers.add(int(failed[3]))
-        launcher.failure = int(failed[2]), int(failed[1])
-        log.failed_at, evidence.ended = log.failed_at or line.time, True
-
-
-def _launcher(line: Line, log: Log) -> Launcher:
-    pid = re.search(r"[IWE]\d{4} [\d:.]+ (\d{1,20}) ", line.text)
-    launcher = log.launchers[log.file, line.origin.label, int(pid[1]) if pid else 0]
+@reads("closing signal SIG", "failed (exitcode: ")
+def _read_worker_end(line: Line, log: Log) -> None:
+    evidence, pid = log.evidence, re.search(r"[IWE]\d{4} [\d:.]+ (\d{1,20}) ", line.text)
+    launcher = log.file, line.origin.label, int(pid[1]) if pid else 0
     # In containers the launchers of all nodes may have one pid, so only one node's log can tell.
-    if launcher.failure and max(log.evidence.processes, default=0) < len(launcher.workers):
+    if launcher in log.failures and max(evidence.processes, default=0) < len(log.workers[launcher]):
         raise LaterLaunchError
-    return launcher
+    if stopping := re.search(r"Sending process (\d{1,9}) closing signal", line.text):
+        log.workers[launcher].add(int(stopping[1]))
+        log.stopped.add((log.file, line.origin.label, int(stopping[1])))
+        evidence.ended |= not evidence.stopped_by
+    elif failed := _FAILED.search(line.text):
+        log.workers[launcher].add(int(failed[3]))
+        log.failures[launcher] = int(failed[2]), int(failed[1])
+        log.failed_at, evidence.ended = log.failed_at or line.time, True
 
 
 @reads("  time      : 20")

@@ -1,4 +1,7 @@
-"""Exceptions, from Python, C++ and Gloo. Of a chain of exceptions, the first one is the cause."""
+"""Python's stacks as text: in exceptions, from `py-spy dump` and from `faulthandler`.
+
+Gloo's errors and C++'s are here too, since they come as exceptions.
+"""
 
 import re
 from collections import deque
@@ -6,15 +9,9 @@ from collections.abc import Generator
 
 from pgcollection.diagnose.errors import MAX_MESSAGE_CHARACTERS, is_own_error, symptom_of
 from pgcollection.diagnose.model import Call, Frame, LoggedError, Symptom, Wait
-from pgcollection.diagnose.sources.logs.builder import (
-    MAX_FRAMES,
-    TORN,
-    Block,
-    LaterLaunchError,
-    Log,
-    reads,
-)
-from pgcollection.diagnose.sources.logs.lines import Line
+from pgcollection.diagnose.sources.logs.builder import TORN, Block, LaterLaunchError, Log, reads
+from pgcollection.diagnose.sources.logs.lines import MAX_FRAMES, Line
+from pgcollection.diagnose.sources.stacks import Thread, record_stack, working_thread
 
 _START = "Traceback (most recent call last):"
 _QUOTE = re.compile(r"( *)Traceback \(most recent call last\): \(RANK (\d{1,6})\)")
@@ -28,10 +25,17 @@ _FINGERPRINT = re.compile(
     r"CollectiveFingerPrint\((?:SequenceNumber=\d+,? ?)?OpType=(\w+)"
     r"(?:, TensorShape=\[([\d, ]*)\], TensorDtypes=([\w ]*))?"
 )
+_MAX_THREADS = 256
+_PY_SPY = re.compile(r"\s*Thread (\w+) \((?!most recent)")
+_PY_SPY_FRAME = re.compile(r"\s+(?P<function>\S+) \((?P<file>[^()]+\.py):(?P<line>\d{1,9})\)$")
+_NATIVE_FRAME = re.compile(r"\s+\S.* \(\S+\.so[.\d]*\)$")
+_FAULTHANDLER = re.compile(r"\s*((Current thread|Thread) 0x\w+ (\[.*\] )?|Stack )\(most recent")
+_LIVE_FRAME = re.compile(r'\s+File "(?P<file>.+)", line (?P<line>\d{1,9}) in (?P<function>.+)')
 
 
 @reads(_START)
 def _read_exception(first: Line, log: Log) -> Block:
+    """Of a chain of exceptions, the first one is the cause."""
     # `torch.distributed.checkpoint` raises on every rank, quoting those that really failed. But a
     # program may log that and go on, as when it falls back to an older checkpoint.
     if (quote := _QUOTE.match(first.text)) and log.process(first) in log.uncaught:
@@ -116,3 +120,35 @@ def _read_fingerprints(line: Line, log: Log) -> None:
     for op, shape, dtypes in _FINGERPRINT.findall(line.text):
         shapes = (tuple(map(int, re.findall(r"\d{1,18}", shape))),) if dtypes else ()
         calls.append(Call(op.strip("_").lower(), dtype=dtypes or None, shapes=shapes))
+
+
+@reads('): "MainThread"', " (most recent call first):")
+def _read_threads(first: Line, log: Log) -> Block:
+    """Until the next process's main thread: py-spy begins with that, and faulthandler ends."""
+    if not (header := _FAULTHANDLER.match(first.text) or _PY_SPY.match(first.text)):
+        return
+    process, threads, is_py_spy = log.process(first), [Thread(())], header.re is _PY_SPY
+    if is_py_spy and first.rank is None and (pid := header[1][:9]).isdecimal():
+        process.pid, process.name = int(pid), f"process {pid}"  # The main thread's id is the pid.
+    try:
+        while len(threads) < _MAX_THREADS:
+            text, (frames, native) = (yield first.writer).text, threads[-1]
+            if header.re.match(text):
+                is_main = frames and not frames[-1].file.endswith(("threading.py", "function.py"))
+                if "MainThread" in text or (is_main and not is_py_spy):
+                    return
+                threads.append(Thread(()))
+            elif found := _PY_SPY_FRAME.match(text) or _LIVE_FRAME.match(text):
+                frame = Frame(found["file"], int(found["line"]), found["function"])
+                threads[-1] = Thread((*frames, frame)[:MAX_FRAMES], native)
+            elif _NATIVE_FRAME.match(text) and not frames:
+                threads[-1] = Thread(frames, (*native, text)[:MAX_FRAMES])
+            elif text.lstrip().startswith('File "') and "???" not in text:
+                log.evidence.damage, threads = TORN, []
+                return
+            elif text[:1].strip():
+                return
+    finally:
+        threads = [each for each in (threads if is_py_spy else threads[::-1]) if each.frames]
+        if threads and not threads[0].frames[-1].file.endswith("threading.py"):
+            record_stack(process, [working_thread(threads)])

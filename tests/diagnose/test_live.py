@@ -16,11 +16,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from pgcollection.diagnose.live import processes
+from pgcollection.diagnose import live
 from pgcollection.testing import run_on_ranks
 from tests.diagnose.hang_tools import DEADLINE, command, diagnose, sides, verdicts
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parent / "data"
 PY_SPY = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
 pytestmark = [pytest.mark.any_release, pytest.mark.skipif(not PY_SPY, reason="needs py-spy")]
 
@@ -36,9 +36,9 @@ def start():
         started.append(process := subprocess.Popen(words, env=variables, **pipes))
         process.said = os.read(process.stdout.fileno(), 100)
         try:
-            processes.read_process(process.pid)
+            live.read_process(process.pid)
         except PermissionError:
-            pytest.skip(processes.missing_permission(process.pid))
+            pytest.skip(live.missing_permission(process.pid))
         return process
 
     yield start
@@ -74,7 +74,7 @@ def test_a_stopped_rank_is_read_and_named_and_stays_stopped(start, tmp_path):
     os.waitpid(process.pid, os.WUNTRACED)
     assert stacks(tmp_path, process.pid)[0] == 0
     assert "rank 1 " in diagnose(tmp_path)["headline"]
-    assert processes.status(process.pid)["State"][0] == "T"
+    assert live.status(process.pid)["State"][0] == "T"
 
 
 def test_launchers_and_data_loaders_are_no_ranks(start):
@@ -86,8 +86,8 @@ def test_launchers_and_data_loaders_are_no_ranks(start):
     code += child() + "print(*pids, os.getpid(), flush=True)"
     launcher, rank, loader = map(int, start(code, RANK="0").said.split())
     under_srun = start(READY, SLURM_PROCID="0").pid
-    found = map(processes.read_process, [launcher, rank, loader, under_srun])
-    assert [process.pid for process in processes.ranks_among(found)] == [rank]
+    found = map(live.read_process, [launcher, rank, loader, under_srun])
+    assert [process.pid for process in live.ranks_among(found)] == [rank]
 
 
 def test_what_cannot_be_read_is_named_and_the_rest_saved(start, tmp_path):

@@ -1,1 +1,0 @@
-"""Ask a job while it hangs: `processes` finds its ranks, and `snapshots` saves where they stand."""
