@@ -31,11 +31,10 @@ def main(argv: list[str]) -> int:
     from pgcollection.diagnose.preflight.coordinator import check
     from pgcollection.diagnose.preflight.ranks import PreflightJob
 
-    job = PreflightJob(
-        script, options.world_size, options.gpus_per_node, options.timeout, options.jobs
-    )
+    size = options.world_size, options.gpus_per_node
+    modes = options.shrink, options.megatron_on_cpu
     try:
-        report = check(job, shrink=options.shrink, on_cpu=options.megatron_on_cpu)
+        report = check(PreflightJob(script, *size, options.timeout, options.jobs, *modes))
     except GridError as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
     print(report.render(options.output_format))

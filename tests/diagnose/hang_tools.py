@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from pgcollection.cli import main
-from pgcollection.diagnose.preflight.fake_backend import import_ahead
+from pgcollection.diagnose.preflight.coordinator import import_ahead
 
 DEADLINE = 90
 needs_gloo_average = pytest.mark.skipif(torch.__version__ < "2.9", reason="Gloo lacks ReduceOp.AVG")

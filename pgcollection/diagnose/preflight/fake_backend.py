@@ -1,11 +1,8 @@
 """Let an ordinary torchrun script play one rank alone, on the fake backend."""
 
-import importlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -37,31 +34,21 @@ _TRACE_BYTES = 1 << 30  # So that no call is dropped.
 _FILE_BYTES = 4 << 30  # Of all ranks together, which the parent holds in memory.
 
 
-def import_ahead() -> None:
-    """Import what each rank would, so that forks of this process need not."""
-    _FAKE_BACKEND.locate()  # Its module registers it.
-    importlib.import_module("torch._dynamo")  # Dispatch modes and optimizers load it when used.
-    for name in ("core", "core.models.gpt.gpt_layer_specs", "core.optimizer"):
-        with suppress(ImportError):  # If the script needs it, the script will say so.
-            importlib.import_module(f"megatron.{name}")
-
-
 @contextmanager
 def playing_alone(
-    run: RankRun, world_size: int, others: Runs, disk: PrivateDisk, folder: Path, varied: bool
+    run: RankRun, world_size: int, others: Runs, disk: PrivateDisk, varied: bool
 ) -> Iterator[None]:
-    """Stand in for the rest of the job by what `others` did, and record the rank into `folder`."""
+    """Stand in for the rest of the job by what `others` did, and record the rank's calls."""
+    _FAKE_BACKEND.locate()  # Its module registers it.
     values = MadeUpValues(run, others, varied=varied)
     files = SharedFiles(disk, run, others, _FILE_BYTES // world_size)
     worlds: dict[object, int] = {}
-    members: dict[dist.ProcessGroup, Sequence[int]] = {}
+    ranks_of = cache(lambda group: compact(dist.get_process_group_ranks(group)))
     real_sleep = _SLEEP.get()
 
     def perform(call: LiveCall) -> object:
         files.note_changes()
-        if call.group not in members:
-            members[call.group] = compact(dist.get_process_group_ranks(call.group))
-        world, ranks = worlds.setdefault(dist.group.WORLD, len(worlds)), members[call.group]
+        world, ranks = worlds.setdefault(dist.group.WORLD, len(worlds)), ranks_of(call.group)
         channel = Channel(world, call.group.group_name, ranks)
         if call.op in POINT_TO_POINT:
             peer = None if call.peer is None else ranks[call.peer]
@@ -75,14 +62,9 @@ def playing_alone(
         future.set_result(list(call.outputs))
         return _WORK_FROM_FUTURE.get()(future).boxed()
 
-    def on_wait() -> None:
-        # A watchdog's thread sleeps all the time, which says nothing of where the rank is.
-        if threading.current_thread() is threading.main_thread():
-            files.catch_up()
-
     def sleep(seconds: float) -> None:
         real_sleep(seconds)
-        on_wait()
+        files.catch_up()
 
     class AnyStore:
         def __new__(cls, *args: object, **kwargs: object) -> Any:
@@ -93,20 +75,20 @@ def playing_alone(
         with CREATE_GROUP.replace(partial(_create_on, backend or "undefined", CREATE_GROUP.get())):
             init("fake", store=store, rank=run.rank, world_size=world_size)
 
-    store = ReplayedStore(run, others, on_wait)
+    store = ReplayedStore(run, others, files.catch_up)
     with ExitStack() as entered:
         entered.callback(files.note_changes)
-        for target in _STORES:
-            entered.enter_context(target.replace(AnyStore))
-        with (
+        for context in (
             _FEATURE.applied(),
+            *(target.replace(AnyStore) for target in _STORES),
             CREATE_GROUP.replace(partial(_create_on, "fake", CREATE_GROUP.get())),
             _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
             _SLEEP.replace(sleep),
-            recording(folder, _TRACE_BYTES, perform),
+            recording(disk.scratch, _TRACE_BYTES, perform),
             taint.tracking(values.on_read),
         ):
-            yield
+            entered.enter_context(context)
+        yield
 
 
 def _create_on(backend: str, create: Callable[..., object], *args: Any, **kwargs: Any) -> object:

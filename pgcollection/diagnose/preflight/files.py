@@ -8,6 +8,7 @@ with the writer's next call, to the ranks that meet it there.
 import os
 import shutil
 import stat
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -54,9 +55,11 @@ class SharedFiles:
         def is_due(change: FileChange) -> bool:
             return not any(self._run.rank in c.members for c in change.after - self._run.calls)
 
-        self.note_changes()
-        for changes in self._coming.values():
-            self._take(changes, is_due)
+        # A watchdog's thread sleeps all the time, which says nothing of where the rank is.
+        if threading.current_thread() is threading.main_thread():
+            self.note_changes()
+            for changes in self._coming.values():
+                self._take(changes, is_due)
 
     def _take(self, changes: deque[FileChange], is_due: Callable[[FileChange], bool]) -> None:
         if changes and is_due(changes[0]):

@@ -6,8 +6,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,6 +25,7 @@ from pgcollection.ranks.script import Script, script_traceback
 
 _THREAD_FAILED = Feature("preflight").needs("threading:excepthook")
 _LAST_LINES = 20  # Of a rank's output, which may hold the reason for its exit.
+_Work = Callable[[int], object]
 
 
 class Stop(BaseException):
@@ -39,8 +39,8 @@ class PreflightJob:
     gpus_per_node: int
     timeout: float
     processes: int
-    around: Callable[[], AbstractContextManager[object]] = nullcontext
-    """Each rank runs the script inside this."""
+    shrink: bool
+    megatron_on_cpu: bool
 
     def likely_outputs(self) -> set[Path]:
         """The folders that the command names. Looking also makes an automounter mount them."""
@@ -50,9 +50,7 @@ class PreflightJob:
         return {next(filter(os.path.isdir, (path, *path.parents))) for path in paths}
 
 
-def run_ranks(
-    job: PreflightJob, ranks: Iterable[int], others: Runs, varied: bool = False
-) -> Iterator[RankRun]:
+def run_ranks(job: PreflightJob, ranks: range, others: Runs, varied: bool) -> Iterator[RankRun]:
     """Yields each rank as it ends. None outlives the generator."""
     with tempfile.TemporaryDirectory(prefix="pgcollection-") as name:
         folder = Path(name).resolve()
@@ -63,9 +61,7 @@ def run_ranks(
             yield run
 
 
-def fork_apart(
-    function: Callable[[int], object], ranks: Iterable[int], timeout: float, at_once: int
-) -> Iterator[RankExit]:
+def fork_apart(function: _Work, ranks: range, timeout: float, at_once: int) -> Iterator[RankExit]:
     """Each fork has namespaces of its own. If one refuses the job, that is raised here."""
     with Supervisor(function, ranks, timeout, at_once, sandbox.enter_namespaces) as forks:
         while forks.busy:
@@ -110,7 +106,10 @@ def _trace_of(run: RankRun, job: PreflightJob, folder: Path) -> Trace:
 def _play(job: PreflightJob, folder: Path, others: Runs, varied: bool, rank: int) -> RankRun:
     disk = sandbox.PrivateDisk(folder, job.likely_outputs())
     tempfile.tempdir = None  # The coordinator has its own.
-    _redirect_streams(folder / f"{rank}.log")
+    sys.stdout = sys.stderr = (folder / f"{rank}.log").open("a", buffering=1, errors="replace")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(sys.stdout.fileno(), 1)
+    os.dup2(sys.stdout.fileno(), 2)
     os.environ.update(_torchrun_environment(job, rank))
     run, megatron = RankRun(rank), _megatron_on_path()
 
@@ -118,9 +117,9 @@ def _play(job: PreflightJob, folder: Path, others: Runs, varied: bool, rank: int
         if raised.exc_value is not None and raised.exc_type is not SystemExit:
             run.failure = run.failure or script_traceback(raised.exc_value)
 
-    alone = playing_alone(run, job.world_size, others, disk, folder, varied)
+    alone = playing_alone(run, job.world_size, others, disk, varied)
     try:
-        with job.around(), alone, _THREAD_FAILED.replace(thread_failed):
+        with alone, _THREAD_FAILED.replace(thread_failed):
             job.script.run()
     except Stop as stop:
         (run.result,) = stop.args
@@ -129,13 +128,9 @@ def _play(job: PreflightJob, folder: Path, others: Runs, varied: bool, rank: int
         run.failure = _last_output(folder, rank) + script_traceback(error)
     except BaseException as error:
         run.failure = script_traceback(error)
-    imported = getattr(sys.modules.get("megatron.core"), "__file__", None)
-    if imported and (found := _megatron_on_path()) not in (
-        megatron,
-        os.path.realpath(imported),
-        "",
-    ):
-        raise sandbox.PreflightError(
+    found, imported = _megatron_on_path(), getattr(sys.modules.get("megatron.core"), "__file__", "")
+    if imported and found not in (megatron, os.path.realpath(imported), ""):
+        raise GridError(
             f"the script put {found} on sys.path, but ran on {imported}, which the preflight "
             "imports ahead. Put that checkout on PYTHONPATH."
         )
@@ -145,14 +140,6 @@ def _play(job: PreflightJob, folder: Path, others: Runs, varied: bool, rank: int
 def _megatron_on_path() -> str:
     files = [os.path.realpath(f"{folder or '.'}/megatron/core/__init__.py") for folder in sys.path]
     return next(filter(os.path.isfile, files), "")
-
-
-def _redirect_streams(log: Path) -> None:
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(output, 1)
-    os.dup2(output, 2)
-    sys.stdout = sys.stderr = open(output, "w", buffering=1, errors="replace")  # noqa: SIM115
 
 
 def _torchrun_environment(job: PreflightJob, rank: int) -> dict[str, str]:

@@ -1,10 +1,12 @@
-"""Run the job until what it shows can be believed.
+"""Run the job until what it shows can be believed, and report what cannot.
 
 One round is enough when no made-up value can have mattered. Otherwise the job runs again, each rank
 now receiving what the others sent, until that changes nothing. What is still wrong then must also
 survive a round in which the remaining values are made up differently.
 """
 
+import re
+import stat
 import sys
 import time
 from dataclasses import replace
@@ -13,17 +15,26 @@ from itertools import zip_longest
 from tqdm import tqdm
 
 from pgcollection.diagnose.analysis import analyse
-from pgcollection.diagnose.model import Call, Ending, Event, Evidence
-from pgcollection.diagnose.preflight.notes import complete_report
+from pgcollection.diagnose.model import Call, Ending, Event, Evidence, Site
 from pgcollection.diagnose.preflight.ranks import PreflightJob, run_ranks
 from pgcollection.diagnose.preflight.runs import RankRun
-from pgcollection.diagnose.report import HangReport
+from pgcollection.diagnose.report import Crash, HangReport
+from pgcollection.grid.ranges import name_ranks
 
 # A value crosses one more rank in each round. Few jobs pass one on further, and time runs out.
 _MAX_ROUNDS = 8
 # Real activations creep through a pipeline round after round, and change no call. A job whose
 # calls have stayed the same this often is not waited for.
 _QUIET_ROUNDS = 2
+_PLACES_SHOWN = 6
+_REMARKS = {
+    "CUDA|NVIDIA|_cuda_": "There is no GPU in a preflight: --megatron-on-cpu stands in for one.",
+    "Read-only file system|Value too large for defined|No space left": (
+        "The preflight's private copy of the disk could not take this write, and nothing was "
+        "changed. Give the script a new folder under /tmp for its output."
+    ),
+    "Network is unreachable|in name resolution": "There is no network in a preflight.",
+}
 
 _Round = list[RankRun]
 
@@ -36,10 +47,8 @@ def preflight(job: PreflightJob, *, follow_reads: bool = True) -> HangReport:
         _keep_common_calls(runs, _run(job, runs, "last round, with other values", varied=True))
         suspected, report = len(report.findings), _analyse(runs)
         if len(report.findings) < suspected:
-            report.notes.append(
-                "Not judged: a difference between the ranks that changes with the made-up values."
-            )
-    return complete_report(report, runs)
+            report.notes.append("Not judged: a difference that changes with the made-up values.")
+    return _complete(report, runs)
 
 
 def _settle(job: PreflightJob, follow_reads: bool) -> _Round:
@@ -73,10 +82,8 @@ def _is_doubtful(runs: _Round, *, for_reads: bool) -> bool:
 
 def _run(job: PreflightJob, earlier: _Round, title: str, *, varied: bool = False) -> _Round:
     others, runs = dict(enumerate(earlier)), []
-    seconds = 1 if sys.stderr.isatty() else 10
-    with tqdm(
-        desc=title, total=job.world_size, unit="rank", leave=False, mininterval=seconds
-    ) as bar:
+    pace = 1 if sys.stderr.isatty() else 10
+    with tqdm(desc=title, total=job.world_size, unit="rank", leave=False, mininterval=pace) as bar:
         # Rank 0 goes first and alone: it is what scripts broadcast from. In the varied round its
         # new messages are held back, since all ranks must draw on the same ones.
         for ranks in (range(1), range(1, job.world_size)):
@@ -102,15 +109,13 @@ def _knowledge(run: RankRun) -> object:
 def _keep_common_calls(runs: _Round, others: _Round) -> None:
     """Cut each trace where a rank's two runs part, and judge no arguments that differ."""
     for run, other in zip(runs, others, strict=True):
-        events: list[Event] = []
-        for ours, theirs in zip_longest(run.trace.events, other.trace.events):
+        events = run.trace.events
+        for index, (ours, theirs) in enumerate(zip_longest(events, other.trace.events)):
             if _course(ours) != _course(theirs):
-                run.trace.ending = Ending.CUT
+                run.trace.events, run.trace.ending = events[:index], Ending.CUT
                 break
             if isinstance(ours, Call) and _terms(ours) != _terms(theirs):
-                ours = replace(ours, judged=False)
-            events.append(ours)
-        run.trace.events = events
+                events[index] = replace(ours, judged=False)
         if other.trace.ending is Ending.CUT:
             run.trace.ending = Ending.CUT
 
@@ -129,3 +134,52 @@ def _terms(event: Event) -> object:
     if isinstance(event, Call) and event.judged:
         return event.terms, event.sends, event.receives
     return None
+
+
+def _complete(report: HangReport, runs: _Round) -> HangReport:
+    report.crashes = crashes(runs)
+    if cut := [run.rank for run in runs if run.trace.ending is Ending.CUT and not run.failure]:
+        report.notes.append(f"Not judged: later calls of {name_ranks(cut)}, after made-up values.")
+    if calls := [call.site for run in runs for call in run.trace.calls() if not call.judged]:
+        report.notes.append(_listing("sizes and splits that come from made-up values, at", calls))
+    if reads := [site for run in runs for site in run.reads]:
+        what = "the paths that real values would take, where made-up ones are read at"
+        report.notes.append(_listing(what, reads))
+    joined = any(run.trace.groups for run in runs)
+    talked = joined and (len(runs) == 1 or any(run.trace.events for run in runs))
+    if not talked and not report.crashes:
+        missing = "any collective, send or receive" if joined else "init_process_group"
+        report.notes.append(f"The script never called {missing} of torch.distributed.")
+    report.complete = talked and not report.crashes
+    modes = {(run.rank, change.path): change.mode for run in runs for change in run.files}
+    report.files_written = sorted({str(p) for (_, p), mode in modes.items() if stat.S_ISREG(mode)})
+    return report
+
+
+def crashes(runs: _Round) -> list[Crash]:
+    """Ranks that failed at the same lines are shown once, with the first one's message."""
+    alike: dict[object, Crash] = {}
+    for run in runs:
+        if run.failure:
+            places = re.findall(r'^ *File ".*', run.failure, re.MULTILINE)
+            key = *places, run.failure.splitlines()[-1].partition(":")[0]
+            alike.setdefault(key, Crash([], run.failure, _remark(run))).ranks.append(run.rank)
+    return list(alike.values())
+
+
+def _remark(run: RankRun) -> str:
+    if run.timed_out:
+        return "Have the script stop after a few steps, or raise --timeout."
+    for pattern, remark in _REMARKS.items():
+        if re.search(pattern, run.failure.splitlines()[-1]):
+            return remark
+    if run.has_guessed:
+        return "Some received values were made up, so a real job may not fail here."
+    return ""
+
+
+def _listing(what: str, sites: list[Site]) -> str:
+    places = list(dict.fromkeys(str(site[0]) for site in sites if site))
+    if len(places) > _PLACES_SHOWN:
+        places[_PLACES_SHOWN:] = [f"and {len(places) - _PLACES_SHOWN} more"]
+    return "\n    ".join([f"Not judged: {what}", *places])

@@ -9,7 +9,6 @@ import errno
 import fcntl
 import os
 import posix
-import re
 import socket
 import struct
 import subprocess
@@ -31,16 +30,12 @@ _KERNELS_OWN = (Path("/proc"), Path("/sys"), Path("/dev"))
 _OVERLAY = "lowerdir=lower,upperdir=upper,workdir=work,userxattr"
 
 
-class PreflightError(GridError):
-    """The job cannot be checked, and the message says what to do."""
-
-
 @contextmanager
 def _or_refuse() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise PreflightError(
+        raise GridError(
             f"cannot give the script a private copy of the disk ({error}), so it was not run. "
             "That needs Linux 5.12 or later, and user namespaces or CAP_SYS_ADMIN. Give a Docker "
             "container --cap-add SYS_ADMIN --security-opt apparmor=unconfined. On a host, see the "
@@ -77,17 +72,14 @@ def enter_namespaces() -> None:
 class PrivateDisk:
     """Making one, after `enter_namespaces`, moves this thread and all that it starts onto it.
 
-    Args:
-        scratch: The one folder that stays shared and writable.
-        places: Folders that are likely to be written. An overlay cannot copy a folder of another
-            user, such as `/scratch/users`, so the way down to these is laid out ahead.
+    Only `scratch` stays shared and writable. An overlay cannot copy a folder of another user, such
+    as `/scratch/users`, so the way down to the `places` that may be written is laid out ahead.
     """
 
     @_or_refuse()
     def __init__(self, scratch: Path, places: Collection[Path]) -> None:
-        self.memory = scratch / "memory"
-        self.layers: dict[Path, Path] = {}
-        """For each overlaid folder, the folder that holds what was changed in it."""
+        self.scratch, self.memory = scratch, scratch / "memory"
+        self.layers: dict[Path, Path] = {}  # For each overlaid folder, that of its changes.
         self._root, self._places = scratch / "root", places
         self._mounts = _mount_points()
         self._start, self._real_root = os.getcwd(), os.open("/", os.O_PATH)
@@ -172,11 +164,9 @@ def _outline(folder: Path, copy: Path) -> None:
 
 
 def _mount_points() -> set[Path]:
-    points = set()
-    for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        name = re.sub(rb"\\(\d{3})", lambda octal: bytes([int(octal[1], 8)]), line.split(b" ")[4])
-        points.add(Path(os.fsdecode(name)))
-    return points
+    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
+    names = [line.split(b" ")[4].decode("unicode_escape") for line in lines]  # A space is \040.
+    return {Path(os.fsdecode(name.encode("latin-1"))) for name in names}
 
 
 def _mount(source: Any, target: Any, kind: str = "", flags: int = 0, options: str = "") -> None:

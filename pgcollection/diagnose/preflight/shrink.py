@@ -77,7 +77,7 @@ def shrink(args: Namespace, defaults: _Values, world_size: int, folder: str) -> 
     wanted[_LENGTH] |= _short(args, world_size // replica, small // replica)
     wanted[_DATA] |= _MOCK_DATA | {"vocab_size": 127}
     if args.tensorboard_dir:  # It stays on, since one rank alone has a writer.
-        wanted[_DATA]["tensorboard_dir"] = folder
+        wanted[_DATA]["tensorboard_dir"] = f"{folder}/tensorboard"
     if args.fp16:  # A dynamic scale overflows at first, and the optimizer would skip each step.
         wanted[_CHECKS]["loss_scale"] = 1.0
     for name, layers in _given(args, _HYBRID_PATTERNS).items():

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from os import fsencode
 
 import torch.distributed as dist
 
@@ -35,7 +36,7 @@ class ReplayedStore(dist.Store):
         return self
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._run.keys[key] = _as_bytes(value)
+        self._run.keys[key] = fsencode(value)
 
     def get(self, key: str) -> bytes:
         if (value := self._look_up(key)) is None:
@@ -72,10 +73,10 @@ class ReplayedStore(dist.Store):
     def compare_set(self, key: str, expected: str | bytes, desired: str | bytes) -> bytes:
         self._ask_others()
         current = _first_value([run for run in self._all if run.rank <= self._run.rank], key)
-        if (current or b"") == _as_bytes(expected):
+        if (current or b"") == fsencode(expected):
             self.set(key, desired)
-            return _as_bytes(desired)
-        return _as_bytes(expected) if current is None else current
+            return fsencode(desired)
+        return fsencode(expected) if current is None else current
 
     def delete_key(self, key: str) -> bool:
         """It stays for the ranks that run later, which in a real job would have read it by now."""
@@ -112,7 +113,3 @@ class ReplayedStore(dist.Store):
 
 def _first_value(runs: Sequence[RankRun], key: str) -> bytes | None:
     return next((run.keys[key] for run in runs if key in run.keys), None)
-
-
-def _as_bytes(value: str | bytes) -> bytes:
-    return value.encode() if isinstance(value, str) else bytes(value)

@@ -21,7 +21,7 @@ _MAX_MESSAGE_BYTES = 1 << 20
 _ROOM = {"decisions": 8 << 20, "activations": 1 << 20}
 _MAX_COUNTS = 1 << 16  # More integers than this are tokens, and not the sizes of splits.
 
-_COMBINE: dict[str | None, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+_COMBINE: dict[str | None, Callable[..., torch.Tensor]] = {
     "PRODUCT": torch.mul,
     "MIN": torch.minimum,
     "MAX": torch.maximum,
@@ -29,6 +29,7 @@ _COMBINE: dict[str | None, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
     "BOR": torch.bitwise_or,
     "BXOR": torch.bitwise_xor,
 }
+_Tensors = Sequence[torch.Tensor]
 
 
 class MadeUpValues:
@@ -58,12 +59,10 @@ class MadeUpValues:
         call.inputs = [tensor.data for tensor in call.inputs]
         call.outputs = [tensor.data for tensor in call.outputs]
         for index in range(len(call.own_tensors)):  # A coalesced call has several.
-            self._exchange(call, (channel, self._run.calls[channel], index), ranks)
+            self._exchange(call, index, channel, ranks)
 
-    def _exchange(
-        self, call: LiveCall, key: tuple[Channel, int, int], ranks: Sequence[int]
-    ) -> None:
-        me, (_, number, index) = call.group.rank(), key
+    def _exchange(self, call: LiveCall, index: int, channel: Channel, ranks: Sequence[int]) -> None:
+        me, key = call.group.rank(), (channel, self._run.calls[channel], index)
         sent = _sent(call, index)
         own_is_real = not any(map(taint.is_marked, sent))
         own = sent[me % len(sent)] if sent else None
@@ -75,7 +74,7 @@ class MadeUpValues:
         # they take one path: each leaves its own tensor aside and draws the same noise.
         if self._varied and len(ranks) > 1 and call.op in ("all_reduce", "all_gather", "broadcast"):
             own = None
-            self._noise.manual_seed(number)
+            self._noise.manual_seed(self._run.calls[channel])
 
         for target, senders in _deliveries(call, index):
             values, is_real = [], True
@@ -83,13 +82,12 @@ class MadeUpValues:
                 if sender == me and own is not None:
                     values.append(own.reshape(-1))
                     is_real &= own_is_real
-                elif received := self._receive(call, key, ranks[sender], target):
-                    values.append(received[0])
-                    is_real &= received[1]
+                elif message := self._message_of(ranks[sender], key):
+                    values += _unpack(message, call, target)
+                    is_real &= message.is_real
             if missing := len(senders) - len(values):
-                values.append(
-                    self._guess(target, own, 1 if call.reduction in _COMBINE else missing)
-                )
+                summands = 1 if call.reduction in _COMBINE else missing
+                values.append(self._guess(target, own, summands))
                 is_real = False
             value = functools.reduce(_COMBINE.get(call.reduction, torch.add), values)
             if call.reduction == "AVG":
@@ -98,7 +96,7 @@ class MadeUpValues:
                 value = _vary(value)
             self._deliver(value, target, is_real)
 
-    def _send(self, key: object, parts: Sequence[torch.Tensor], is_real: bool) -> None:
+    def _send(self, key: object, parts: _Tensors, is_real: bool) -> None:
         size = sum(part.nbytes for part in parts)
         is_activation = parts[0].is_floating_point() and parts[0].numel() > _FEW_FLOATS
         purpose = "activations" if is_activation else "decisions"
@@ -112,23 +110,6 @@ class MadeUpValues:
 
     def _message_of(self, rank: int, key: object) -> Message | None:
         return self._others[rank].messages.get(key) if rank in self._others else None
-
-    def _receive(
-        self, call: LiveCall, key: object, sender: int, like: torch.Tensor
-    ) -> tuple[torch.Tensor, bool] | None:
-        """What the sender sent when it last ran, if it fits, and whether that was real."""
-        message = self._message_of(sender, key)
-        if message is None or message.dtype != str(like.dtype):
-            return None
-        content = message.parts[call.group.rank() % len(message.parts)]
-        if call.op == "all_gather" and like.dtype == torch.uint8:
-            # Pickled objects are padded to the longest, which the sender may not have known yet.
-            content = content[: like.nbytes].ljust(like.nbytes, b"\0")
-        if len(content) != like.nbytes:
-            return None
-        value = like.new_empty(like.numel())
-        ctypes.memmove(value.data_ptr(), content, len(content))
-        return value, message.is_real
 
     def _likely_shape(self, call: LiveCall, tensor: torch.Tensor) -> torch.Tensor | None:
         """Stages send shapes ahead of tensors. The last one sent on is a good guess at the next."""
@@ -168,7 +149,7 @@ def _splits(call: LiveCall) -> list[Sequence[int]]:
     return splits
 
 
-def _sent(call: LiveCall, index: int) -> Sequence[torch.Tensor]:
+def _sent(call: LiveCall, index: int) -> _Tensors:
     """What this rank sends: nothing, one tensor for all members, or one for each."""
     if not call.inputs or (call.op == "broadcast" and call.root != call.group.rank()):
         return []
@@ -191,9 +172,7 @@ def _deliveries(call: LiveCall, index: int) -> list[tuple[torch.Tensor, list[int
     return [(call.outputs[index], [(me + 1) % count if source is None else source])]
 
 
-def _cut(
-    call: LiveCall, whole: Sequence[torch.Tensor], splits: Sequence[int], index: int
-) -> Sequence[torch.Tensor]:
+def _cut(call: LiveCall, whole: _Tensors, splits: Sequence[int], index: int) -> _Tensors:
     """One part for each member, as views."""
     count, coalesced = call.group.size(), len(call.own_tensors)
     if splits:
@@ -207,6 +186,19 @@ def _cut(
     if total != count * size:
         raise RuntimeError(f"{call.op}: {total} elements are not {size} for each of {count} ranks")
     return whole[index].view(count, size).unbind()
+
+
+def _unpack(message: Message, call: LiveCall, like: torch.Tensor) -> _Tensors:
+    """This rank's part of the message, or nothing if that does not fit."""
+    content = message.parts[call.group.rank() % len(message.parts)]
+    if call.op == "all_gather" and like.dtype == torch.uint8:
+        # Pickled objects are padded to the longest, which the sender may not have known yet.
+        content = content[: like.nbytes].ljust(like.nbytes, b"\0")
+    if (message.dtype, len(content)) != (str(like.dtype), like.nbytes):
+        return []
+    value = like.new_empty(like.numel())
+    ctypes.memmove(value.data_ptr(), content, len(content))
+    return [value]
 
 
 def _vary(value: torch.Tensor) -> torch.Tensor:

@@ -118,9 +118,7 @@ class Recorder:
             self._creating(_Group(name, members, backend, kwargs.get("group_desc"), is_split=True))
         return proceed(*args, **kwargs)
 
-    def destroy_process_group(
-        self, proceed: Callable[..., None], group: dist.ProcessGroup | None = None
-    ) -> None:
+    def destroy_process_group(self, proceed: Callable[..., None], group: Any = None) -> None:
         """In a `finally` block, this may never return, or the launcher may end the rank first."""
         with self._lock:
             if self._backend and (error := sys.exception()) is not None:
@@ -229,7 +227,10 @@ class Recorder:
                 self._epoch += 1
             elif not self._world or self._writer.file:
                 self.__exit__(None, None, None)
-                job = _job_id(store) if self._is_real and backend != "fake" else ""
+                job = ""  # What the first rank to ask proposes, where the ranks share a store.
+                if self._is_real and backend != "fake":
+                    with suppress(RuntimeError):
+                        job = store.compare_set("pgcollection/job", "", uuid.uuid4().hex).decode()
                 self._writer = TraceWriter(self._directory, rank, world_size, self._max_bytes, job)
                 self._world, self._epoch, self._sites = (rank, world_size), 0, {}
             self._backend = backend
@@ -290,10 +291,3 @@ def _first_line(error: BaseException) -> str:
     lines = traceback.format_exception_only(error)  # A SyntaxError begins with its place.
     line = next((line for line in lines if not line.startswith(" ")), lines[0])
     return line.partition("\n")[0][:MAX_MESSAGE_CHARACTERS]
-
-
-def _job_id(store: dist.Store) -> str:
-    """What the job's first rank to ask proposed; "" where the ranks share no working store."""
-    with suppress(RuntimeError):
-        return store.compare_set("pgcollection/job", "", uuid.uuid4().hex).decode()
-    return ""

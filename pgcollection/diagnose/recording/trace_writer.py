@@ -15,7 +15,6 @@ takes back the call before it. An "end" that a rank outlives is void. Version 1 
 without "refused" and "handled".
 """
 
-import itertools
 import json
 import os
 import sys
@@ -45,9 +44,9 @@ def trace_path(directory: Path, rank: int) -> Path:
 def set_aside(directory: Path, rank: int) -> None:
     """Keep the rank's earlier trace: a restart must not erase the evidence of why it was needed."""
     if (path := trace_path(directory, rank)).exists():
-        folder, numbers = directory / "previous", itertools.count(2)
+        folder, launch = directory / "previous", 2
         while trace_path(folder, rank).exists():
-            folder = directory / f"previous-{next(numbers)}"
+            folder, launch = directory / f"previous-{launch}", launch + 1
         folder.mkdir(exist_ok=True)
         path.replace(trace_path(folder, rank))
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from pgcollection.diagnose.preflight import sandbox
-from pgcollection.diagnose.preflight.fake_backend import import_ahead
+from pgcollection.diagnose.preflight.coordinator import import_ahead
 from tests.diagnose.hang_tools import DEADLINE, command, preflight
 
 pytestmark = pytest.mark.any_release
