@@ -22,7 +22,7 @@ from pgcollection.testing import megatron_on_cpu, run_on_ranks
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from tiny_gpt import Trainer
 
-TURNS, LAYERS = 60, 8
+TURNS, LAYERS = 150, 8
 
 
 def measure():
