@@ -30,7 +30,7 @@ _LOSS_TRACKER_REMEDY = (
 )
 _STATES_SHOWN = 8
 _UNRANKED = "These have no known rank. `pgcollection stacks` gives it, or a name like rank-3.txt."
-_NO_CAUSE = "No call is proven to cause a hang. Look also at the stacks, the GPUs and the network."
+_NO_CAUSE = "No rank is proven to cause a hang. Look also at the stacks, the GPUs and the network."
 _MOVING = "Ranks got out of their waits between the two samples: the job is not stuck."
 _ASK_NOW = "If the job still hangs, run `pgcollection stacks --to DIR` on every host and pass DIR."
 _NEXT_RUN = """\
@@ -163,7 +163,7 @@ def _leads(evidence: Evidence, findings: list[Finding]) -> Iterator[str]:
         yield from _listing(_UNRANKED, ((p.name, _state_of(p)) for p in evidence.unranked))
     if is_open and evidence.stopped_by:
         yield f"The job was stopped from outside, perhaps before a timeout: {evidence.stopped_by}."
-    if all(finding.hazard for finding in findings):  # Where the job stands is the best lead left.
+    if all(each.hazard or not each.sides for each in findings):  # Then this is the best lead left.
         states = [(trace.rank, _end_of(trace)) for trace in evidence.traces]
         states += [(rank, _state_of(process)) for rank, process in evidence.processes.items()]
         yield from _listing(_MOVING if evidence.is_moving else _NO_CAUSE, states)

@@ -112,7 +112,7 @@ class ReportedWaits:
         ops = {each.op for each in waits.values()}
         is_vague = node.call.is_transfer or "" in ops or ("coalesced call" in ops and len(ops) > 1)
         if not is_vague and (mismatch := disagreement(calls)):
-            node.mismatch, mismatch.proved = mismatch, "they wait at one number of one group"
+            node.mismatch, mismatch.proved = mismatch, "they wait at one sequence number"
             if 2 * (len(calls) - len(mismatch.suspects)) <= len(group.ranks):
                 mismatch.suspects = list(calls)  # An excerpt's majority is none.
             return node
@@ -227,7 +227,7 @@ class ReportedWaits:
         if evidence.damage:
             return f"{evidence.damage}, so a rank that reports nothing may have been waiting too"
         if idle:
-            return f"no report from {name_ranks(idle)} is here, but it may be lost, or was not due"
+            return f"no call of {name_ranks(idle)} shows, but the log may be partial or end early"
         return "every rank in the evidence waits"
 
 

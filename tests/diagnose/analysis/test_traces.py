@@ -102,6 +102,10 @@ def test_a_skipped_call_among_lookalikes_is_traced_to_where_the_lines_part():
     assert earlier == {0: 1, 1: 2}
 
 
+def test_a_rank_that_alone_makes_a_call_is_the_suspect():
+    assert only_finding(job([], [call(WORLD)], [], [], ending=Ending.FINISHED)).suspects == [1]
+
+
 def test_a_cycle_of_three():
     a, b, c = (Group(str(n), ranks, "", "") for n, ranks in enumerate([(0, 1), (1, 2), (0, 2)], 1))
     finding = only_finding(job([call(a)], [call(b)], [call(c)]))

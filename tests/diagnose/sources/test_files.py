@@ -244,3 +244,14 @@ def test_no_damage_to_a_file_gives_a_traceback(tmp_path_factory, name, data):
     for file in directory.iterdir():
         os.utime(file, (0, 0))  # Long over, so that it is not watched for growth.
     assert command("diagnose", directory)[0] in (0, 1, 2)
+
+
+def test_a_restarts_folder_is_passed_over_and_a_dead_link_is_named(tmp_path):
+    for attempt, name in enumerate(["nccl_sleeps", "nccl_is_killed"]):
+        (folder := tmp_path / f"run/attempt_{attempt}").mkdir(parents=True)
+        shutil.copy(DATA / f"logs/{name}.log", folder)
+    for path in (tmp_path / "run", shutil.make_archive(tmp_path / "job", "zip", tmp_path, "run")):
+        report = diagnose(path)
+        assert (report["suspects"], "attempt_1" in report["notes"][0]) == ([5], True)
+    (tmp_path / "run/a.log").symlink_to("gone")
+    assert "a.log is a link to nothing" in diagnose(tmp_path / "run")["notes"][0]

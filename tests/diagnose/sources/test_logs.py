@@ -531,3 +531,30 @@ def test_only_the_arguments_that_place_ranks_are_taken_from_the_log(read):
     assert read(ARGUMENTS + others + log) == read(ARGUMENTS + log)
     report = read(ARGUMENTS.replace("parallel size: 2\n", "parallel size: 4\n") + log)
     assert (report["suspects"], "do not fit" in report["notes"][0]) == ([5], True)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [("gloo_runs_out_of_memory", "gloo_sleeps"), ("gloo_sleeps", "gloo_runs_out_of_memory")],
+)
+@pytest.mark.parametrize("banner", ["", ARGUMENTS.replace("size: 8", "size: 4").partition("\n")[0]])
+def test_a_restart_on_gloo_is_passed_over(read, first, second, banner):
+    later = text(second)[text(second).index("[rank") :]
+    report = read(f"{banner}\n{text(first)}{banner}\n{later}")
+    assert report["suspects"] == EXPECTED[first][1]
+    assert "another launch" in report["notes"][0]
+
+
+def test_an_exception_that_a_ray_actor_printed_and_never_came_back_from(read):
+    handled = 'Traceback (most recent call last):\n  File "a.py", line 1, in f\nOSError: no data\n'
+    tagged = "[rank2]:[W1226 09:44:01.1 ProcessGroupNCCL.cpp:1] a warning\n"
+    log = textwrap.indent(tagged + handled, "(Worker pid=7) ") + timeout(0, 7) + timeout(1, 7)
+    report = read(log)
+    assert (report["suspects"], "OSError: no data" in report["headline"]) == ([2], True)
+
+
+def test_calls_that_two_threads_reported_at_once_are_not_compared(read):
+    first, on_first = timeout(0, 7).splitlines(True)
+    second, on_second = timeout(0, 7, "3 PG GUID 9(critic)").splitlines(True)
+    log = second.replace("NumelIn=", "NumelIn=9") + first + on_first + on_second + timeout(1, 7)
+    assert [kind for kind, _ in verdicts(read(log))] == ["timeout"]

@@ -179,3 +179,10 @@ def test_a_truncated_answer_of_nccl_is_named(tmp_path):
     report = diagnose(tmp_path, *ranks_of("loads_data"))
     assert (report["suspects"], report["complete"]) == ([5], False)
     assert "ras.txt is truncated" in report["notes"][0]
+
+
+def test_native_frames_tell_a_rank_that_works_from_one_that_waits_for_its_gpu(tmp_path):
+    waits = {"MainThread": ["cudaStreamSynchronize (libcudart.so.13)", *AT_ITEM]}
+    works = {"MainThread": ["fsync (libc.so.6)", *ELSEWHERE]}
+    assert dumped(tmp_path, [waits, works, waits, works]) == [1, 3]
+    assert "is stuck in save" in diagnose(tmp_path)["headline"]

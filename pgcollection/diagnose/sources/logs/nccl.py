@@ -44,7 +44,7 @@ _SILENT = "does not answer NCCL"
 _COUNT = re.compile(r"(?:(\d{1,7}) ranks have|has) (?:not )?launched(?:.*ation (\d{1,20}))?")
 _PROCESS = re.compile(r"[Pp]rocess (\d{1,9}) on node (\S+)")
 
-Member = tuple[int, str, int]  # Its position in the communicator, its address and its pid.
+Member = tuple[str, int]  # The address and the pid of a process.
 
 
 @reads("ProcessGroupNCCL.cpp", "milliseconds before timing out")
@@ -227,12 +227,6 @@ def _read_failed_transfer(line: Line, log: Log) -> None:
         log.evidence.broken_links.add((host[1] if host else "", peer[1]))
 
 
-@reads("per process  (total)")
-def _read_size(first: Line, log: Log) -> Block:
-    if gpus := re.search(r" (\d{1,6})\s*$", (yield first.writer).text):
-        log.nccl_size = int(gpus[1])
-
-
 @reads("Missing communicator data from", "considered dead (unreachable")
 def _read_silent(first: Line, log: Log) -> Block:
     while found := _PROCESS.search((yield first.writer).text):
@@ -247,14 +241,14 @@ def _read_counts(first: Line, log: Log) -> Block:
     size = most = count = 0
     try:
         while text := (yield first.writer).text:
-            position, process = re.match(r"\s*Rank (\d{1,7}) ", text), _PROCESS.search(text)
+            position, process = re.match(r"\s*Rank \d+ ", text), _PROCESS.search(text)
             if launched := _COUNT.search(text):
                 count = int(launched[2] or 0)
                 size, most = size + int(launched[1] or 1), max(most, count)
             elif not position:
                 return
             if position and process:
-                counts[int(position[1]), process[2], int(process[1])] = count
+                counts[process[2], int(process[1])] = count
     finally:
         log.seen[Tally] += 1  # The line that names the communicator has gone by.
         _record(log, Tally(f"#{log.seen[Tally]}", op_named(collective[1]), size, most), counts)
@@ -266,11 +260,11 @@ def read_communicator(fields: dict[str, Any], log: Log) -> None:
     size, launched = checked(fields["size"], int), {}
     log.nccl_size = max(log.nccl_size, size)
     for rank in fields["ranks"] + fields["missing_ranks"]:
-        member = checked(rank["rank"], int), checked(rank["host"], str), checked(rank["pid"], int)
+        member = checked(rank["host"], str), checked(rank["pid"], int)
         if size == log.nccl_size:
-            log.nccl_ranks[member[1:]] = member[0]
+            log.nccl_ranks[member] = checked(rank["rank"], int)
         if rank["status"].get("unresponsive") or rank["status"].get("considered_dead"):
-            _process(log, *member[1:]).frozen = _SILENT
+            _process(log, *member).frozen = _SILENT
         elif "collective_counts" in rank:
             launched[member] = rank["collective_counts"]
     for op in fields["ranks"][0]["collective_counts"]:
@@ -282,10 +276,8 @@ def read_communicator(fields: dict[str, Any], log: Log) -> None:
 def _record(log: Log, tally: Tally, counts: dict[Member, int]) -> None:
     if not counts:  # In a tie the text names nobody, and the job is still not cleared.
         log.merge(Process(launched={tally: tally.most}), None)
-    for (position, address, pid), count in counts.items():
-        _process(log, address, pid).launched[tally] = count
-        if tally.size == log.nccl_size:
-            log.nccl_ranks[address, pid] = position
+    for member, count in counts.items():
+        _process(log, *member).launched[tally] = count
 
 
 def _process(log: Log, host: str, pid: int) -> Process:
