@@ -66,6 +66,7 @@ class Log:
         self.first_ranks: dict[str, int] = {}  # The lowest on each host.
         self._timeouts: dict[int, tuple[float, float]] = {}  # Each rank's first, from and until.
         self.uncaught: set[Process] = set()  # Those that printed an exception which ended them.
+        self.posthumous: list[Process] = []  # Those whose error comes after torchrun's summary.
         self.seen: Counter[object] = Counter()  # Of whatever a reader must count.
         self.last_writers: dict[str, int] = {}  # Behind each prefix, the rank that NCCL last was.
         self.nccl_size = 0
@@ -78,7 +79,7 @@ class Log:
 
     def read(self, path: Path, file: BinaryIO) -> bool:
         """Whether any reader knew a line of the file."""
-        self.file, is_known = path, False
+        self.file, self.posthumous, is_known = path, [], False
         try:
             for raw, is_marked in self._index.scan(file, self._blocks):
                 is_known |= is_marked
@@ -86,6 +87,8 @@ class Log:
                     self._read_line(line, is_marked)
         except LaterLaunchError:
             self.evidence.notes.append(f"{path} holds another launch, which was passed over.")
+            for process in self.posthumous:
+                process.error = None
         finally:
             self._close(*self._blocks)
         return is_known

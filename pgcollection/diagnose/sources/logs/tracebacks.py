@@ -59,6 +59,8 @@ def _read_exception(first: Line, log: Log) -> Block:
         # But an exception that came before the call, as with a `finally`, also shows only now.
         is_own = not process.waits or "out of memory" in error.message.lower()
         process.error = error._replace(fatal=fatal and is_own)
+        if process.pid and log.evidence.ended:  # The logs are out of order, or this is a restart.
+            log.posthumous.append(process)
     while error:
         if symptom := symptom_of(error.message):
             process.add_wait(Wait(symptom, stack=error.stack))
