@@ -94,10 +94,10 @@ test-sync-gpu: $(VENV)/.test
 		tests/sync/checkpoint/test_export.py::test_tensors_taken_on_side_streams_have_the_last_steps_values
 
 # Stock against ours on NCCL ranks. It needs one GPU, and uses $(PYTHON) as it is: with Transformer
-# Engine, megatron-core 0.21, pytest and hypothesis.
+# Engine, megatron-core 0.21, pytest, hypothesis and py-spy.
 test-te-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/examples:$(PYTHONPATH)
 test-te-gpu:
-	$(PYTHON) -m pytest -q $(PYTEST_ARGS) tests/bridge/test_transformer_engine.py
+	$(PYTHON) -m pytest -q $(PYTEST_ARGS) tests/bridge/test_transformer_engine.py tests/diagnose/test_live_on_nccl.py
 	benchmarks/one_gpu.sh 2 tests/sync/written_with_te.py
 	NVIDIA_TF32_OVERRIDE=0 NVTE_ALLOW_NONDETERMINISTIC_ALGO=0 TORCHDYNAMO_DISABLE=1 \
 		benchmarks/one_gpu.sh 4 -m pytest -q tests/sync/layout/test_transformer_engine.py

@@ -1,16 +1,12 @@
 """The real stack: `make test-te-gpu`, on a machine with one GPU and Transformer Engine."""
 
-import importlib.util
 import re
 
 import pytest
 
-from tests.gpu import ROOT, needs_gpu, on_one_gpu
+from tests.gpu import ROOT, needs_transformer_engine, on_one_gpu
 
-pytestmark = [
-    needs_gpu,
-    pytest.mark.skipif(not importlib.util.find_spec("transformer_engine"), reason="needs it"),
-]
+pytestmark = needs_transformer_engine
 EXACT = {
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": "0",
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
