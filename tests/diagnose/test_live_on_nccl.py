@@ -17,8 +17,8 @@ pytestmark = needs_transformer_engine
     ("hang", "kind", "suspects"),
     [
         ("loads_data", "missing-rank", [2]),
-        ("skips_a_call", "deadlock", [2]),
-        ("deadlocks", "deadlock", None),
+        ("skips_a_call", "order-cycle", [2]),
+        ("deadlocks", "order-cycle", []),
     ],
 )
 def test_a_live_hang_is_named(hang, kind, suspects, tmp_path, monkeypatch):
@@ -36,5 +36,4 @@ def test_a_live_hang_is_named(hang, kind, suspects, tmp_path, monkeypatch):
     assert status == 0, error
     print(command("diagnose", tmp_path / "out")[1])
     report = diagnose(tmp_path / "out")
-    assert verdicts(report)[0][0] == kind
-    assert suspects is None or report["suspects"] == suspects
+    assert (verdicts(report)[0][0], report["suspects"]) == (kind, suspects)
