@@ -32,8 +32,8 @@ from pgcollection.groups.state import jobs_with_partial_grids, made_groups, watc
 _FEATURE = Feature("patch_megatron")
 _STATE = "megatron.core.parallel_state"
 _COLLECTION = "megatron.core.process_groups_config:ProcessGroupCollection"
-#: The calls of `patch_megatron` that asked for sharing, and are not undone yet.
-_sharing: set[ExitStack] = set()
+#: The open handles, each with whether it asked for sharing. A dropped one must not be collected.
+_handles: dict[ExitStack, bool] = {}
 
 
 def patch_megatron(*, share_communicators: bool = False) -> ExitStack:
@@ -69,9 +69,8 @@ def patch_megatron(*, share_communicators: bool = False) -> ExitStack:
     release.module("parallel_state")  # So that what is missing shows now.
     handle = ExitStack()
     handle.enter_context(_FEATURE.applied())
-    if share:
-        _sharing.add(handle)
-        handle.callback(_sharing.discard, handle)
+    _handles[handle] = share
+    handle.callback(_handles.pop, handle)
     return handle
 
 
@@ -82,7 +81,7 @@ def _build_with_our_builder(target: Target) -> AbstractContextManager[object]:
 
 
 def _initialize(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
-    share = kwargs.pop("share_communicators", bool(_sharing))
+    share = kwargs.pop("share_communicators", any(_handles.values()))
     try:
         return initialize_model_parallel(*args, share_communicators=share, **kwargs)
     except MissingName as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import inspect
 import pickle
 import warnings
@@ -159,6 +160,14 @@ def test_patching_is_idempotent_and_reversible_in_any_order():
     assert initialize_model_parallel.__code__ is patched is not original
     second.close()
     assert initialize_model_parallel.__code__ is original
+
+
+@on_ranks(1)
+def test_the_patches_stay_when_their_handle_is_dropped():
+    original = initialize_model_parallel.__code__
+    patch_megatron()
+    gc.collect()
+    assert initialize_model_parallel.__code__ is not original
 
 
 @settings(max_examples=80)
