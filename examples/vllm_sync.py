@@ -130,7 +130,9 @@ def vllm_server(checkpoint: str, *options: str) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [
-        *(sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", checkpoint),
+        # As `vllm serve`, which fails in the build for CPUs.
+        *(sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry"),
+        *("--model", checkpoint),
         *("--weight-transfer-config", '{"backend": "pgcollection"}'),
         *("--host", "127.0.0.1", "--port", str(port), "--dtype", "float32", "--enforce-eager"),
         *("--max-model-len", "256", *options),

@@ -6,7 +6,6 @@ Install vLLM with ``pip install 'pgcollection[vllm]'``.
 import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import timedelta
@@ -147,8 +146,7 @@ class VllmSync:
                 if rank == 0:
                     store = _serve_store(host, timeout)
                     self._greet(engines, host, store, timeout)
-                    ranks = number_workers(store, self._engines, trainers)
-                    _check_sizes(self._engines, workers, host)
+                    ranks = number_workers(store, self._engines, trainers, workers)
                     invitation = host, store.port, ranks
             host, port, ranks = self._job.gather(invitation)[0]
             if rank != 0:
@@ -192,12 +190,10 @@ class VllmSync:
                 raise SyncError(silent[0])
             with self._while_engines(Engine.prepare):
                 tensors = transfer.begin(weights)
-            self._await(self._start(Engine.begin))
-            self._trainers.barrier()
+            self._after_engines(Engine.begin)
             with self._while_engines(Engine.update):
                 transfer.move(*tensors)
-            self._await(self._start(Engine.finish))
-            self._trainers.barrier()
+            self._after_engines(Engine.finish)
         transfer.warn_of_slow_paths()
         return replace(transfer.agreed.report, seconds=time.perf_counter() - started)
 
@@ -220,28 +216,25 @@ class VllmSync:
             self._engines.append(Engine(client, number, store, sync, timeout))
         greet = partial(Engine.greet, host=host, port=store.port)
         if faults := faults_after(self._engines, greet, seconds):
-            raise RuntimeError(
-                listing(
-                    "Each engine must be running with VLLM_SERVER_DEV_MODE=1 and "
-                    """--weight-transfer-config '{"backend": "pgcollection"}', but:""",
-                    faults,
-                )
-            )
-
-    def _start(self, call: Callable[[Engine], None]) -> list[Future[None]]:
-        return [engine.start(call) for engine in self._engines]
-
-    def _await(self, calls: list[Future[None]]) -> None:
-        self._watchdog.poll(lambda: all(call.done() for call in calls), pause=0.001)
-        if fault := next((engine.fault for engine in self._engines if engine.fault), None):
-            raise SyncError(fault)
+            option = """--weight-transfer-config '{"backend": "pgcollection"}'"""
+            rule = f"Each engine must be running with VLLM_SERVER_DEV_MODE=1 and {option}, but:"
+            raise RuntimeError(listing(rule, faults))
 
     @contextmanager
     def _while_engines(self, call: Callable[[Engine], None]) -> Iterator[None]:
         """The workers take their part in the block's collective step within this call."""
-        calls = self._start(call)
+        for engine in self._engines:
+            engine.start(call)
         yield
-        self._await(calls)
+        self._watchdog.poll(lambda: all(map(Engine.has_answered, self._engines)), pause=0.001)
+        if faults := [engine.fault for engine in self._engines if engine.fault]:
+            raise SyncError(faults[0])
+
+    def _after_engines(self, call: Callable[[Engine], None]) -> None:
+        """Every rank waits until each engine has answered."""
+        with self._while_engines(call):
+            pass
+        self._trainers.barrier()
 
     @contextmanager
     def _recovering(self) -> Iterator[None]:
@@ -280,14 +273,6 @@ def register() -> None:
     """vLLM calls this in its processes, through the ``vllm.general_plugins`` entry point."""
     worker = "pgcollection.sync.engines.vllm_worker"
     WeightTransferEngineFactory.register_engine("pgcollection", worker, "WorkerEngine")
-
-
-def _check_sizes(engines: Sequence[Engine], workers: int | None, host: str) -> None:
-    for engine in engines:
-        if not engine.workers:
-            raise RuntimeError(f"No worker of {engine.name} has reached {host}. Its log says why.")
-        if workers not in (None, engine.workers):
-            raise ValueError(f"{engine.name} has {engine.workers} workers, not workers={workers}")
 
 
 def _serve_store(host: str, timeout: timedelta) -> dist.TCPStore:

@@ -3,9 +3,9 @@
 import json
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from datetime import timedelta
 from importlib import import_module
+from threading import Thread
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -16,6 +16,7 @@ from pgcollection.sync.watchdog import sound_alarm
 # vLLM's clients lack these calls. An engine has them under these names, or as these HTTP routes.
 # Requests in flight are kept: they wait, and go on from their prompts with the new weights.
 _CALLS: dict[str, tuple[str, str, dict[str, Any]]] = {
+    "get_world_size": ("GET", "get_world_size", {}),
     "is_paused": ("GET", "is_paused", {}),
     "pause_generation": ("POST", "pause?mode=keep", {"mode": "keep"}),
     "resume_generation": ("POST", "resume", {}),
@@ -26,6 +27,8 @@ _CALLS: dict[str, tuple[str, str, dict[str, Any]]] = {
     ),
 }
 _RESET_SECONDS = 10  # a cache cannot be reset while some of its blocks are being offloaded
+# What workers write in the store: a greeting under each ticket, and the rest for each engine.
+TICKETS, GREETING, ANSWERS, FAULT = "tickets", "greeting/{}", "answers/{}", "fault/{}"
 
 
 class Greeting(NamedTuple):
@@ -33,57 +36,54 @@ class Greeting(NamedTuple):
 
     engine: int
     place: int  # among that engine's workers
+    replica_size: int  # the workers that share one copy of the model
+    is_partial: bool  # other servers have the rest of the engine's data-parallel replicas
     is_updating: bool  # an earlier trainer has not ended its update
     resume_is_owed: bool  # an earlier sync paused the engine, and failed
-    version: str
-
-
-def greeting_key(ticket: int | None = None) -> str:
-    """Without a ticket, the key that counts them."""
-    return f"greeting/{ticket}"
-
-
-def answers_key(engine: int) -> str:
-    return f"answers/{engine}"
-
-
-def fault_key(engine: int) -> str:
-    return f"fault/{engine}"
+    version: str = __version__
 
 
 class Engine:
-    """Its calls run on a thread of its own, in order. A failed one sounds the transfer's alarm."""
+    """Its calls run in the background, in order. A failed one sounds the transfer's alarm."""
 
     def __init__(
         self, client: Any, number: int, store: dist.Store, sync: str, timeout: timedelta
     ) -> None:
         self._client, self._number, self._store, self._sync = client, number, store, sync
-        self._seconds = timeout.total_seconds()
+        self._seconds, self._fault_key = timeout.total_seconds(), FAULT.format(number)
         self.name = f"engine {number} ({getattr(client, 'base_url', type(client).__name__)})"
-        self._thread = ThreadPoolExecutor(1)
+        self._last_call: Thread | None = None
         self.fault: str | None = None
         self.is_silent = False  # so it is not waited for again
-        self.workers = self._answers = 0
+        self.workers = self.expected_workers = self._answers = 0
         self._is_updating = self._resume_is_owed = self._is_written = False
 
-    def start(self, call: Callable[["Engine"], None]) -> Future[None]:
-        def reporting_faults() -> None:
+    def start(self, call: Callable[["Engine"], None]) -> None:
+        def after(earlier: Thread | None) -> None:
+            if earlier:
+                earlier.join()
             try:
                 call(self)
-                if self._store.check([fault_key(self._number)]):
-                    raise RuntimeError(self._store.get(fault_key(self._number)).decode())
+                if self._store.check([self._fault_key]):
+                    raise RuntimeError(self._store.get(self._fault_key).decode())
             except Exception as error:
                 self.fault = self.fault or f"{self.name} failed: {type(error).__name__}: {error}"
                 sound_alarm(self._store, self.fault)
 
-        return self._thread.submit(reporting_faults)
+        # A daemon, or an engine that never answers would keep the trainer's process from ending.
+        self._last_call = Thread(target=after, args=[self._last_call], daemon=True)
+        self._last_call.start()
+
+    def has_answered(self, within: float = 0) -> bool:
+        assert self._last_call is not None
+        self._last_call.join(within)
+        return not self._last_call.is_alive()
 
     def greet(self, host: str, port: int) -> None:
         if not self._receivers("reset_prefix_cache"):
-            raise TypeError(
-                f"it is no URL and none of vLLM's clients, so it needs {', '.join(_CALLS)}"
-            )
+            raise TypeError("it is neither a URL nor a client that has reset_prefix_cache")
         self._request("greet", host=host, port=port, engine=self._number, seconds=self._seconds)
+        self.expected_workers = sum(self._ask("get_world_size"))
 
     def add_worker(self, greeting: Greeting) -> None:
         if greeting.version != __version__:
@@ -91,6 +91,9 @@ class Engine:
                 f"{self.name} has pgcollection {greeting.version}, not {__version__}"
             )
         self.workers += 1
+        in_whole_replicas = self.workers + -self.workers % greeting.replica_size
+        declared = 0 if greeting.is_partial else self.expected_workers
+        self.expected_workers = max(declared, in_whole_replicas)
         self._is_updating |= greeting.is_updating
         self._resume_is_owed |= greeting.resume_is_owed
         self._is_written |= greeting.resume_is_owed
@@ -98,7 +101,6 @@ class Engine:
     def join(self, **arguments: object) -> None:
         self._end_update()
         self._request("join", **arguments)
-        self._count_answers()
 
     def probe(self) -> None:
         """A host that is lost closes no connection, and would hold up the other engines."""
@@ -106,7 +108,6 @@ class Engine:
 
     def prepare(self) -> None:
         self._request("prepare")
-        self._count_answers()
 
     def begin(self) -> None:
         if not any(self._ask("is_paused")):
@@ -122,7 +123,7 @@ class Engine:
 
     def finish(self) -> None:
         self._end_update()
-        if self._store.check([fault_key(self._number)]):
+        if self._store.check([self._fault_key]):
             return
         end = time.monotonic() + _RESET_SECONDS
         while not all(self._ask("reset_prefix_cache")):
@@ -139,7 +140,6 @@ class Engine:
             self._resume()
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False)
         self._request("close")
 
     def _end_update(self) -> None:
@@ -156,15 +156,15 @@ class Engine:
         """The workers remember it, for this sync and its trainer may not last."""
         self._resume_is_owed = is_owed
         self._request("remember", resume_is_owed=is_owed)
-        self._count_answers()
 
     def _request(self, step: str, **arguments: object) -> None:
         request = {"step": step, "sync": self._sync, "arguments": arguments}
         self._client.init_weight_transfer_engine(request)
+        self._count_answers()
 
     def _count_answers(self) -> None:
         self._answers += self.workers
-        if self._store.add(answers_key(self._number), 0) != self._answers:
+        if self._store.add(ANSWERS.format(self._number), 0) != self._answers:
             raise RuntimeError("it has been restarted, or has joined another sync")
 
     def _receivers(self, method: str) -> list[Any]:
@@ -188,12 +188,22 @@ class Engine:
         return [call(**arguments) for call in calls]
 
 
-def number_workers(store: dist.Store, engines: Sequence[Engine], first_rank: int) -> list[int]:
+def number_workers(
+    store: dist.Store, engines: Sequence[Engine], first_rank: int, workers: int | None = None
+) -> list[int]:
     """Once every engine has been greeted: each worker's rank, by its ticket."""
-    tickets = range(store.add(greeting_key(), 0))
-    greetings = [Greeting(*json.loads(store.get(greeting_key(ticket)))) for ticket in tickets]
+    tickets = range(store.add(TICKETS, 0))
+    greetings = [Greeting(*json.loads(store.get(GREETING.format(ticket)))) for ticket in tickets]
     for greeting in greetings:
         engines[greeting.engine].add_worker(greeting)
+    for engine in engines:
+        if engine.workers < max(engine.expected_workers, 1):  # the rest would keep the old weights
+            raise RuntimeError(
+                f"Only {engine.workers} of the workers of {engine.name} could connect to the "
+                "trainer; its log says why. Pass as host= an address that all of them reach."
+            )
+        if workers not in (None, engine.workers):
+            raise ValueError(f"{engine.name} has {engine.workers} workers, not workers={workers}")
     ranks = [0] * len(greetings)
     for rank, ticket in enumerate(sorted(tickets, key=greetings.__getitem__), first_rank):
         ranks[ticket] = rank
@@ -204,9 +214,11 @@ def faults_after(
     engines: Sequence[Engine], call: Callable[[Engine], None], seconds: float
 ) -> list[str]:
     """Make the call on every engine, and say which have failed so far or do not answer in time."""
-    calls = {engine.start(call): engine for engine in engines}
-    awaited = [own for own, engine in calls.items() if not engine.is_silent]
-    for own in wait(awaited, seconds).not_done:
-        engine = calls[own]
-        engine.is_silent, engine.fault = True, f"{engine.name} has not answered for {seconds:g} s"
+    end = time.monotonic() + seconds
+    for engine in engines:
+        engine.start(call)
+    for engine in engines:
+        if not (engine.is_silent or engine.has_answered(within=end - time.monotonic())):
+            engine.is_silent = True
+            engine.fault = f"{engine.name} has not answered for {seconds:g} s"
     return [engine.fault for engine in engines if engine.fault]

@@ -15,8 +15,7 @@ import torch.distributed as dist
 from vllm.distributed.weight_transfer import base
 from vllm.logger import init_logger
 
-from pgcollection import __version__
-from pgcollection.sync.engines.vllm_control import Greeting, answers_key, fault_key, greeting_key
+from pgcollection.sync.engines.vllm_control import ANSWERS, FAULT, GREETING, TICKETS, Greeting
 from pgcollection.sync.engines.vllm_model import ServedModel
 from pgcollection.sync.errors import LayoutError, SyncError
 from pgcollection.sync.settings import SyncSettings
@@ -25,6 +24,8 @@ from pgcollection.sync.watch import WatchedModel
 from pgcollection.sync.watchdog import Watchdog, sound_alarm
 
 _logger = init_logger("vllm.pgcollection")
+# The trainer listens already, and an engine stands still while its workers try a wrong address.
+_CONNECT_TIMEOUT = timedelta(seconds=30)
 
 
 @dataclass
@@ -94,19 +95,28 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
             transfer.close(abort=True)  # its trainer may be gone
 
     def _greet(self, sync: str, host: str, port: int, engine: int, seconds: float) -> None:
-        self.shutdown()
         self._engine, self._timeout = engine, timedelta(seconds=seconds)
-        self._store, self._sync = dist.TCPStore(host, port, timeout=self._timeout), sync
+        if sync == self._sync:
+            raise ValueError("engines= has this engine twice")
+        self.shutdown()
+        self._store, self._sync = dist.TCPStore(host, port, timeout=_CONNECT_TIMEOUT), sync
+        self._store.set_timeout(self._timeout)
         parallel = self.parallel_config
-        index = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        greeting = Greeting(engine, index, self._is_updating, self._resume_is_owed, __version__)
-        self._ticket = self._store.add(greeting_key(), 1) - 1
-        self._store.set(greeting_key(self._ticket), json.dumps(greeting))
+        greeting = Greeting(
+            engine,
+            place=parallel.data_parallel_index * parallel.world_size + parallel.rank,
+            replica_size=parallel.world_size,
+            is_partial=parallel.local_engines_only,
+            is_updating=self._is_updating,
+            resume_is_owed=self._resume_is_owed,
+        )
+        self._ticket = self._store.add(TICKETS, 1) - 1
+        self._store.set(GREETING.format(self._ticket), json.dumps(greeting))
 
     def _answer(self, sync: str) -> bool:
         """Whether the call is from this worker's sync, which is then told that it has arrived."""
         if sync == self._sync:
-            self._store.add(answers_key(self._engine), 1)
+            self._store.add(ANSWERS.format(self._engine), 1)
         return sync == self._sync
 
     def _join(self, ranks: list[int], settings: dict[str, Any]) -> None:
@@ -132,5 +142,5 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
             _logger.exception("The weight sync failed.")
             if self._sync and is_news:
                 with suppress(RuntimeError):
-                    self._store.set(fault_key(self._engine), repr(error))
+                    self._store.set(FAULT.format(self._engine), repr(error))
                 sound_alarm(self._store, f"a worker of engine {self._engine} raised {error!r}")

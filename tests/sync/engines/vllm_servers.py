@@ -123,6 +123,8 @@ def check_refusals(source, urls):
     client = HTTPVLLMWeightSyncClient(urls[0])
     with pytest.raises(SyncError, match="has 2 workers, not workers=1"):
         connect(source, [client], workers=1)
+    with pytest.raises(SyncError, match="has this engine twice"):
+        connect(source, [client, urls[0]])
     sync = connect(source, [client])
     refused = pytest.raises(LayoutError, match="weights= has no tensor")
     with patch.object(client, "start_weight_update") as start, refused:
