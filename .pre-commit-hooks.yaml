@@ -4,6 +4,6 @@
   entry: pgcollection-migrate check --force-exclude
   language: python
   # pre-commit appends these to `pip install .`. The command needs neither torch nor Megatron.
-  additional_dependencies: [--no-deps, pathspec>=0.12, tabulate>=0.9, tqdm>=4.60, packaging>=22]
+  additional_dependencies: [--no-deps, pathspec>=0.12, tabulate>=0.9, packaging>=22]
   types: [python]
   require_serial: true

@@ -25,9 +25,13 @@ from pathlib import Path
 from pgcollection.accessors import ACCESSORS, ANSWER_BEFORE_DISTRIBUTED, Reads
 from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.analysis.calls import Invocation
-from pgcollection_migrate.analysis.codebase import Codebase
-from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, fallbacks_in
-from pgcollection_migrate.analysis.guards import absent, is_group_name, missing_groups
+from pgcollection_migrate.analysis.fallbacks import (
+    ANY_FIELD,
+    absent,
+    fallbacks_in,
+    is_group_name,
+    missing_groups,
+)
 from pgcollection_migrate.analysis.project import PARAMETER, Project
 from pgcollection_migrate.megatron_tables import GroupParameter
 from pgcollection_migrate.releases import Releases
@@ -57,14 +61,12 @@ def write_table(distribution: importlib.metadata.Distribution) -> tuple[str, str
 def _rows(package: Path) -> Iterator[tuple[str, dict[str, object]]]:
     files = [file for part in ("core", "training") for file in (package / part).rglob("*.py")]
     project = Project(map(Module.read, sorted(files)), [package.parent])
-    reader = TableReader(Codebase(project, Releases(tuple(megatron_tables.tables()), "")))
+    reader = TableReader(Scanner(project, Releases(tuple(megatron_tables.tables()), "")))
     for path, module in project.modules.items():
         if path == package / "core/parallel_state.py" or not project.parses(module):
             continue
         name = ".".join(path.relative_to(package).with_suffix("").parts).removesuffix(".__init__")
-        for node in module.top.statements:
-            if not isinstance(node, ast.FunctionDef | ast.ClassDef):
-                continue
+        for node in sorted(module.top.own(ast.FunctionDef, ast.ClassDef), key=tree.start):
             if not node.name.startswith(("_", *HAVE_OWN_RULE)):
                 row = reader.row(opened_by(node))
                 if row is not None:
@@ -80,15 +82,14 @@ def _count_definitions(project: Project, name: str) -> int:
 
 
 class TableReader:
-    def __init__(self, codebase: Codebase) -> None:
-        self.codebase = codebase
+    def __init__(self, scanner: Scanner) -> None:
+        self.codebase = scanner.codebase
         self._known: dict[tuple[Scope, str], GroupParameter | None] = {}
-        scanner = Scanner(codebase)
         scanner.rules = [rule for rule in scanner.rules if rule.is_read]
         # `get_all_ranks` only labels the files of a debugging option.
         self._reads = [read for read in scanner.violations if read.name != "get_all_ranks"]
         readers = [read.scope.outermost for read in self._reads]
-        for call in codebase.project.calls_of("build_module"):  # A spec may hold anything.
+        for call in self.codebase.project.calls_of("build_module"):  # A spec may hold anything.
             readers.append(scope_of(call).outermost)
         self._may_read = self._with_callers(readers, past_fallbacks=True)
         self._must_read = self._with_callers(self._reads_anyway(), past_fallbacks=False)
@@ -125,7 +126,7 @@ class TableReader:
     def _parameters(self, function: Scope, skipped: int) -> list[GroupParameter]:
         found = []
         for name in function.parameters:
-            if not is_none(function.default(name)):
+            if not is_none(function.defaults.get(name)):
                 continue
             parameter = None
             if name == PARAMETER:

@@ -1,122 +1,134 @@
 """``check``: report the violations that the allowlist does not cover."""
 
-from __future__ import annotations
-
+import argparse
+import json
+import re
 import sys
-from typing import cast
+from collections import Counter
+from typing import Any
 
-from pgcollection_migrate import report
-from pgcollection_migrate.allowlist import Ratchet
-from pgcollection_migrate.analysis.codebase import Codebase
-from pgcollection_migrate.discovery import Workspace, progress
-from pgcollection_migrate.errors import FileError
+from pgcollection_migrate.allowlist import Allowlist
+from pgcollection_migrate.discovery import Workspace
+from pgcollection_migrate.errors import printable, relative
 from pgcollection_migrate.planning.plan import ProjectPlan
 from pgcollection_migrate.planning.sites import Sites
-from pgcollection_migrate.reasons import Reason
-from pgcollection_migrate.report import Diagnostic, count
+from pgcollection_migrate.reasons import NEVER_PASSED, Reason
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.scanner import Scanner
-from pgcollection_migrate.settings import MigrateSettings
+from pgcollection_migrate.summary import count
 
-#: A larger file is parsed only if it is named, or if its text could hold a violation.
-_ALWAYS_PARSED_BYTES = 2048
+#: A violation as it is reported, under the keys of the JSON.
+_Finding = dict[str, Any]
 
 
-def check(
-    workspace: Workspace,
-    settings: MigrateSettings,
-    *,
-    output_format: str,
-    statistics: bool,
-    update: bool,
-) -> bool:
+def check(workspace: Workspace, options: argparse.Namespace) -> bool:
     """Print the report. Tell whether the project passes."""
-    scanner = Scanner(Codebase(workspace.project, settings.releases), settings.ignore)
-    _check_syntax(workspace, scanner)
-    targets = set(workspace.targets)
-    violations = [item for item in scanner.violations if item.module in targets]
-    failed = [error.path for error in workspace.errors]
-    ratchet = Ratchet(settings.root / settings.allowlist, workspace.paths, failed)
-    if update:
-        ratchet.update(
-            violations, [item for item in scanner.violations if item.module not in targets]
-        )
-    new = ratchet.uncovered(violations)
-    warnings = {violation for violation in new if not ratchet.knows(violation)}
+    settings, form = workspace.settings, options.output_format
+    scanner = Scanner(workspace.project, settings.releases, settings.ignore)
+    violations = [item for item in scanner.violations if item.module.path in workspace.targets]
+    workspace.check_syntax()
+    allowlist = Allowlist(settings.root / settings.allowlist, workspace)
+    if options.update_allowlist:
+        allowlist.update(violations, scanner.violations)
+    new = allowlist.uncovered(violations)
+    warnings = {item for item in new if item.since > allowlist.version}
     failing = (new - warnings) | {item for item in violations if item.guarded and settings.strict}
 
     # Guarded reads are data to a program, and noise to someone who asked what fails.
-    with_guarded = output_format == "json" or statistics
-    listed = []
-    for item in violations:
-        if item in new or item in failing or item.rule.is_note or (item.guarded and with_guarded):
-            listed.append(item)
+    with_guarded = form == "json" or options.statistics or settings.strict
+    listed = [v for v in violations if v in new or v.rule.is_note or (v.guarded and with_guarded)]
     left = ProjectPlan(Sites(scanner), settings.assumed).left if listed else {}
-    diagnostics = [_diagnostic(item, left.get(item), item in warnings) for item in listed]
-    _print(diagnostics, output_format, statistics)
-    stale = ratchet.stale(violations)
+    findings = [_finding(item, left.get(item), item in warnings) for item in listed]
+    _print(findings, form, options.statistics)
+    stale, path = allowlist.stale(violations), relative(allowlist.path)
     for text in stale:
-        _print_stale(text, ratchet, output_format)
-    if output_format == "text":
-        print(*_summary(violations, new, warnings, diagnostics), sep="\n")
+        if form == "github":
+            print(_annotation("error", "stale", path, 1, 1, text))
+        else:
+            print(f"{path}: {text}", file=sys.stderr if form == "json" else sys.stdout)
+    if form == "text":
+        _print_totals(violations, new, len(warnings), sum(item["fixable"] for item in findings))
     return not failing and not stale
 
 
-def _diagnostic(violation: Violation, reason: Reason | None, is_warning: bool) -> Diagnostic:
+def _finding(violation: Violation, reason: Reason | None, is_warning: bool) -> _Finding:
+    severity = "warning" if is_warning else "error"
     if violation.rule.is_note:
-        return report.diagnostic(violation, cast(Reason, violation.rule.fix(violation)), "note")
-    return report.diagnostic(violation, reason, "warning" if is_warning else "error")
+        severity, reason = "note", NEVER_PASSED
+    return {
+        "path": relative(violation.module.path),
+        "line": violation.place[0],
+        "column": violation.place[1],
+        "code": violation.rule.code,
+        "accessor": violation.name,
+        "scope": violation.scope.qualname,
+        "field": violation.field,
+        "message": violation.rule.message(violation),
+        "guarded": violation.guarded,
+        "fixable": reason is None,
+        "reason": reason and reason.label,
+        "assumption": reason and reason.assumption,
+        "severity": severity,
+    }
 
 
-def _print_stale(text: str, ratchet: Ratchet, output_format: str) -> None:
-    path = report.shown(ratchet.path)
-    if output_format == "github":
-        print(report.annotation("error", "stale", path, 1, 1, text))
-    else:
-        print(f"{path}: {text}", file=sys.stderr if output_format == "json" else sys.stdout)
-
-
-def _check_syntax(workspace: Workspace, scanner: Scanner) -> None:
-    named, words = set(workspace.paths), {*scanner.words, "megatron", "pg_collection"}
-    for module in progress(workspace.targets, "Parsing"):
-        try:
-            if not module.words.isdisjoint(words):
-                _ = module.tree  # The scan will need it, so it is kept.
-            elif module.path in named or len(module.data) <= _ALWAYS_PARSED_BYTES:
-                module.check_syntax()
-        except FileError as error:
-            workspace.errors.append(error)
-
-
-def _print(diagnostics: list[Diagnostic], output_format: str, statistics: bool) -> None:
-    if output_format == "json":
-        print(report.as_json(report.statistics(diagnostics) if statistics else diagnostics))
+def _print(findings: list[_Finding], form: str, statistics: bool) -> None:
+    if form == "json":
+        print(json.dumps(_statistics(findings) if statistics else findings, indent=2))
     elif statistics:
         from tabulate import tabulate  # Slow to import, and rarely needed.
 
-        print(tabulate(report.statistics(diagnostics), headers="keys"))
+        print(tabulate(_statistics(findings), headers="keys"))
     else:
-        for item in diagnostics:
-            print(report.as_annotation(item) if output_format == "github" else report.as_text(item))
+        for item in findings:
+            print(_as_line(item, form))
 
 
-def _summary(
-    violations: list[Violation],
-    new: set[Violation],
-    warnings: set[Violation],
-    diagnostics: list[Diagnostic],
-) -> list[str]:
-    reads = {item for item in violations if item.rule.is_read and not item.guarded}
-    calls = {item for item in violations if not item.rule.is_read and item.counts}
-    guarded = sum(item.guarded for item in violations)
-    found, allowed = count(len(reads & new), "global read"), len(reads - new)
-    lines = [f"Found {found} ({guarded} more guarded, {allowed} more on the allowlist)."]
-    if calls:
-        found, allowed = count(len(calls & new), "call"), len(calls - new)
-        lines.append(f"Found {found} without a group ({allowed} more on the allowlist).")
-    if warnings:
-        found = count(len(warnings), "warning")
-        lines.append(f"{found} of newer kinds, which count once the allowlist is updated.")
-    if fixable := sum(item.fixable for item in diagnostics):
-        lines.append(f"[*] {fixable} fixable with `pgcollection-migrate fix`.")
-    return lines
+def _as_line(item: _Finding, form: str) -> str:
+    path, line, column, severity = item["path"], item["line"], item["column"], item["severity"]
+    if form == "github":
+        level = "notice" if severity == "note" else severity
+        return _annotation(level, item["code"], path, line, column, item["message"])
+    marks = "[*] " * item["fixable"] + "(guarded) " * item["guarded"]
+    if severity != "error":
+        marks += f"({severity}) "
+    return f"{printable(path)}:{line}:{column}: {item['code']} {marks}{item['message']}"
+
+
+def _annotation(level: str, title: str, path: str, line: int, column: int, text: str) -> str:
+    """A workflow command for GitHub Actions."""
+
+    def escaped(text: str, also: str = "") -> str:
+        return re.sub(f"[%\r\n{also}]", lambda match: f"%{ord(match[0]):02X}", text)
+
+    place = f"file={escaped(path, ':,')},line={line},col={column}"
+    return f"::{level} title=pgcollection ({title}),{place}::{escaped(text)}"
+
+
+def _statistics(findings: list[_Finding]) -> list[dict[str, object]]:
+    """For each accessor, how many reads are unguarded, guarded and fixable."""
+    rows: dict[tuple[str, str], _Finding] = {}
+    zeros = dict.fromkeys(("unguarded", "guarded", "fixable"), 0)
+    kinds = Counter(sorted((item["code"], item["accessor"]) for item in findings))
+    for (code, accessor), _ in kinds.most_common():
+        rows[code, accessor] = {"code": code, "accessor": accessor} | zeros
+    for item in findings:
+        row = rows[item["code"], item["accessor"]]
+        row["guarded" if item["guarded"] else "unguarded"] += 1
+        row["fixable"] += item["fixable"]
+    return list(rows.values())
+
+
+def _print_totals(every: list[Violation], new: set[Violation], warned: int, fixable: int) -> None:
+    totals = Counter((item.rule.is_read, item in new) for item in every if item.counts)
+    guarded = sum(item.guarded for item in every)
+    reads, allowed = count(totals[True, True], "global read"), totals[True, False]
+    print(f"Found {reads} ({guarded} more guarded, {allowed} more on the allowlist).")
+    if totals[False, True] or totals[False, False]:
+        calls, allowed = count(totals[False, True], "call"), totals[False, False]
+        print(f"Found {calls} without a group ({allowed} more on the allowlist).")
+    if warned:
+        warnings = count(warned, "warning")
+        print(f"{warnings} of newer kinds, which count once the allowlist is updated.")
+    if fixable:
+        print(f"[*] {fixable} fixable with `pgcollection-migrate fix`.")

@@ -1,9 +1,7 @@
 """The ``pgcollection-migrate`` command. Exit status: 0 clean, 1 findings, 2 error."""
 
-from __future__ import annotations
-
 import argparse
-import dataclasses
+import functools
 import gc
 import inspect
 import os
@@ -12,21 +10,26 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pgcollection import __version__
-from pgcollection_migrate import report, settings
-from pgcollection_migrate.discovery import open_workspace
+from pgcollection.collector import without_collector
+from pgcollection_migrate.check import check
+from pgcollection_migrate.discovery import Workspace
 from pgcollection_migrate.errors import FileError, UsageError
+from pgcollection_migrate.fix import fix
 from pgcollection_migrate.reasons import Assumption
 from pgcollection_migrate.rules import all_rules, find_rule
+from pgcollection_migrate.settings import MigrateSettings, load
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
-    collecting = gc.isenabled()
-    gc.disable()  # Syntax trees are many small objects, and tracing them doubles the run time.
     try:
-        return _explain(arguments.code) if arguments.command == "explain" else _run(arguments)
+        with without_collector():  # Tracing the syntax trees would double the run time.
+            status = _explain(arguments.code) if arguments.command == "explain" else _run(arguments)
+            if argv is None:
+                gc.freeze()  # The process is about to end, and need not free them one by one.
+        return status
     except FileError as error:
-        print(f"{report.error_line(error)}; no file was changed", file=sys.stderr)
+        print(f"{error}; no file was changed", file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (UsageError, OSError) as error:
@@ -35,64 +38,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("error: the code is nested too deeply to analyse; exclude it", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
-    finally:
-        if argv is None:
-            gc.freeze()  # The process is about to end, and need not free them one by one.
-        elif collecting:
-            gc.enable()
     return 2
 
 
 def _run(arguments: argparse.Namespace) -> int:
     paths = [Path(path).resolve() for path in arguments.paths]
-    chosen = _settings(arguments, Path(os.path.commonpath(paths)))
-    workspace = open_workspace(paths, chosen, force_exclude=arguments.force_exclude)
-    if workspace.paths and not workspace.targets and not workspace.errors:
-        print("warning: there is no Python file under these paths", file=sys.stderr)
-    for notebook in workspace.notebooks:
-        print(
-            f"{report.printable(report.shown(notebook))}: warning: a notebook is not checked",
-            file=sys.stderr,
-        )
+    workspace = Workspace(paths, _settings(arguments, paths), arguments.force_exclude)
     if arguments.command == "check":
-        from pgcollection_migrate.check import check
-
-        passed = check(
-            workspace,
-            chosen,
-            output_format=arguments.output_format,
-            statistics=arguments.statistics,
-            update=arguments.update_allowlist,
-        )
+        passed = check(workspace, arguments)
     else:
-        from pgcollection_migrate.fix import fix  # ``check`` does not pay for importing it.
-
-        passed = fix(workspace, chosen, diff=arguments.diff)
+        passed = fix(workspace, diff=arguments.diff)
     sys.stdout.flush()
     for error in workspace.errors:
-        print(report.error_line(error), file=sys.stderr)
+        print(error, file=sys.stderr)
     return 2 if workspace.errors else int(not passed)
 
 
-def _settings(arguments: argparse.Namespace, common: Path) -> settings.MigrateSettings:
-    loaded = settings.load(common if common.is_dir() else common.parent, arguments.config)
-    flags = {
-        name: value
-        for name in ("strict", "unsafe_fixes", "respect_gitignore", "megatron_version")
-        if (value := getattr(arguments, name, None)) is not None
-    }
+def _settings(arguments: argparse.Namespace, paths: list[Path]) -> MigrateSettings:
+    """Those of the project, with the flags over them. A list grows by its flag."""
+    common = Path(os.path.commonpath(paths))
+    values = vars(load(common if common.is_dir() else common.parent, arguments.config))
+    for name, value in vars(arguments).items():
+        if name in values and value is not None:
+            values[name] = (*values[name], *value) if isinstance(value, list) else value
     if path := getattr(arguments, "allowlist", None):
         if not path.exists() and not arguments.update_allowlist:
             raise UsageError(f"{path} does not exist; create it with --update-allowlist")
-        flags["allowlist"] = str(path.resolve())
-    codes = [*loaded.ignore, *arguments.ignore]
-    return dataclasses.replace(
-        loaded,
-        assume=(*loaded.assume, *arguments.assume),
-        exclude=(*loaded.exclude, *arguments.exclude),
-        ignore=tuple(find_rule(code).code for code in codes),
-        **flags,
-    )
+        values["allowlist"] = str(path.resolve())
+    return MigrateSettings(**values)
 
 
 def _explain(code: str | None) -> int:
@@ -115,12 +88,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_switch(check, "--strict", "fail on guarded reads too")
     check.add_argument("--statistics", action="store_true", help="count the reads by accessor")
     check.add_argument("--output-format", choices=("text", "json", "github"), default="text")
-    check.add_argument(
-        "--allowlist", type=Path, metavar="FILE", help=f"default: {settings.DEFAULT_ALLOWLIST}"
-    )
-    check.add_argument(
-        "--update-allowlist", action="store_true", help="allow exactly the reads that are found"
-    )
+    check.add_argument("--allowlist", type=Path, metavar="FILE", help="in place of the project's")
+    check.add_argument("--update-allowlist", action="store_true", help="allow just what is found")
 
     fix = commands.add_parser("fix", help="rewrite the reads, and thread the argument through")
     _add_common(fix)
@@ -135,23 +104,13 @@ def _add_common(command: argparse.ArgumentParser) -> None:
     command.add_argument("paths", nargs="*", default=["."], metavar="PATH", help="default: .")
     _add_switch(command, "--unsafe-fixes", "grant every assumption")
     _add_switch(command, "--respect-gitignore", "skip what git ignores (the default)")
-    assumptions = ", ".join(item.value for item in Assumption)
-    for flag, metavar, text in (
-        ("--assume", "NAME", f"take this for true, and rewrite more; one of {assumptions}"),
-        ("--exclude", "PATTERNS", "more files to skip, as in .gitignore; comma-separated"),
-        ("--ignore", "CODES", "codes to leave out; comma-separated"),
-    ):
-        command.add_argument(
-            flag, action="extend", type=_split, default=[], metavar=metavar, help=text
-        )
-    command.add_argument(
-        "--force-exclude", action="store_true", help="skip excluded files even when they are named"
-    )
-    command.add_argument(
-        "--megatron-version",
-        metavar="X.Y",
-        help="the oldest release to write for, or a range; default: as the project declares",
-    )
+    add_list = functools.partial(command.add_argument, action="extend", type=_split, default=[])
+    add_list("--assume", metavar="NAME", help=f"take for true; one of {', '.join(Assumption)}")
+    add_list("--exclude", metavar="PATTERNS", help="to skip, as in .gitignore; comma-separated")
+    add_list("--ignore", metavar="CODES", help="codes to leave out; comma-separated")
+    command.add_argument("--force-exclude", action="store_true", help="exclude named files too")
+    releases = "the oldest release to write for, or a range; default: as the project declares"
+    command.add_argument("--megatron-version", metavar="X.Y", help=releases)
     command.add_argument("--config", type=Path, metavar="FILE", help="the pyproject.toml to use")
 
 

@@ -1,7 +1,6 @@
-"""The errors that the command reports in one line, with exit status 2."""
+"""What the command reports in one line: errors, with exit status 2, and warnings."""
 
-from __future__ import annotations
-
+import sys
 from pathlib import Path
 
 
@@ -10,10 +9,25 @@ class UsageError(Exception):
 
 
 class FileError(Exception):
-    """One file cannot be read, parsed or written. The others are still done."""
+    """One file cannot be read, parsed or written."""
 
     def __init__(self, path: Path, message: str, line: int = 1, column: int = 1) -> None:
-        super().__init__(message)
+        super().__init__(f"{shown(path)}:{line}:{column}: error: {message}")
         self.path = path
-        self.line = line
-        self.column = column
+
+
+def warn(message: str, place: str = "") -> None:
+    print(f"{place}warning: {message}", file=sys.stderr)
+
+
+def relative(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def shown(path: Path) -> str:
+    return printable(relative(path))
+
+
+def printable(text: str) -> str:
+    """A file's name stays on its line, and sends the terminal no commands."""
+    return text if text.isprintable() else ascii(text)[1:-1]

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 
 
-class Assumption(enum.Enum):
+class Assumption(enum.StrEnum):
     """Something that cannot be seen in the code, and that the user may vouch for."""
 
     GRID_INITIALIZED = "grid-initialized"
@@ -15,12 +15,8 @@ class Assumption(enum.Enum):
     MATCHING_CONFIG = "matching-config"
     FLEXIBLE_SIGNATURES = "flexible-signatures"
 
-    @property
-    def meaning(self) -> str:
-        return _MEANINGS[self]
 
-
-_MEANINGS = {
+MEANINGS = {
     Assumption.GRID_INITIALIZED: "the global grid exists whenever code runs without a collection",
     Assumption.NO_OVERRIDES: "no patch, setter or wrapper changes what an accessor answers",
     Assumption.COMPLETE_COLLECTIONS: (
@@ -84,7 +80,8 @@ F_STRING = Reason(
 FALLBACK = Reason(
     "fallback",
     "it is a fallback that the helper cannot replace exactly",
-    "delete it once every caller passes a group",
+    "take the group or the collection from every caller, and delete it",
+    allows_conditional=True,
 )
 MEANS_THE_GLOBALS = Reason(
     "means-the-globals",
@@ -154,7 +151,6 @@ STORED_GLOBALLY = Reason(
     "the function sets a global, in which one grid's value would serve the others too",
     "keep the value on an object that belongs to one grid",
 )
-NOT_REWRITTEN = Reason("file", "the file could not be rewritten", "see the error for this file")
 SHARED_CODE = Reason(
     "shared-code",
     "this code also serves back ends other than Megatron, so the argument stops here",
@@ -180,16 +176,10 @@ FALLBACK_LACKS_IT = Reason(
     "the fallback collection at hand lacks fields that may be needed",
     "list those fields in the fallback, or give the fallback a name of its own",
 )
-LOCAL_COLLECTION = Reason(
+DOUBTFUL_COLLECTION = Reason(
     "local-collection",
-    "the collection at hand may be of another grid",
-    "use it if it is of the grid meant",
-    Assumption.COMPLETE_COLLECTIONS,
-)
-PARTIAL_COLLECTION = Reason(
-    "partial-collection",
-    "the collection that arrives here may lack a field",
-    "add the fields to the project's partial collections, then use it",
+    "the collection at hand may be of another grid, or lack a field",
+    "use it if it is of the grid meant, once the project's partial collections hold the field",
     Assumption.COMPLETE_COLLECTIONS,
 )
 KEPT_BY_CALLEE = Reason(
@@ -202,7 +192,7 @@ KEPT_BY_CALLEE = Reason(
 # Why the helper may answer differently from the accessor.
 EARLY_ANSWER = Reason(
     "early-answer",
-    "the code may run without a grid, where the helper raises RuntimeError",
+    "the code may run without a grid, where the helper raises, or after the grid has changed",
     "call `resolve_process_groups` once, and use the collection's fields",
     Assumption.GRID_INITIALIZED,
     allows_conditional=True,
@@ -214,28 +204,10 @@ CONFIG_AT_HAND = Reason(
     Assumption.MATCHING_CONFIG,
     allows_conditional=True,
 )
-IS_THE_FALLBACK = Reason(
-    "fallback",
-    "it gives a whole collection, so it serves as the fallback itself",
-    "take the collection from the caller",
-    allows_conditional=True,
-)
-OPTIONAL_GROUP = Reason(
-    "optional-group",
-    "the accessor asserts where the field is None",
-    "use the collection's field, and test it for None",
-    allows_conditional=True,
-)
 USED_AS_TEST = Reason(
     "used-as-test",
-    "the code tests whether there is a global grid",
-    "test that only when `pg_collection` is None",
-    allows_conditional=True,
-)
-NO_PLACE = Reason(
-    "no-place",
-    "the read runs later than its statement, or while the grid may change",
-    "call `resolve_process_groups` once, ahead of the reads, and use its fields",
+    "the code counts on what Megatron does where the global grid, or a group of it, is missing",
+    "ask Megatron only when `pg_collection` is None, and otherwise test the collection's field",
     allows_conditional=True,
 )
 OVERRIDDEN = Reason(
@@ -258,14 +230,9 @@ UNPACKED = Reason(
     "pass the group or the collection by name",
     Assumption.FLEXIBLE_SIGNATURES,
 )
-REPLACED = Reason(
-    "replaced",
-    "the project patches other code into the callee's place",
-    "add the argument to that code too, then pass it here",
-)
 OTHER_CALLEES = Reason(
     "other-callees",
-    "the call may reach other functions too, as overrides or through a variable or a table",
+    "the call may reach other code too: an override, a patch, or what a variable or a table holds",
     "pass the group or the collection, once each of them takes it",
     Assumption.FLEXIBLE_SIGNATURES,
 )
@@ -300,6 +267,7 @@ SCHEDULE = Reason(
     "choose it with `pp_size` and `vp_size`, and call it with `pg_collection` and "
     "`p2p_communicator=P2PCommunicator(pg_collection.pp, config)`",
 )
+NEVER_PASSED = Reason("never-passed", "no caller has a collection", "pass one where it is called")
 
 
 def other_read(cause: Reason, place: str) -> Reason:

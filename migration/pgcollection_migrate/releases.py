@@ -1,7 +1,5 @@
 """The releases of megatron-core on which the rewritten code must run."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import importlib.metadata
@@ -14,13 +12,7 @@ from pgcollection import accessors
 from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.errors import UsageError
 
-_DECLARING_FILES = (
-    "pyproject.toml",
-    "setup.cfg",
-    "setup.py",
-    "requirements*.txt",
-    "requirements/*",
-)
+_DECLARING = ("pyproject.toml", "setup.cfg", "setup.py", "requirements*.txt", "requirements/*")
 _CLAUSE = r"\s*[<>=!~]=?=?\s*\d[\w.*+]*"
 #: A requirement reads the same in all those files. Poetry puts `` = "`` after the name.
 _REQUIREMENT = re.compile(
@@ -51,7 +43,7 @@ class Releases:
         return plain if accessors.FIELDS[axis] > _minor(self.names[-1]) else field
 
 
-def choose(root: Path, setting: str | None) -> Releases:
+def choose(root: Path, setting: str) -> Releases:
     """By the setting, or else the project's requirements, or else the installed release."""
     declared = _declared(root)
     if setting:
@@ -73,7 +65,7 @@ def _declared(root: Path) -> Releases | None:
     """Every release that one of the project's requirements allows."""
     names: set[str] = set()
     files = []
-    for pattern in _DECLARING_FILES:
+    for pattern in _DECLARING:
         for file in sorted(filter(Path.is_file, root.glob(pattern))):
             for text in _REQUIREMENT.findall(file.read_text("utf-8-sig", errors="replace")):
                 with contextlib.suppress(UsageError):  # It was prose, or another tool's syntax.

@@ -2,12 +2,14 @@
 
 import ast
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from pgcollection_migrate.analysis.codebase import Codebase
-from pgcollection_migrate.analysis.project import COLLECTION, SHIM, STATE, External
+from pgcollection_migrate.analysis.project import COLLECTION, SHIM, STATE, External, Project
+from pgcollection_migrate.releases import Releases
 from pgcollection_migrate.rules import all_rules
 from pgcollection_migrate.rules.base import Reference, Violation
 from pgcollection_migrate.syntax import nodes, tree
@@ -16,11 +18,10 @@ _IGNORE = re.compile(r"#\s*pgcollection:\s*ignore(?:\[([^\]]*)\])?(?![\w\[])")
 
 
 class Scanner:
-    def __init__(self, codebase: Codebase, ignore: Collection[str] = ()) -> None:
-        self.codebase = codebase
+    def __init__(self, project: Project, releases: Releases, ignore: Collection[str] = ()) -> None:
+        self.codebase = Codebase(project, releases)
         self.ignore = ignore
-        self.rules = [rule(codebase) for rule in all_rules()]
-        self.words = sorted({word for rule in self.rules for word in rule.words})
+        self.rules = [rule(self.codebase) for rule in all_rules()]
 
     @cached_property
     def violations(self) -> list[Violation]:
@@ -28,9 +29,8 @@ class Scanner:
         references = list(self._references())
         found: dict[ast.expr, Violation] = {}
         for rule in self.rules:  # A later code takes an earlier one's place.
-            for item in filter(
-                None, [*map(rule.check, references), *rule.search([*found.values()])]
-            ):
+            matches = filter(None, map(rule.check, references))
+            for item in [*matches, *rule.search([*found.values()])]:
                 field = item.field and self.codebase.releases.plainest(item.field)
                 found[item.node] = dataclasses.replace(item, field=field)
         reported = [item for item in found.values() if not self.is_silenced(item)]
@@ -51,7 +51,8 @@ class Scanner:
 
     def _references(self) -> Iterator[Reference]:
         project = self.codebase.project
-        for node in {node: None for word in self.words for node in project.references(word)}:
+        words = sorted({word for rule in self.rules for word in rule.words})
+        for node in itertools.chain(*map(project.references, words)):
             yield from self._named(node)
             if project.external(node).name != STATE:
                 continue

@@ -1,7 +1,5 @@
 """``[tool.pgcollection]`` in the nearest pyproject.toml."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import tomllib
@@ -13,38 +11,24 @@ from pgcollection_migrate.errors import UsageError
 from pgcollection_migrate.reasons import Assumption
 from pgcollection_migrate.rules import find_rule
 
-DEFAULT_ALLOWLIST = "pgcollection-allowlist.txt"
-_KEYS: dict[str, type] = {
-    "allowlist": str,
-    "assume": list,
-    "exclude": list,
-    "ignore": list,
-    "megatron-version": str,
-    "respect-gitignore": bool,
-    "strict": bool,
-    "unsafe-fixes": bool,
-}
 
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class MigrateSettings:
     #: The project's folder. Patterns are relative to it.
     root: Path
-    allowlist: str = DEFAULT_ALLOWLIST
+    allowlist: str = "pgcollection-allowlist.txt"
     assume: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
-    megatron_version: str | None = None
+    megatron_version: str = ""
     respect_gitignore: bool = True
     strict: bool = False
     unsafe_fixes: bool = False
 
     def __post_init__(self) -> None:
-        for code in self.ignore:
-            find_rule(code)
-        names = [item.value for item in Assumption]
-        for name in set(self.assume).difference(names):
-            raise UsageError(f"{name!r} is not an assumption; they are {', '.join(names)}")
+        self.ignore = tuple(find_rule(code).code for code in self.ignore)
+        for name in set(self.assume).difference(Assumption):
+            raise UsageError(f"{name!r} is not an assumption; they are {', '.join(Assumption)}")
 
     @property
     def assumed(self) -> frozenset[Assumption]:
@@ -58,43 +42,43 @@ class MigrateSettings:
 def load(start: Path, config: Path | None = None) -> MigrateSettings:
     """Look from ``start`` upwards, as far as the top of its repository."""
     if config:
-        return _settings(config.resolve(), _tools(config))
-    found: list[MigrateSettings] = []
+        return _settings(config.resolve(), _table(config) or {})
+    roots = []
     for folder in (start, *start.parents):
         file = folder / "pyproject.toml"
         if file.is_file():
-            tools = _tools(file)
-            if "pgcollection" in tools:
-                return _settings(file, tools)
-            found.append(_settings(file, tools))
+            if (table := _table(file)) is not None:
+                return _settings(file, table)
+            roots.append(folder)
         if (folder / ".git").exists():
-            found.append(MigrateSettings(folder))
+            roots.append(folder)
             break
-    here = Path.cwd()
-    return found[0] if found else MigrateSettings(here if start.is_relative_to(here) else start)
+    roots.append(Path.cwd() if start.is_relative_to(Path.cwd()) else start)
+    return MigrateSettings(roots[0])
 
 
-def _tools(file: Path) -> dict[str, Any]:
+def _table(file: Path) -> dict[str, Any] | None:
     try:
-        tools = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("tool", {})
-    except (OSError, ValueError, RecursionError) as error:
+        return dict(tomllib.loads(file.read_text(encoding="utf-8-sig"))["tool"]["pgcollection"])
+    except KeyError:
+        return None
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"{file}: {error}") from None
-    return (
-        {k: v for k, v in tools.items() if isinstance(v, dict)} if isinstance(tools, dict) else {}
-    )
 
 
-def _settings(file: Path, tools: dict[str, Any]) -> MigrateSettings:
+def _settings(file: Path, table: dict[str, Any]) -> MigrateSettings:
+    fields = dataclasses.fields(MigrateSettings)[1:]
+    kinds = {field.name.replace("_", "-"): type(field.default) for field in fields}
+    table.pop("line-length", None)  # Stored settings may have it. The formatter wraps the lines.
     values: dict[str, Any] = {}
-    for key, value in tools.get("pgcollection", {}).items():
-        if key == "line-length":  # Stored settings may have it. The formatter wraps the lines.
-            continue
-        if key not in _KEYS:
-            known = ", ".join(_KEYS)
+    for key, value in table.items():
+        if key not in kinds:
+            known = ", ".join(kinds)
             raise UsageError(f"{file}: [tool.pgcollection] has no key {key!r}; it takes {known}")
-        items = value if isinstance(value, list) else []
-        if type(value) is not _KEYS[key] or not all(isinstance(item, str) for item in items):
-            kind = "list of strings" if _KEYS[key] is list else _KEYS[key].__name__
+        if isinstance(value, list) and set(map(type, value)) <= {str}:
+            value = tuple(value)
+        if type(value) is not kinds[key]:
+            kind = "list of strings" if kinds[key] is tuple else kinds[key].__name__
             raise UsageError(f"{file}: [tool.pgcollection] {key} must be a {kind}, not {value!r}")
-        values[key.replace("-", "_")] = tuple(value) if isinstance(value, list) else value
+        values[key.replace("-", "_")] = value
     return MigrateSettings(file.parent, **values)

@@ -1,7 +1,5 @@
 """Write files so that a reader never sees a part of one, and no edit of the user's is lost."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 from collections.abc import Sequence
@@ -28,8 +26,6 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def replace_all(changes: Sequence[tuple[SourceFile, SourceFile]]) -> None:
     """Write each new content over the old, in order. A write that fails takes back the others."""
-    for old, _ in changes:
-        _check_unchanged(old)
     written = []
     try:
         for old, new in changes:
@@ -43,10 +39,6 @@ def replace_all(changes: Sequence[tuple[SourceFile, SourceFile]]) -> None:
 
 
 def _replace(old: SourceFile, new: SourceFile) -> None:
-    _check_unchanged(old)
+    if SourceFile.read(old.path).encoded() != old.encoded():
+        raise FileError(old.path, "was saved while `fix` ran, so run it again")
     write_atomically(new.path, new.encoded())
-
-
-def _check_unchanged(source: SourceFile) -> None:
-    if SourceFile.read(source.path).encoded() != source.encoded():
-        raise FileError(source.path, "was saved while `fix` ran, so run it again")

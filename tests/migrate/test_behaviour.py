@@ -172,6 +172,16 @@ case("across modules", """
     def inner(): return PP()
     def outer(x): return inner() + CP() + x
 """)  # fmt: skip
+case("a class that makes itself, and a base that calls back", """
+    class Base:
+        def __init__(self): self.early = self.size()
+    class A(Base):
+        def __init__(self): super().__init__()
+        def size(self): return TP()
+        @classmethod
+        def _make(cls): return cls()
+    def f(): return A().early, A._make().early
+""", follows="assumed")  # fmt: skip
 case("recursion", "def f(n=2): return TP() + (f(n - 1) if n else 0)")
 case("names already taken", """
     groups = 5

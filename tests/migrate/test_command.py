@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pgcollection_migrate.reasons import Assumption
+from pgcollection_migrate.reasons import MEANINGS
 from tests.migrate.projects import MPU, contents, findings, fix, run, write
 
 pytestmark = pytest.mark.any_release
@@ -61,8 +61,8 @@ def test_explain(tmp_path):
 
 def test_the_reference_states_every_assumption():
     reference = " ".join((HERE.parents[1] / "docs/migrating.md").read_text().split())
-    for assumption in Assumption:
-        assert f"| `{assumption.value}` | {assumption.meaning} |" in reference
+    for assumption, meaning in MEANINGS.items():
+        assert f"| `{assumption}` | {meaning} |" in reference
 
 
 def git(root, *arguments, **options):
@@ -174,6 +174,20 @@ def test_bad_settings(tmp_path, settings, cause):
     result = run(tmp_path, "check")
     assert result.status == 2
     assert cause in result.err
+
+
+def test_flags_name_the_settings_and_the_allowlist(tmp_path):
+    write(tmp_path, {"m.py": ONE_READ, "lax.toml": "[tool.pgcollection]\nignore = ['PG001']"})
+    assert run(tmp_path, "check", "--config=lax.toml").status == 0
+    assert "does not exist" in run(tmp_path, "check", "--allowlist=a.txt").err
+    assert run(tmp_path, "check", "--allowlist=a.txt", "--update-allowlist").status == 0
+    assert (run(tmp_path, "check", "--allowlist=a.txt").status, run(tmp_path, "check").status) == (
+        0,
+        1,
+    )
+    write(tmp_path, "")
+    stale = run(tmp_path, "check", "--allowlist=a.txt", "--output-format=github")
+    assert stale.out.startswith("::error title=pgcollection (stale),file=a.txt")
 
 
 def test_stored_settings_may_have_a_line_length(tmp_path):
@@ -311,12 +325,13 @@ def test_a_file_keeps_its_form(tmp_path, form):
         (b"x = 1\ndef f(:\n", "bad.py:2:7: error: does not parse"),
         (b"x = 1\n\ny = '\xe9'\n", "bad.py:3:1: error: cannot be decoded"),
         (MPU.encode("utf-16"), "cannot be decoded"),
+        (b"x = 1\n" * 1000 + b"def f(:\n", "bad.py:1001:7: error: does not parse"),
         (b"x = 1\0", "null bytes"),
         (MPU.encode() + b"x = " + b"(" * 500 + b")" * 500, "too many nested"),
         (MPU.encode() + b"x = 1" + b"+1" * 200_000, "nested past the limit"),
         (b"#" * 3_000_000, "2 MiB"),
     ],
-    ids=["syntax", "encoding", "utf-16", "nul", "brackets", "chain", "size"],
+    ids=["syntax", "encoding", "utf-16", "long", "nul", "brackets", "chain", "size"],
 )
 def test_a_bad_file_is_named_and_the_others_are_done(tmp_path, command, data, message):
     write(tmp_path, {"bad.py": data, "good.py": ONE_READ})
@@ -353,14 +368,6 @@ def test_diff_writes_nothing_and_shows_what_fix_does(tmp_path):
     new = [line[1:] for line in result.out.splitlines()[3:] if line[0] != "-"]
     assert new == (tmp_path / "m.py").read_text().splitlines()
     assert run(tmp_path, "fix", "--diff").status == 0
-
-
-def test_progress_shows_only_on_a_terminal(monkeypatch):
-    from pgcollection_migrate.discovery import progress
-
-    assert progress([1], "Reading") == [1]
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    assert progress([1], "Reading").total == 1
 
 
 def test_it_imports_neither_torch_nor_megatron_nor_the_project(tmp_path):

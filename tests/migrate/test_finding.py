@@ -76,6 +76,12 @@ FORMS = {
                 self.state = mpu
             def f(self):
                 return self.state.GET()  # read
+        class B(A):
+            def g(self, x):
+                state = mpu if x else other()
+                getattr(importlib.import_module("megatron.core"), "mpu").GET()  # read
+                state.GET()  # read
+                return self.state.GET()  # read
     """,
     "values, getattr and private globals": """
         from megatron.core import mpu
@@ -102,6 +108,7 @@ FORMS = {
             def use_mpu_process_groups(cls): pass
         Groups.use_mpu_process_groups()  # read
         Other.use_mpu_process_groups()
+        unknown().use_mpu_process_groups()  # read
         resolve_process_groups(None, owner="m", required=["tp"])  # guarded
     """,
     "not reads": '''
@@ -151,6 +158,9 @@ FORMS = {
                 g = mpu.GET()  # guarded
             if x is None:
                 a = mpu.GET()  # read
+            a = x or mpu.GET()  # guarded
+            if (group := kwargs.get("x")) is None:
+                a = mpu.GET()  # guarded
             if tp_group is None or x:
                 a = mpu.GET()  # read
             if x and tp_group is None:
@@ -166,6 +176,14 @@ FORMS = {
             a = None if is_expert_group else mpu.GET()  # read
             a = None if own_group else mpu.GET()  # read
             a = None if tp_group else mpu.GET()  # read
+        GROUP = None
+        def h(tp_group):
+            a = GROUP or mpu.GET()  # read
+            if tp_group is None:
+                pass
+            else:
+                return
+            return mpu.GET()  # guarded
         class Cache:
             def __init__(self):
                 self.group = None

@@ -251,7 +251,7 @@ def test_a_failed_write_takes_back_the_others(tmp_path):
     assert "top.py:1:1: error: cannot be written" in result.err
 
 
-def test_a_file_that_would_not_compile_is_left_with_its_callers(tmp_path):
+def test_nothing_is_written_if_a_file_would_not_compile(tmp_path):
     broken = f"{MPU}def f(): return mpu.get_model_parallel_group()\nreturn"
     write(tmp_path, {"a.py": broken, "b.py": "from a import f\ndef g(): return f()"})
     before, result = contents(tmp_path), run(tmp_path, "fix")

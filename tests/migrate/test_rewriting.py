@@ -247,6 +247,39 @@ DIFFS = {
         +    pg_collection = resolve_process_groups(pg_collection, owner="g", required=["pp"])
         +    return pg_collection.pp
     """,
+    "comments within a read, and the file's own typing": """
+         from typing import TYPE_CHECKING, Optional
+
+         from megatron.core import mpu
+        +from pgcollection import resolve_process_groups as pgcollection_resolve_process_groups
+
+         if TYPE_CHECKING:
+        +    from megatron.core.process_groups_config import ProcessGroupCollection
+             import yaml
+
+         resolve_process_groups = None
+
+
+        -def f(x: int):
+        +def f(x: int, *, pg_collection: Optional["ProcessGroupCollection"] = None):
+        -    return mpu.get_data_parallel_group(
+        -        True,  # Why.
+        -    )
+        +    pg_collection = pgcollection_resolve_process_groups(pg_collection, owner="f", required=["dp_cp_gtp_remat"])
+        +    # Why.
+        +    return pg_collection.dp_cp_gtp_remat
+    """,
+    "an __init__ uses the collection that its base has stored by then": """
+         from megatron.core import mpu
+         from megatron.core.transformer.attention import SelfAttention
+
+
+         class A(SelfAttention):
+             def __init__(self, config, groups):
+                 super().__init__(config, pg_collection=groups)
+        -        self.size = mpu.get_context_parallel_world_size()
+        +        self.size = self.pg_collection.cp.size()
+    """,
     "an accessor that answers early is kept": """
          from megatron.core import mpu
 
@@ -318,6 +351,45 @@ def test_what_is_left_is_listed_with_its_reason(tmp_path, reason):
         assert f"Fixed {len(found)} read" in fix(tmp_path, "--assume", GIVE_WAY[reason]).out
     else:
         assert (fix(tmp_path, "--unsafe-fixes").status, contents(tmp_path)) == (1, before)
+
+
+CORE = "from megatron.core import"
+INIT = "class A:\n  def f(self): return READ\n  def __init__(self, pg_collection=None):\n    "
+AUTOGRAD = (
+    "class F(torch.autograd.Function):\n  def forward(ctx, x, y=default): return READ\n"
+    "  def backward(ctx, grad): return "
+)
+SCHEDULE = "from megatron.core.pipeline_parallel import get_forward_backward_func as choose\n"
+#: Forms for which `fix` has no rewrite, with the reason of the last finding.
+RARE = {
+    "def f(pg_collection): return lambda pg_collection: READ": "name-taken",
+    "def f(pg_collection):\n  del pg_collection\n  return READ": "name-taken",
+    "def f(pg_collection):\n  pg_collection = other()\n  return READ": "local-collection",
+    "def f(pg_collection): return hasattr(pg_collection, 'cp'), READ": "fallback-lacks-it",
+    "def f(pg_collection): assert pg_collection.mp is READ": "means-the-globals",
+    INIT + "if x: self.pg_collection = pg_collection": "name-taken",
+    INIT + "setattr(self, 'pg_collection', pg_collection)": "name-taken",
+    "class A(nemo.MegatronModel):\n  def f(self): return READ": "foreign-base",
+    "def g(): return READ\nsetattr(other, 'g', g)": "fixed-signature",
+    "import other\ndef f(**options): return other.g(READ, **options)": "forwarded-kwargs",
+    "def f(**options): return mpu.get_data_parallel_group(**options)": "arguments",
+    AUTOGRAD + "(grad,) + (None,)": "autograd",
+    AUTOGRAD + "tuple(grads)": "autograd",
+    f"{CORE} tensor_parallel as t\ndef f(x): t.RowParallelLinear(is_expert=x)": "arguments",
+    f"{CORE} optimizer as o\ndef f(): o.get_megatron_optimizer(1, 2, 3, True)": "gloo-groups",
+    f"{SCHEDULE}def f(models): choose()(model=models[0])": "schedule",
+    f"{SCHEDULE}def f():\n  run = choose()\n  model = build()\n  run(model=model)": "schedule",
+    "def f(n):\n  for i in range(n):\n    n = mpu.is_pipeline_last_stage(False, i)": "virtual-stage",
+}
+
+
+@pytest.mark.parametrize("source", RARE)
+def test_a_rare_form_is_left_with_its_reason(tmp_path, source):
+    write(tmp_path, MPU + source.replace("READ", READ))
+    before, release = contents(tmp_path), "--megatron-version=<0.21"
+    assert findings(tmp_path, release)[-1]["reason"] == RARE[source]
+    fix(tmp_path, release)
+    assert contents(tmp_path) == before
 
 
 VIRTUAL = "mpu.get_virtual_pipeline_model_parallel_world_size()"

@@ -59,9 +59,9 @@ class Invocation:
 
     @property
     def forwards_own_kwargs(self) -> bool:
-        keywords = self.call.keywords if self.call else []
+        kwargs, keywords = self.scope.outermost.kwargs, self.call.keywords if self.call else []
         unpacked = [dotted(item.value) for item in keywords if not item.arg]
-        return unpacked == [self.scope.outermost.kwargs] != [""]
+        return bool(kwargs) and unpacked == [kwargs]
 
     def argument(self, name: str, position: int | None = None) -> ast.expr | None:
         """What the call passes for a parameter, which may have a position too."""

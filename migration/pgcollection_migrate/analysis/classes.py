@@ -1,16 +1,17 @@
-"""Inheritance among the classes of a project, and the class of an object."""
+"""The classes of a project: their inheritance, their special kinds, and whose an object is."""
 
 import ast
 
-from pgcollection_migrate.analysis import autograd
 from pgcollection_migrate.analysis.project import External, Project, Value, as_external
 from pgcollection_migrate.search import memoized, reachable
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import dotted, words_in
+from pgcollection_migrate.syntax.nodes import called_name, constant, dotted, is_none, words_in
 from pgcollection_migrate.syntax.scopes import Binding, Scope, opened_by, scope_of
 
 #: Outside bases that take no arguments and define nothing that concerns a collection.
 _PLAIN_BASES = ("object", "ABC", "Generic", "Module")
+#: Further methods of an autograd function whose arguments or results mirror its inputs.
+_AUTOGRAD_HOOKS = frozenset({"setup_context", "jvp", "vjp", "vmap", "symbolic", "apply"})
 
 
 class Hierarchy:
@@ -81,7 +82,7 @@ class Hierarchy:
         return None
 
     def is_autograd_method(self, function: Scope) -> bool:
-        if function.cls is None or function.name not in ("forward", "backward", *autograd.HOOKS):
+        if function.cls is None or function.name not in ("forward", "backward", *_AUTOGRAD_HOOKS):
             return False
         return any(base.endswith("Function") for base in self.outside_bases(function.cls))
 
@@ -119,3 +120,28 @@ class Hierarchy:
 def is_record(cls: Scope) -> bool:
     """Whether a decorator writes its ``__init__``."""
     return bool(cls.decorators & {"dataclass", "define", "frozen", "mutable", "attrs", "s"})
+
+
+def can_gain_input(cls: Scope) -> bool:
+    """The inputs of an autograd function are positional, and each needs a gradient."""
+    forward, backward = cls.method("forward"), cls.method("backward")
+    if not (forward and backward and forward.positional) or _AUTOGRAD_HOOKS & {*cls.bindings}:
+        return False
+    if len(forward.parameters) > len(forward.positional):
+        return False
+    for use in cls.spelt("needs_input_grad"):  # That tuple would grow.
+        if constant(getattr(tree.parent(use), "slice", None)) is None:
+            return False
+    return all(gradient_count(statement.value, forward) for statement in backward.returns)
+
+
+def gradient_count(returned: ast.expr | None, forward: Scope) -> int:
+    """How many gradients ``backward`` returns here, or 0 where that cannot be seen."""
+    match returned:
+        case ast.Tuple(elts=items):
+            return 0 if any(isinstance(item, ast.Starred) for item in items) else len(items)
+        case None | ast.BinOp(left=ast.Tuple()) | ast.BinOp(right=ast.Tuple()):
+            return 0
+    if called_name(returned) in ("tuple", "backward", "grad"):
+        return 0
+    return int(is_none(returned) or len(forward.positional) == 2)  # ``ctx`` and one input

@@ -5,22 +5,13 @@ import dataclasses
 from collections.abc import Iterator
 from functools import cached_property
 
-from pgcollection.accessors import FIELDS
 from pgcollection_migrate import megatron_tables, reasons
-from pgcollection_migrate.analysis import autograd, lifecycle
+from pgcollection_migrate.analysis import fallbacks
 from pgcollection_migrate.analysis.back_ends import BackEnds
 from pgcollection_migrate.analysis.calls import Invocation
-from pgcollection_migrate.analysis.classes import is_record
-from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, fallbacks_in
-from pgcollection_migrate.analysis.guards import collection_parameter, missing_groups
-from pgcollection_migrate.analysis.project import (
-    ATTRIBUTE,
-    PARAMETER,
-    RESOLVE,
-    SHIM,
-    External,
-    Value,
-)
+from pgcollection_migrate.analysis.classes import can_gain_input, is_record
+from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, collection_parameter, fallbacks_in
+from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER, RESOLVE, SHIM, External
 from pgcollection_migrate.analysis.signatures import Signatures
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.search import memoized, reachable
@@ -70,7 +61,7 @@ class Origins:
             return reasons.OUTSIDE_FUNCTION
         if scope.module.holds_tests:
             return reasons.TEST
-        if lifecycle.is_under_binding(node):
+        if fallbacks.is_under_binding(node):
             return reasons.MEANS_THE_GLOBALS
         if _outlives_the_call(node):
             return reasons.STORED_GLOBALLY
@@ -106,39 +97,42 @@ class Origins:
                 origin = self._set_by_base(function, node) or self._parameter(function, name)
                 return _as_seen_at(node, origin, function)
         method = scope.outermost
-        if found := self._set_by_base(method, node) or self._of_object(method):
+        if found := self._set_by_base(method, node):
             return _as_seen_at(node, found, method)
+        is_built = method.name != "__init__" and _keeps_receiver(method)
+        if method.cls and is_built and (kept := self._attribute(method.cls, method.positional[0])):
+            return _as_seen_at(node, kept, method)
         for function in scope.functions:
-            if found := _local(function, node):
-                return found
+            if local := _local(function, node):
+                return local
         return None
 
     def _parameter(self, function: Scope, name: str) -> Origin | Reason:
         """What a parameter holds on entry."""
         types = function.types(name)
-        if "MultiModuleProcessGroupCollection" in types:
+        if "MultiModuleProcessGroupCollection" in types or function.deletes(name):
             return reasons.NAME_TAKEN
         if _builds_collection(function, name):
             return reasons.BUILDS_COLLECTION
-        if function.default(name) is None:
+        if function.defaults.get(name) is None:
             is_declared = types == {"ProcessGroupCollection"} and not function.tests(name)
-            return Origin(name, function, is_optional=not (is_declared or _is_used(function, name)))
+            return Origin(name, function, is_optional=not is_declared)
         is_ours = name not in function.positional or self.hierarchy.is_autograd_method(function)
         return Origin(name, function, is_as_passed=is_ours)
 
     def _set_by_base(self, init: Scope, node: ast.expr) -> Origin | None:
         """In an ``__init__``, the collection that a base from Megatron has stored by then."""
-        if not (init.cls and init.name == "__init__" and _keeps_receiver(init)):
-            return None
-        calls = map(tree.statement, init.calls_of("__init__"))
-        has_run = any(flow.precedes(call, node) for call in calls)
-        if has_run and f"{init.receiver}.{PARAMETER}" not in init.bindings:
-            return self._of_megatron(init.cls, f"{init.receiver}.{PARAMETER}")
+        text, calls = f"{init.receiver}.{PARAMETER}", init.calls_of("__init__")
+        has_run = any(flow.precedes(tree.statement(call), node) for call in calls)
+        if init.cls and init.name == "__init__" and has_run and text not in init.bindings:
+            return self._of_megatron(init.cls, text)
         return None
 
-    def _of_object(self, method: Scope) -> Origin | Reason | None:
-        if method.cls and method.name != "__init__" and _keeps_receiver(method):
-            return self._attribute(method.cls, method.positional[0])
+    def _of_megatron(self, cls: Scope, text: str) -> Origin | None:
+        for base in self.hierarchy.outside_bases(cls):
+            entry = megatron_tables.common(base, self.releases)
+            if entry and entry.holds and self.runs_init(cls, External(base)):
+                return Origin(text, is_optional=False, holds=entry.holds)
         return None
 
     @memoized
@@ -151,24 +145,17 @@ class Origins:
                 return inherited
             for base in self.hierarchy.ancestors(cls):
                 if base.uses(f"self.{name}"):  # Code out of sight sets it.
-                    return Origin(text, doubt=reasons.LOCAL_COLLECTION)
+                    return Origin(text, doubt=reasons.DOUBTFUL_COLLECTION)
                 for call in base.calls_of("setattr"):
                     if list(map(ast.unparse, call.args[:2])) == ["self", repr(name)]:
                         return reasons.NAME_TAKEN
-        return None
-
-    def _of_megatron(self, cls: Scope, text: str) -> Origin | None:
-        for base in self.hierarchy.outside_bases(cls):
-            entry = megatron_tables.common(base, self.releases)
-            if entry and entry.holds and self.runs_init(cls, External(base)):
-                return Origin(text, is_optional=False, holds=entry.holds)
         return None
 
     def _stored(self, cls: Scope, text: str, bindings: list[Binding]) -> Origin | Reason | None:
         """An attribute's origin is that of the argument, if ``__init__`` just keeps one."""
         if not any(map(self._is_always_set, bindings)):
             return reasons.NAME_TAKEN
-        unknown = Origin(text, doubt=reasons.PARTIAL_COLLECTION)
+        unknown = Origin(text, doubt=reasons.DOUBTFUL_COLLECTION)
         stores = [item for item in bindings if item.value and not nodes.is_none(item.value)]
         if {item.scope.name for item in stores} != {"__init__"}:
             return unknown
@@ -195,13 +182,12 @@ class Origins:
 
     def runs_init(self, cls: Scope, wanted: Scope | External) -> bool:
         """Whether making an object runs an ``__init__``. Some subclasses skip their base's."""
+        inits: list[object] = [self.hierarchy.provider(cls, "__init__")]
+        return wanted in reachable(inits, self._inits_called_by)
 
-        def called_by(init: Value) -> Iterator[Value]:
-            if isinstance(init, Scope):
-                for call in init.calls_of("__init__"):
-                    yield from self.signatures.calls.callees(call)
-
-        return wanted in reachable([self.hierarchy.provider(cls, "__init__")], called_by)
+    def _inits_called_by(self, init: object) -> Iterator[object]:
+        for call in init.calls_of("__init__") if isinstance(init, Scope) else ():
+            yield from self.signatures.calls.callees(call)
 
     def may_call_back(self, init: Scope, call: ast.Call) -> bool:
         """Whether a call in ``__init__`` may run one of the object's other methods."""
@@ -224,7 +210,7 @@ class Origins:
         cls = function.cls
         if cls and self.hierarchy.is_autograd_method(function):
             is_alone = function.name == "forward" and self.hierarchy.family(cls) == [cls]
-            can_gain = is_alone and autograd.can_gain_input(cls)
+            can_gain = is_alone and can_gain_input(cls)
             return self._new_parameter(function) if can_gain else reasons.AUTOGRAD
         if cls and function.receiver:
             for base in self.hierarchy.outside_bases(cls):
@@ -317,14 +303,14 @@ def _as_seen_at(node: ast.expr, origin: Origin | Reason, function: Scope) -> Ori
         return reasons.NAME_TAKEN
     if variable != origin.text:
         return origin
-    fallbacks = fallbacks_in(function, variable)
+    own = fallbacks_in(function, variable)
     assignments = len(function.bindings.get(variable, ())) - (variable in function.parameters)
-    if assignments > len(fallbacks):
-        return Origin(variable, doubt=reasons.PARTIAL_COLLECTION)
+    if assignments > len(own):
+        return Origin(variable, doubt=reasons.DOUBTFUL_COLLECTION)
     may_run_last = flow.is_deferred(node, function.node)
-    if not any(may_run_last or tree.end(item.statement) <= tree.start(node) for item in fallbacks):
+    if not any(may_run_last or tree.end(item.statement) <= tree.start(node) for item in own):
         return origin
-    fallback, *others = fallbacks
+    fallback, *others = own
     if others or not flow.precedes(fallback.statement, node):
         return reasons.FALLBACK_LACKS_IT
     is_new, holds = origin.needs_parameter, fallback.holds
@@ -340,16 +326,14 @@ def _is_hidden(variable: str, node: ast.expr, function: Scope) -> bool:
 def _local(function: Scope, node: ast.expr) -> Origin | Reason | None:
     """A variable ``pg_collection``, unless it is only the shim's, and may become a parameter."""
     bindings = function.bindings.get(PARAMETER, [])
-    shims = [call for call in function.calls_of(SHIM) if not missing_groups(call, gives_group=True)]
-    if all(binding.value in shims for binding in bindings):
+    if all(called_name(binding.value) == SHIM for binding in bindings):
         return None
     if _builds_collection(function, PARAMETER):
         return reasons.BUILDS_COLLECTION
     is_set = any(flow.precedes(tree.statement(binding.node), node) for binding in bindings)
     if not is_set or _is_hidden(PARAMETER, node, function) or fallbacks_in(function, PARAMETER):
         return reasons.NAME_TAKEN
-    is_optional = not _is_used(function, PARAMETER)
-    return Origin(PARAMETER, is_optional=is_optional, doubt=reasons.LOCAL_COLLECTION)
+    return Origin(PARAMETER, doubt=reasons.DOUBTFUL_COLLECTION)
 
 
 def _builds_collection(function: Scope, name: str) -> bool:
@@ -358,28 +342,16 @@ def _builds_collection(function: Scope, name: str) -> bool:
     return sets_fields or "ProcessGroupCollection" in made
 
 
-def _is_used(function: Scope, name: str) -> bool:
-    """Whether the function takes a field of the variable on each call, so that it is never None."""
-    for use in sorted(function.uses(name), key=tree.start):
-        is_at_top = tree.parent(tree.statement(use)) is function.node
-        if last_name(tree.parent(use)) in FIELDS and is_at_top and flow.always_runs(use):
-            tests = flow.conditions(use, function.node)
-            return not any(name in nodes.words_in(test) for test, _ in tests)
-    return False
-
-
 def _keeps_receiver(method: Scope) -> bool:
     """Whether the method has a ``self``, which stays the same object."""
     name = method.receiver
-    if name is None or len(method.bindings[name]) > 1:
-        return False
-    return not any(isinstance(tree.parent(use), ast.Delete) for use in method.uses(name))
+    return name is not None and len(method.bindings[name]) == 1 and not method.deletes(name)
 
 
 def _outlives_the_call(node: ast.expr) -> bool:
     """Whether what is read may go into a global or a class, where the first grid would win."""
     function = scope_of(node).named
-    if ast.Global in map(type, function.statements):
+    if function.own(ast.Global):
         return True
     for target in getattr(tree.statement(node), "targets", ()):
         while isinstance(target, ast.Attribute | ast.Subscript):

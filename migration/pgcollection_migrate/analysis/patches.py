@@ -7,17 +7,16 @@ from pgcollection_migrate.analysis.project import External, Project, Value
 from pgcollection_migrate.search import memoized
 from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.nodes import argument, called_name, dotted, is_load, string
-from pgcollection_migrate.syntax.scopes import Module, Scope, scope_of
+from pgcollection_migrate.syntax.scopes import Scope, scope_of
 
 _PATCHERS = ("setattr", "patch", "object", "register_patch")
 
 
 @dataclasses.dataclass(frozen=True)
 class Patch:
-    """``owner.name = ...``, in any form. For ``self.name = ...`` the owner is the file."""
+    """``target = ...``, in any form."""
 
     node: ast.expr
-    owner: Value | Module
     target: Value
 
 
@@ -34,13 +33,12 @@ class Patches:
                 continue
             for node in module.spelt(name):
                 if isinstance(node, ast.Attribute) and not is_load(node):
-                    owner = module if dotted(node.value) == "self" else project.resolve(node.value)
-                    found.append(Patch(node, owner, project.resolve(node)))
+                    found.append(Patch(node, project.resolve(node)))
             for call in module.top.calls_of(*_PATCHERS):
                 path, _, last = string(argument(call, 0)).rpartition(".")
                 if last == name or string(argument(call, 1)) == name:
                     owner = self._at(call, path) if path else project.resolve(call.args[0])
-                    found.append(Patch(call, owner, project.member(owner, name)))
+                    found.append(Patch(call, project.member(owner, name)))
         return found
 
     def _at(self, call: ast.Call, path: str) -> Value:
@@ -55,9 +53,10 @@ class Patches:
         """Whether other code, with a signature of its own, may answer a call of ``callee``."""
         if callee.name == "__init__":
             return False
+        home = callee.module if isinstance(callee, Scope) and callee.cls else None
         for patch in self.under(callee.name.rpartition(".")[2]):
-            is_on_self = isinstance(callee, Scope) and callee.cls and patch.owner is callee.module
-            if is_on_self or patch.target == callee:
+            is_beside = scope_of(patch.node).module is home
+            if patch.target == callee or (is_beside and dotted(patch.node).startswith("self.")):
                 return True
         return False
 

@@ -195,7 +195,7 @@ class Project:
         if isinstance(node, ast.alias):
             return self.resolve(node)
         if isinstance(node, ast.arg):  # ``def f(state=mpu)``
-            return _if_state(self.resolve(scope.default(node.arg)))
+            return _if_state(self.resolve(scope.defaults.get(node.arg)))
         value = self.resolve(binding.value)
         member = as_external(value).member
         # Taking a global's value, or an accessor for local use, is the read. Later uses are not.

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from pgcollection_migrate import megatron_tables, reasons
-from pgcollection_migrate.analysis import lifecycle, values
+from pgcollection_migrate.analysis import values
 from pgcollection_migrate.analysis.calls import CallGraph, Invocation
-from pgcollection_migrate.analysis.guards import collection_parameter
+from pgcollection_migrate.analysis.fallbacks import collection_parameter
 from pgcollection_migrate.analysis.patches import Patches
 from pgcollection_migrate.analysis.project import PARAMETER, External, Value
 from pgcollection_migrate.search import reachable
@@ -16,6 +16,10 @@ from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.nodes import is_none, keyword, last_name, string
 from pgcollection_migrate.syntax.scopes import Scope, opened_by, scope_of
 
+#: Frameworks wrap the set-up under names such as ``initialize_megatron``.
+_SETS_UP = re.compile(
+    r"(init|initialize|destroy)_(\w+_)?(model_parallel|parallel_state|megatron|process_groups?)\w*"
+)
 #: Decorators that pass a keyword argument on.
 _TRANSPARENT = re.compile(
     r"(static|class|abstract)method|override|final|wraps|deprecated|(async)?contextmanager|compile"
@@ -36,7 +40,7 @@ def optional_collection(callee: Value) -> str | None:
                 return PARAMETER
     elif isinstance(callee, Scope):
         name = collection_parameter(callee)
-        if name and is_none(callee.default(name)):
+        if name and is_none(callee.defaults.get(name)):
             return name
     return None
 
@@ -84,7 +88,8 @@ class Signatures:
 
     def obstacle(self, function: Scope) -> reasons.Reason | None:
         """Why it cannot gain the parameter; of several reasons, one that no assumption lifts."""
-        if lifecycle.is_entry_point(function):
+        is_main = function.name == "main" and not function.cls
+        if is_main or any(_SETS_UP.fullmatch(last_name(call.func)) for call in function.calls):
             return reasons.SETS_UP_GRID
         if _is_fixed(function) or self._is_called_by_others(function):
             return reasons.FIXED_SIGNATURE

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pgcollection_migrate.analysis.classes import Hierarchy
 from pgcollection_migrate.syntax import nodes, tree
-from pgcollection_migrate.syntax.nodes import Function, dotted, is_none, string
+from pgcollection_migrate.syntax.nodes import dotted, is_none, string
 from pgcollection_migrate.syntax.scopes import opened_by, scope_of
 
 #: Among the keys of a mapping: there may be any others.
@@ -59,7 +59,7 @@ def may_be_none(argument: ast.expr | None) -> bool:
     name = argument.id
     for binding in scope_of(argument).lookup(name, argument):
         is_parameter = isinstance(binding.node, ast.arg)
-        if is_none(binding.scope.default(name) if is_parameter else binding.value):
+        if is_none(binding.scope.defaults.get(name) if is_parameter else binding.value):
             return binding.scope.is_function and not binding.scope.tests(name)
     return False
 
@@ -73,10 +73,11 @@ def flows_to(hierarchy: Hierarchy, node: ast.expr) -> Iterator[ast.expr]:
             yield parent
         case ast.Attribute(attr="get") if call := tree.call_of(parent):
             yield call
-        case ast.arguments() if isinstance(function := tree.parent(parent), Function):
-            for name, default in nodes.defaults(function).items():
+        case ast.arguments():
+            function = opened_by(tree.parent(parent))
+            for name, default in function.defaults.items():
                 if default is node:
-                    yield from opened_by(function).loads(name)
+                    yield from function.loads(name)
     if target := tree.target_of(node):
         yield from _loads_of(hierarchy, target)
 

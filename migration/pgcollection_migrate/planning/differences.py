@@ -9,7 +9,7 @@ from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, partial_collections
 from pgcollection_migrate.analysis.origins import Origin
-from pgcollection_migrate.analysis.project import STATE, External, as_external
+from pgcollection_migrate.analysis.project import STATE, as_external
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.search import memoized, reachable
@@ -32,7 +32,7 @@ class Differences:
             return
         if site.reference.indirect or (function.name in ACCESSORS and function.cls is None):
             yield reasons.WRAPPER
-        if self._is_overridden(site) or self._has_mock_module(site):
+        if self._is_overridden(site):
             yield reasons.OVERRIDDEN
         if origin.is_optional and _is_error_told_apart(site.node, function.node):
             yield reasons.USED_AS_TEST
@@ -49,63 +49,50 @@ class Differences:
             if field != ANY_FIELD and origin.text in probed:
                 yield reasons.FALLBACK_LACKS_IT
             elif any(field not in held for held in self._partial):
-                yield reasons.PARTIAL_COLLECTION
+                yield reasons.DOUBTFUL_COLLECTION
 
     def _is_overridden(self, site: Violation) -> bool:
-        """Accessors call each other, so a patch of one may reach the others of its group."""
+        root = dotted(site.reference.node).partition(".")[0]
+        if STATE in self._patched(root):
+            return True  # The whole module is replaced.
         if site.field is None:
             return False
-        axis, accessor = _axis(site.field), ACCESSORS.get(site.name)
+        accessor = ACCESSORS.get(site.name)
         if accessor and accessor.reads in (Reads.GROUP, Reads.FIRST, Reads.MEMBERS):
-            return self._is_patched(site.name)
-        return self._has_patch(axis) or (accessor is not None and self._has_setter(axis))
+            return f"{STATE}.{site.name}" in self._patched(site.name)
+        return self._is_axis_overridden(_axis(site.field))
 
-    def _is_patched(self, name: str) -> bool:
-        patches = self.codebase.patches.under(name)
-        return any(as_external(patch.target).member == name for patch in patches)
-
-    @memoized
-    def _has_patch(self, axis: str) -> bool:
-        names = [name for name, item in ACCESSORS.items() if _axis(item.field or "") == axis]
-        return any(map(self._is_patched, names))
+    def _patched(self, name: str) -> set[str]:
+        """What the project replaces under this name."""
+        return {as_external(patch.target).name for patch in self.codebase.patches.under(name)}
 
     @memoized
-    def _has_setter(self, axis: str) -> bool:
-        """Whether the project sets a group's size or rank."""
+    def _is_axis_overridden(self, axis: str) -> bool:
+        """Accessors call each other, so a patch or a setter reaches all those of its group."""
         for name, field in SETTERS.items():
             for node in self.project.references(name) if field == axis else ():
                 is_megatrons = self.project.external(node).member == name
                 if is_megatrons and not self.project.serves_tests(scope_of(node).module):
                     return True
-        return any(self._is_patched(name) for name, field in STATE_GLOBALS.items() if field == axis)
-
-    def _has_mock_module(self, site: Violation) -> bool:
-        """A mock in Megatron's own package reaches only the imports that run after it."""
-        name = dotted(site.reference.node).partition(".")[0]
-        owners: list[object] = [site.module.import_path]
-        if any(binding.scope.is_function for binding in site.scope.lookup(name)):
-            owners.append(External("megatron.core"))
-        patches = self.codebase.patches.under(name)
-        return any(as_external(p.target).name == STATE and p.owner in owners for p in patches)
+        fields = {name: accessor.field for name, accessor in ACCESSORS.items()} | {**STATE_GLOBALS}
+        names = [name for name, field in fields.items() if _axis(field or "") == axis]
+        return any(f"{STATE}.{name}" in self._patched(name) for name in names)
 
     @cached_property
-    def _under_handler(self) -> set[Scope]:
+    def _under_handler(self) -> set[object]:
         """The functions that a ``try`` with a handler for AssertionError calls, at any depth."""
-        called: list[Scope] = []
+        called: list[object] = []
         for node in self.project.references("AssertionError"):
             scope = scope_of(node)
-            if not scope.module.holds_tests and isinstance(
-                tree.statement(node), ast.Try | ast.With
-            ):
-                calls = [call for call in scope.calls if _is_error_told_apart(call, scope.node)]
-                called += self._callees(calls)
-        return set(reachable(called, lambda function: self._callees(function.calls)))
+            is_handler = isinstance(tree.statement(node), ast.Try | ast.With)
+            for call in scope.calls if is_handler and not scope.module.holds_tests else ():
+                if _is_error_told_apart(call, scope.node):
+                    called += self.codebase.calls.callees(call)
+        return set(reachable(called, self._callees))
 
-    def _callees(self, calls: list[ast.Call]) -> Iterator[Scope]:
-        for call in calls:
-            yield from (
-                item for item in self.codebase.calls.callees(call) if isinstance(item, Scope)
-            )
+    def _callees(self, function: object) -> Iterator[object]:
+        for call in function.calls if isinstance(function, Scope) else ():
+            yield from self.codebase.calls.callees(call)
 
 
 def _axis(field: str) -> str:

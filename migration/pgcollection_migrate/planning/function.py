@@ -3,24 +3,25 @@
 import ast
 import dataclasses
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from pgcollection.accessors import BACKPORTED_FIELDS
 from pgcollection_migrate import reasons
-from pgcollection_migrate.analysis import lifecycle
+from pgcollection_migrate.analysis.fallbacks import is_under_binding
 from pgcollection_migrate.analysis.origins import Origin
-from pgcollection_migrate.analysis.project import PARAMETER, RESOLVE
+from pgcollection_migrate.analysis.project import PARAMETER
 from pgcollection_migrate.analysis.signatures import given_kwargs, optional_collection
 from pgcollection_migrate.edits import Fix, InsertBefore
-from pgcollection_migrate.planning import placement
 from pgcollection_migrate.planning.sites import Sites
 from pgcollection_migrate.reasons import Assumption, Reason
 from pgcollection_migrate.rules.base import Violation
-from pgcollection_migrate.syntax import tree
+from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.nodes import keyword, last_name
 from pgcollection_migrate.syntax.scopes import Scope
 
 #: More conditionals than this would bury a function. It waits for the assumption instead.
 MAX_KEPT = 2
+_Reads = Sequence[ast.expr | ast.stmt]
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,31 +70,24 @@ class FunctionPlan:
         self._place_helpers()
         self._limit_conditionals()
 
-    def blocker(self) -> tuple[Reason, tree.Placed] | None:
+    def blockers(self) -> Iterator[tuple[Reason, ast.expr]]:
         """A function must not obey its collection on one line and the globals on the next."""
-        found: list[tuple[Reason, tree.Placed]] = []
         for site, reason in self.left.items():
-            if site.is_guarded_by_collection or lifecycle.is_under_binding(site.node):
-                continue
-            if self._is_concerned or reason is reasons.SHARED_CODE:
-                found.append((reason, site.node))
-        if self._is_concerned and (call := self._swallowed()):
-            found.append((reasons.FORWARDED_KWARGS.unliftable, call))
-        return min(found, key=lambda pair: bool(pair[0].assumption), default=None)
-
-    def _swallowed(self) -> ast.Call | None:
-        """A new parameter takes the collection out of ``**kwargs``, so it must go on by name."""
+            is_harmless = site.is_guarded_by_collection or is_under_binding(site.node)
+            if not is_harmless and (self._is_concerned or reason is reasons.SHARED_CODE):
+                yield reason, site.node
         takers = self._sites.takers
-        if self.function not in takers or optional_collection(self.function):
-            return None
+        is_new_taker = self.function in takers and not optional_collection(self.function)
+        if not (is_new_taker and self._is_concerned):
+            return
+        # A new parameter takes the collection out of ``**kwargs``, so it must go on by name.
         edits = [edit for rewrite in self.rewrites for edit in rewrite.fix.edits]
         served = [edit.node for edit in edits if getattr(edit, "name", "") == PARAMETER]
         for call in given_kwargs(self.function):
             for callee in self._codebase.calls.callees(call):
                 takes_it = optional_collection(callee) or callee in takers
                 if takes_it and call not in served and not keyword(call, PARAMETER):
-                    return call
-        return None
+                    yield reasons.FORWARDED_KWARGS.unliftable, call
 
     def _decide(self, site: Violation) -> Rewrite | Reason:
         """What can be done about one site, whatever the others in its function need."""
@@ -126,7 +120,7 @@ class FunctionPlan:
 
     def _place_helpers(self) -> None:
         """Each scope calls the helper once. Where it cannot, a lone read keeps its accessor."""
-        raising: list[ast.expr | ast.stmt] = [*self.function.calls_of(RESOLVE)]
+        raising: list[ast.expr | ast.stmt] = []
         users: dict[tuple[Scope, str], list[Rewrite]] = defaultdict(list)
         for rewrite in self.rewrites:
             fix, origin = rewrite.fix, rewrite.origin
@@ -135,14 +129,15 @@ class FunctionPlan:
             if fix.fields and not rewrite.keep and (origin.is_optional or self._is_backported(fix)):
                 users[rewrite.site.scope.named, origin.text].append(rewrite)
         for (scope, given), rewrites in users.items():
-            statement = placement.place(scope, [rewrite.anchor for rewrite in rewrites])
+            statement = _place(scope, [rewrite.anchor for rewrite in rewrites])
             is_optional = any(rewrite.origin.is_optional for rewrite in rewrites)
             has_grid = Assumption.GRID_INITIALIZED in self._assumed or not is_optional
-            if statement and (has_grid or placement.fails_without_grid(scope, statement, raising)):
+            if statement and (has_grid or _fails_without_grid(scope, statement, raising)):
                 self.helpers.append(HelperCall(scope, given, statement, rewrites))
                 continue
+            reason = reasons.EARLY_ANSWER if statement else reasons.EARLY_ANSWER.unliftable
             for rewrite in rewrites:
-                rewrite.keep = reasons.EARLY_ANSWER if statement else reasons.NO_PLACE
+                rewrite.keep = reason
             if sum(rewrite.site.rule.is_read for rewrite in rewrites) > 1:
                 self._leave(rewrites)
 
@@ -162,6 +157,38 @@ class FunctionPlan:
             assert rewrite.keep
             self.rewrites.remove(rewrite)
             self.left[rewrite.site] = rewrite.keep
+
+
+def _place(function: Scope, reads: _Reads) -> ast.stmt | None:
+    """The latest statement before all the reads. None if the grid may change before one runs."""
+    if any(flow.is_deferred(read, function.node) for read in reads):
+        return None
+    statement = flow.head(reads[0])
+    while not all(flow.leads_to(statement, read) for read in reads):
+        statement = flow.head(tree.parent(statement))
+    for loop in flow.loops(statement, function.node):  # There it would run on each turn.
+        if _is_unbroken(function, loop, reads):
+            statement = loop
+    return statement if _is_unbroken(function, statement, reads) else None
+
+
+def _is_unbroken(function: Scope, statement: ast.stmt, reads: _Reads) -> bool:
+    """Whether no other code runs between the statement's start and any run of a read."""
+    since, until = tree.start(statement), max(map(tree.start, reads))
+    for read in reads:  # In a loop that began since, a later line runs before the next turn.
+        for loop in flow.loops(read, function.node):
+            if tree.start(loop) >= since:
+                until = max(until, tree.end(loop))
+    return not any(since < tree.end(pause) <= until for pause in function.pauses)
+
+
+def _fails_without_grid(function: Scope, statement: ast.stmt, raising: _Reads) -> bool:
+    """Whether one of the ``raising`` reads is sure to run after a statement's start.
+
+    The helper raises without a grid, so it may stand only where the old code did too.
+    """
+    proofs = {tree.statement(read) for read in raising if flow.always_runs(read)}
+    return flow.always_reaches(statement, proofs, set(map(tree.statement, function.pauses)))
 
 
 def _reads_well(conditional: Rewrite) -> bool:

@@ -1,31 +1,30 @@
 """The plan for a whole project. Whatever relies on code that stays on the global grid stays too."""
 
+import ast
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from pgcollection.accessors import INITIALIZATION_TESTS
 from pgcollection_migrate import reasons
-from pgcollection_migrate.analysis import lifecycle
+from pgcollection_migrate.analysis.fallbacks import is_under_binding, missing_groups
 from pgcollection_migrate.analysis.project import ATTRIBUTE
 from pgcollection_migrate.analysis.signatures import optional_collection
+from pgcollection_migrate.errors import shown
 from pgcollection_migrate.planning.function import FunctionPlan, Rewrite
 from pgcollection_migrate.planning.sites import Sites
 from pgcollection_migrate.reasons import Assumption, Reason
-from pgcollection_migrate.report import printable, shown
 from pgcollection_migrate.rules.base import Violation
-from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
 
 
 class ProjectPlan:
     """It is a function of the project's files alone, whichever of them were named."""
 
-    def __init__(
-        self, sites: Sites, assumed: frozenset[Assumption], unwritable: Container[Path] = ()
-    ) -> None:
+    def __init__(self, sites: Sites, assumed: frozenset[Assumption]) -> None:
         self.sites, self.assumed, self.codebase = sites, assumed, sites.codebase
         #: The functions that change.
-        self.functions: list[FunctionPlan] = []
+        self.functions: dict[Scope, FunctionPlan] = {}
         self.rewrites: list[Rewrite] = []
         self.left: dict[Violation, Reason] = {}
         #: The functions that gain the parameter, and each ``__init__`` that comes to store it.
@@ -35,7 +34,7 @@ class ProjectPlan:
         self.relies_on: dict[Path, set[Path]] = defaultdict(set)
 
         self._plans = {function: FunctionPlan(function, sites, assumed) for function in sites.of}
-        self._blocked = self._spread(self._causes(unwritable))
+        self._blocked = self._spread()
         for function, plan in self._plans.items():
             if plan.rewrites and function not in self._blocked:
                 self._accept(plan)
@@ -45,26 +44,26 @@ class ProjectPlan:
             for caller in filter(sites.call_rule.passes, sites.callers(taker)):
                 self.relies_on[caller.scope.module.path].add(taker.module.path)
 
-    def _causes(self, unwritable: Container[Path]) -> list[tuple[Scope, Reason]]:
-        """The functions that stay on the global grid for a reason of their own."""
-        found: dict[Scope, tuple[Reason, tree.Placed]] = {}
-        for call, reason in lifecycle.ties_to_global_grid(self.codebase.project):
-            found[scope_of(call).outermost] = reason, call
-        for function, plan in self._plans.items():
-            changes = plan.rewrites or function in self.sites.storing
-            if changes and function.module.path in unwritable:
-                found[function] = reasons.NOT_REWRITTEN, function.node
-            elif blocker := plan.blocker():
-                found.setdefault(function, blocker)
-        causes = []
-        for function, (reason, node) in found.items():
-            if function.is_function:
-                place = f"{printable(shown(function.module.path))}:{node.lineno}"
-                causes.append((function, reasons.other_read(reason, place)))
-        return causes
+    def _causes(self) -> Iterator[tuple[Reason, ast.expr]]:
+        """What keeps a function on the global grid, whatever the others do."""
+        project = self.codebase.project
+        for call in project.calls_of("initialize_model_parallel", "destroy_model_parallel"):
+            yield reasons.SETS_UP_GRID, call
+        for call in project.calls_of(*sorted(INITIALIZATION_TESTS)):
+            is_megatrons = project.external(call.func).member
+            if is_megatrons and not missing_groups(call) and not is_under_binding(call):
+                yield reasons.USED_AS_TEST, call
+        for plan in self._plans.values():
+            yield from plan.blockers()
 
-    def _spread(self, causes: list[tuple[Scope, Reason]]) -> dict[Scope, Reason]:
+    def _spread(self) -> dict[Scope, Reason]:
         """Of several causes, a function is told one that no assumption lifts, and the nearest."""
+        causes = []
+        for reason, node in self._causes():
+            function = scope_of(node).outermost
+            if function.is_function:
+                told = reasons.other_read(reason, f"{shown(function.module.path)}:{node.lineno}")
+                causes.append((function, told))
         blocked: dict[Scope, Reason] = {}
         for is_liftable in (False, True):
             pending = [pair for pair in causes if bool(pair[1].assumption) == is_liftable]
@@ -86,7 +85,7 @@ class ProjectPlan:
             yield from hierarchy.subclasses(scope)
             yield from filter(self._promises_for_its_object, scope.methods)
             for call in project.calls_of(scope.name):
-                if project.resolve(call.func) is scope and not lifecycle.is_under_binding(call):
+                if project.resolve(call.func) is scope and not is_under_binding(call):
                     yield scope_of(call).outermost
 
     def _promises_for_its_object(self, method: Scope) -> bool:
@@ -97,7 +96,7 @@ class ProjectPlan:
         return any(rewrite.origin.text.endswith(f".{ATTRIBUTE}") for rewrite in rewrites)
 
     def _accept(self, plan: FunctionPlan) -> None:
-        self.functions.append(plan)
+        self.functions[plan.function] = plan
         self.rewrites += plan.rewrites
         for rewrite in plan.rewrites:
             holder, call = rewrite.origin.holder, rewrite.site.invocation

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from pgcollection_migrate import reasons
-from pgcollection_migrate.analysis import lifecycle
 from pgcollection_migrate.analysis.calls import Invocation
+from pgcollection_migrate.analysis.fallbacks import is_under_binding
 from pgcollection_migrate.analysis.origins import Origin
 from pgcollection_migrate.analysis.project import PARAMETER
 from pgcollection_migrate.analysis.signatures import forwards_to_base, optional_collection
@@ -91,7 +91,7 @@ class Sites:
         if _is_project_call(violation):
             return False
         if not violation.guarded:
-            return not lifecycle.is_under_binding(violation.node)
+            return not is_under_binding(violation.node)
         # A fallback for a single group is as good as a read, if some caller leaves that group out.
         return any(caller in self.callers(violation.scope.named) for caller in violation.triggers)
 
@@ -108,7 +108,6 @@ class Sites:
         if origin.needs_store:
             self.storing.add(origin.holder)
             self.in_need.add(origin.holder)
-            self.of.setdefault(origin.holder, {})
         return [origin.holder]
 
     def _stops_at(self, site: Violation) -> bool:

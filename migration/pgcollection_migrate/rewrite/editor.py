@@ -7,8 +7,7 @@ from collections import defaultdict
 
 from pgcollection_migrate.errors import FileError
 from pgcollection_migrate.syntax import flow
-from pgcollection_migrate.syntax.nodes import Function, defaults, parameters
-from pgcollection_migrate.syntax.scopes import Module
+from pgcollection_migrate.syntax.scopes import Module, Scope
 from pgcollection_migrate.syntax.tree import Placed, first_line, last_line
 
 
@@ -20,9 +19,8 @@ class Editor:
         self._preludes: dict[ast.stmt, list[str]] = defaultdict(list)
         line_ending = re.search(rb"\r\n|\r|\n", module.data)
         self._newline = line_ending[0].decode() if line_ending else "\n"
-        bodies = filter(None, (getattr(item, "body", None) for item in module.tree.body))
         #: One level of indentation.
-        self.step = next(filter(None, (module.indent(body[0].lineno) for body in bodies)), "    ")
+        self.step = "\t" if b"\n\t" in module.data else "    "
 
     def splice(self, start: int, end: int, text: str) -> None:
         self._edits.append((start, end, re.sub(r"\r\n|\r|\n", self._newline, text)))
@@ -83,16 +81,16 @@ class Editor:
         else:
             self.insert(module.end(statement), "".join(f", {text}" for text in texts))
 
-    def append_parameters(self, function: Function, texts: list[str]) -> None:
+    def append_parameters(self, function: Scope, texts: list[str]) -> None:
         """Add parameters at the end, but before ``**kwargs``."""
         module = self.module
-        if kwargs := function.args.kwarg:
+        if kwargs := function.node.args.kwarg:
             self._insert_item(module.data.rindex(b"**", 0, module.start(kwargs)), texts)
             return
-        items: list[Placed] = list(parameters(function))
-        ends = map(module.end, [*items, *defaults(function).values()])
-        start = max(ends, default=module.data.index(b"(", module.start(function)))
-        tail = self._code(start, module.start(function.body[0]))
+        items: list[Placed] = [*function.parameters.values()]
+        ends = map(module.end, [*items, *function.defaults.values()])
+        start = max(ends, default=module.data.index(b"(", module.start(function.node)))
+        tail = self._code(start, module.start(function.node.body[0]))
         close = start + re.split(rb"->|:", tail)[0].rindex(b")")
         if items:
             self._append_items(items, start, close, texts)
@@ -133,7 +131,7 @@ class Editor:
         data, pieces, done = self.module.data, [], 0
         for start, end, text in sorted(self._edits, key=lambda edit: edit[:2]):
             if start < done:
-                message = "is left unchanged: two rewrites overlap here; split the statement"
+                message = "two rewrites overlap here; split the statement"
                 raise FileError(self.module.path, message, *self.module.place(start))
             pieces += [data[done:start], text.encode()]
             done = end
@@ -142,19 +140,16 @@ class Editor:
     def _place_prelude(self, statement: ast.stmt, texts: list[str]) -> None:
         module = self.module
         block = flow.block_of(statement)
-        indent = module.indent(statement.lineno)
+        indent, lines = module.indent(statement.lineno), "\n".join(texts) + "\n"
         if module.begins_line(statement):
             line, index = first_line(statement), block.index(statement)
             floor = last_line(block[index - 1]) if index else 0
             while line - 1 > floor and module.line(line - 1).startswith(f"{indent}#"):
                 line -= 1
-            self.insert(module.line_start(line), textwrap.indent("\n".join(texts), indent) + "\n")
+            self.insert(module.line_start(line), textwrap.indent(lines, indent))
         elif statement is block[0]:  # ``if x: y`` opens up.
-            start = module.start(statement)
+            start, indent = module.start(statement), indent + self.step
             colon = module.data.rindex(b":", 0, start) + 1
-            indent += self.step
-            self.splice(
-                colon, start, "\n" + textwrap.indent("\n".join(texts), indent) + f"\n{indent}"
-            )
+            self.splice(colon, start, f"\n{textwrap.indent(lines, indent)}{indent}")
         else:
             self.insert(module.start(statement), "".join(f"{text.strip()}; " for text in texts))

@@ -13,15 +13,15 @@ from pgcollection_migrate.rewrite.editor import Editor
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.nodes import Function, Import, code_of, dotted
-from pgcollection_migrate.syntax.scopes import scope_of
+from pgcollection_migrate.syntax.scopes import Module, scope_of
 
 _TYPE_MODULE, _, _TYPE = COLLECTION.rpartition(".")
 _TYPE_IMPORT = f"from {_TYPE_MODULE} import {_TYPE}"
 
 
-class ImportEditor:
-    def __init__(self, editor: Editor, codebase: Codebase) -> None:
-        self.editor, self.module = editor, editor.module
+class ImportEditor(Editor):
+    def __init__(self, module: Module, codebase: Codebase) -> None:
+        super().__init__(module)
         self.project, self.back_ends = codebase.project, codebase.back_ends
         #: The new lines, by the statement that they stand with. None is the top of the file.
         self._wanted: dict[ast.stmt | None, set[str]] = defaultdict(set)
@@ -72,19 +72,20 @@ class ImportEditor:
             return f"Optional[{quote}{_TYPE}{quote}]"
         return f"{quote}{_TYPE} | None{quote}"
 
-    def finish(self) -> None:
+    def result(self) -> bytes:
         at_top = self._wanted.pop(None, set())
         for statement, lines in self._wanted.items():
             for line in sorted(lines - at_top):
                 assert statement
                 if isinstance(statement, Import):
-                    self.editor.after(statement, line)
+                    self.after(statement, line)
                 else:
-                    self.editor.before(statement, line, first=True)
+                    self.before(statement, line, first=True)
         for line in sorted(at_top):
             self._add_at_top(line, self._of_megatron or self._leading)
         if self._is_type_checked:
             self._add_for_type_checkers()
+        return super().result()
 
     def _means(self, spelling: str, target: str, place: ast.expr | ast.stmt) -> bool:
         """Whether the file already has the target under this spelling, by the time of ``place``."""
@@ -117,8 +118,8 @@ class ImportEditor:
     def _add_for_type_checkers(self) -> None:
         for block in self.module.tree.body:
             if isinstance(block, ast.If) and dotted(block.test).endswith("TYPE_CHECKING"):
-                return self.editor.before(block.body[0], _TYPE_IMPORT)
-        text = f"\nif TYPE_CHECKING:\n{self.editor.step}{_TYPE_IMPORT}"
+                return self.before(block.body[0], _TYPE_IMPORT)
+        text = f"\nif TYPE_CHECKING:\n{self.step}{_TYPE_IMPORT}"
         if "TYPE_CHECKING" not in self.module.top.bindings:
             text = f"from typing import TYPE_CHECKING\n{text}"
         self._add_at_top(text, self._leading)
@@ -127,7 +128,7 @@ class ImportEditor:
         """After the last of these imports, since those above it may prepare for Megatron."""
         if not earlier:
             line = tree.first_line(code_of(self.module.tree)[0])
-            return self.editor.insert(self.module.line_start(line), f"{text}\n")
+            return self.insert(self.module.line_start(line), f"{text}\n")
         if "E402" in self.module.line(earlier[-1].lineno):
             text += "  # noqa: E402"
-        self.editor.insert(self.editor.line_end(tree.last_line(earlier[-1])), f"\n{text}")
+        self.insert(self.line_end(tree.last_line(earlier[-1])), f"\n{text}")

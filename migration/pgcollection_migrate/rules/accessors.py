@@ -1,17 +1,19 @@
-"""Calls of the accessors, and the expression on a collection that equals each."""
+"""Calls of the accessors, and the expression on a collection or a config that equals each."""
 
 import ast
 import re
 
 from pgcollection import accessors
-from pgcollection.accessors import ACCESSORS, Reads
+from pgcollection.accessors import ACCESSORS, STAGE_PREDICATES, Reads
 from pgcollection_migrate import reasons
-from pgcollection_migrate.analysis.guards import tests_only
+from pgcollection_migrate.analysis.classes import Hierarchy
+from pgcollection_migrate.analysis.fallbacks import tests_only
 from pgcollection_migrate.edits import IMPORT, Fix, Replace
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
-from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import constant, dotted
+from pgcollection_migrate.syntax import flow, tree
+from pgcollection_migrate.syntax.nodes import called_name, constant, dotted, is_load
+from pgcollection_migrate.syntax.scopes import Scope
 
 _GLOBAL_RANK = "$<torch.distributed>.get_global_rank"
 _MEMBERS = "$<torch.distributed>.get_process_group_ranks"
@@ -35,7 +37,12 @@ _PIPELINE_UTILS = {
     Reads.FIRST: "get_pp_first_rank",
     Reads.LAST: "get_pp_last_rank",
 }
+_GIVE_GROUPS = (Reads.GROUP, Reads.OTHER)
 _ANSWER_EARLY = accessors.ANSWER_BEFORE_GRID | accessors.ANSWER_BEFORE_DISTRIBUTED
+VIRTUAL_SIZE = "virtual_pipeline_model_parallel_size"
+_VIRTUAL_ACCESSOR = "get_virtual_pipeline_model_parallel_world_size"
+_CONFIG = re.compile(r"megatron\.core\.(.*\.)?(ModelParallel|(MLA)?Transformer)Config")
+_HOLDS_CONFIG = re.compile(r"megatron\.core\..*(Module|Model|Layer|Block)")
 
 
 class AccessorRule(MigrationRule):
@@ -51,14 +58,13 @@ class AccessorRule(MigrationRule):
             return obstacle
         if _is_compared_with_its_group(violation):
             return reasons.MEANS_THE_GLOBALS
-        edit = replacement(violation, self.expression(violation))
+        edit = _replacement(violation, self.expression(violation))
         if edit is None:
             return reasons.FALLBACK
-        if not _is_on(violation, "check_initialized"):
-            return Fix([edit], needs_grid=False, hazards=[reasons.USED_AS_TEST])
         is_group = ACCESSORS[violation.name].reads is Reads.GROUP
-        if is_group and violation.field in accessors.ASSERTED_OPTIONAL_FIELDS:
-            return Fix([edit], hazards=[reasons.OPTIONAL_GROUP])
+        asserts = _is_on(violation, "check_initialized")
+        if not asserts or (is_group and violation.field in accessors.ASSERTED_OPTIONAL_FIELDS):
+            return Fix([edit], needs_grid=asserts, hazards=[reasons.USED_AS_TEST])
         return Fix([edit], needs_grid=violation.name not in _ANSWER_EARLY)
 
     def expression(self, violation: Violation) -> str:
@@ -72,7 +78,7 @@ class AccessorRule(MigrationRule):
     def advice(self, violation: Violation) -> str:
         group, reads = f"pg_collection.{violation.field}", ACCESSORS[violation.name].reads
         if _obstacle(violation):
-            return f"{'use' if reads in (Reads.GROUP, Reads.OTHER) else 'ask'} `{group}`"
+            return f"{'use' if reads in _GIVE_GROUPS else 'ask'} `{group}`"
         return IMPORT.sub(r"\1", f"use `{_TEMPLATES[reads].format(group=group)}`")
 
 
@@ -90,9 +96,7 @@ class GlobalGroup(AccessorRule):
     code = "PG001"
     name = "global-group"
     gives_group = True
-    words = frozenset(
-        name for name, accessor in ACCESSORS.items() if accessor.reads in (Reads.GROUP, Reads.OTHER)
-    )
+    words = frozenset(name for name in ACCESSORS if ACCESSORS[name].reads in _GIVE_GROUPS)
 
 
 class GlobalSizeOrRank(AccessorRule):
@@ -112,6 +116,83 @@ class GlobalSizeOrRank(AccessorRule):
     words = ACCESSORS.keys() - GlobalGroup.words
 
 
+class GlobalStagePredicate(AccessorRule):
+    """The global grid is asked whether this rank holds the first stage, the last, or an embedding.
+
+        - if parallel_state.is_pipeline_first_stage():
+        + if is_pp_first_stage(pg_collection.pp):
+
+    With `ignore_virtual=False` the answer also depends on the number of virtual stages. In a loop
+    over them, as in a `get_model`, that is the loop's bound:
+
+          for i in range(vp_size):
+        -     last = parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=i)
+        +     last = is_pp_last_stage(pg_collection.pp) and i == vp_size - 1
+    """
+
+    code = "PG003"
+    name = "global-stage-predicate"
+    words = STAGE_PREDICATES
+
+    def fix(self, violation: Violation) -> Fix | Reason:
+        outcome, reads = super().fix(violation), ACCESSORS[violation.name].reads
+        if outcome is not reasons.VIRTUAL_STAGE or reads is Reads.IS_MEMBER:
+            return outcome
+        arguments = _named_arguments(violation.reference) or {}
+        stage = dotted(arguments.get("vp_stage"))
+        count = stage and self._stage_count(violation, stage)
+        if not count or not isinstance(arguments["ignore_virtual"], ast.Constant):
+            return outcome
+        wanted = "0" if reads is Reads.IS_FIRST else f"{count} - 1"
+        text = f"{self.expression(violation)} and {stage} == {wanted}"
+        edit = _replacement(violation, text)
+        return Fix([edit], hazards=[reasons.CONFIG_AT_HAND]) if edit else reasons.FALLBACK
+
+    def _stage_count(self, violation: Violation, stage: str) -> str | None:
+        """The ``count`` of a ``for stage in range(count)`` around the read."""
+        function = violation.scope.named
+        loops = flow.loops(violation.node, function.node)
+        match [loop for loop in loops if dotted(getattr(loop, "target", None)) == stage]:
+            case [ast.For(iter=ast.Call(func=ast.Name(id="range"), args=[bound])) as loop]:
+                for use in function.uses(stage) + function.uses(dotted(bound)):
+                    if not is_load(use) and flow.leads_to(loop.body[0], use):
+                        return None
+                if called_name(bound) == _VIRTUAL_ACCESSOR:
+                    return _virtual_size(self.codebase.hierarchy, violation.scope)
+                return dotted(bound)
+        return None
+
+
+class StateWithoutField(MigrationRule):
+    """The global grid is asked for something that no field of a collection holds.
+
+    For virtual pipeline stages, use `config.virtual_pipeline_model_parallel_size` and pass
+    `vp_stage` down. The Gloo groups and the tensor-and-data group are in the extras that
+    `build_process_group_collection` returns.
+    """
+
+    code = "PG007"
+    name = "global-state-without-field"
+    text = "`{name}` reaches the global grid; no field holds this, so pass the value in"
+
+    def check(self, reference: Reference) -> Violation | None:
+        is_read = reference.call and is_getter(reference.member)
+        if is_read and not field_of(reference):
+            return Violation(self, reference, reference.member)
+        return None
+
+    def fix(self, violation: Violation) -> Fix | Reason:
+        if "virtual" not in violation.name:
+            return reasons.NO_FIELD
+        size = _virtual_size(self.codebase.hierarchy, violation.scope)
+        if not size or violation.name != _VIRTUAL_ACCESSOR or violation.guards:
+            return reasons.VIRTUAL_STAGE
+        is_compared = VIRTUAL_SIZE in ast.unparse(tree.statement(violation.node))
+        if is_compared or not all(map(is_load, violation.scope.outermost.spelt(VIRTUAL_SIZE))):
+            return reasons.VIRTUAL_STAGE  # The read checks the config, or goes into it.
+        return Fix([Replace(violation.node, size)], hazards=[reasons.CONFIG_AT_HAND])
+
+
 def is_portable(field: str | None) -> bool:
     """Whether ``resolve_process_groups`` gives this field on every supported release."""
     return accessors.FIELDS.get(field or "") == 16 or field in accessors.BACKPORTED_FIELDS
@@ -125,13 +206,13 @@ def is_getter(name: str) -> bool:
 
 def field_of(reference: Reference) -> str | None:
     """The field of a collection that a reference to an accessor reads."""
-    accessor, arguments = ACCESSORS.get(reference.member), named_arguments(reference) or {}
+    accessor, arguments = ACCESSORS.get(reference.member), _named_arguments(reference) or {}
     flags = {name: node.value for name, node in arguments.items() if isinstance(node, ast.Constant)}
     field = accessor.field_for(flags) if accessor else None
     return field if field in accessors.FIELDS else None
 
 
-def named_arguments(reference: Reference) -> dict[str, ast.expr] | None:
+def _named_arguments(reference: Reference) -> dict[str, ast.expr] | None:
     """An accessor's arguments by name, or None unless all mean the same on every release."""
     call, names = reference.call, accessors.positional_parameters(reference.member)
     if call is None or len(call.args) > len(names) or ast.Starred in map(type, call.args):
@@ -144,7 +225,7 @@ def named_arguments(reference: Reference) -> dict[str, ast.expr] | None:
     return found
 
 
-def replacement(violation: Violation, text: str) -> Replace | None:
+def _replacement(violation: Violation, text: str) -> Replace | None:
     """A fallback for the collection stays, unless it is a conditional as ``fix`` writes them."""
     if not violation.is_guarded_by_collection:
         return Replace(violation.node, text)
@@ -159,7 +240,7 @@ def replacement(violation: Violation, text: str) -> Replace | None:
 
 def _obstacle(violation: Violation) -> Reason | None:
     """Why no expression on a group equals the call."""
-    accessor, arguments = ACCESSORS[violation.name], named_arguments(violation.reference)
+    accessor, arguments = ACCESSORS[violation.name], _named_arguments(violation.reference)
     if accessor.reads not in _TEMPLATES:
         return reasons.NO_FIELD
     if arguments is None:
@@ -179,7 +260,7 @@ def _obstacle(violation: Violation) -> Reason | None:
 
 def _is_on(violation: Violation, flag: str) -> bool:
     """For the flags that are on by default."""
-    arguments = named_arguments(violation.reference) or {}
+    arguments = _named_arguments(violation.reference) or {}
     return flag not in arguments or bool(constant(arguments[flag]))
 
 
@@ -187,6 +268,30 @@ def _is_compared_with_its_group(violation: Violation) -> bool:
     """``assert pg_collection.tp is get_...()`` would become a tautology."""
     parent, field = tree.parent(violation.node), violation.field
     own = re.compile(rf"(.*\.)?(_?pg_collection\.{field}|{field}_group)")
-    return isinstance(parent, ast.Compare) and any(
-        map(own.fullmatch, map(dotted, ast.walk(parent)))
-    )
+    compared = map(dotted, ast.walk(parent)) if isinstance(parent, ast.Compare) else ()
+    return any(map(own.fullmatch, compared))
+
+
+def _virtual_size(hierarchy: Hierarchy, scope: Scope) -> str | None:
+    """That of the one config in reach: an annotated argument, or that of a Megatron module."""
+
+    def is_config(function: Scope, name: str) -> bool:
+        annotation = getattr(function.parameters.get(name), "annotation", None)
+        cls = hierarchy.project.resolve(annotation)
+        if isinstance(cls, Scope) and cls.is_class:
+            return any(map(_CONFIG.fullmatch, hierarchy.outside_bases(cls)))
+        return bool(_CONFIG.fullmatch(hierarchy.project.external(annotation).name))
+
+    configs = []
+    for function in scope.functions:
+        for name, parameter in function.parameters.items():
+            is_unchanged = [binding.node for binding in scope.lookup(name)] == [parameter]
+            if is_unchanged and not function.defaults.get(name) and is_config(function, name):
+                configs.append(name)
+    method = scope.outermost
+    if not configs and method.cls and method.receiver and method.name != "__init__":
+        is_module = any(map(_HOLDS_CONFIG.fullmatch, hierarchy.outside_bases(method.cls)))
+        stores = hierarchy.attribute(method.cls, "config")
+        if is_module and all(is_config(store.scope, dotted(store.value)) for store in stores):
+            configs.append(f"{method.receiver}.config")
+    return f"{configs[0]}.{VIRTUAL_SIZE}" if len(configs) == 1 else None

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import abc
 import ast
 import dataclasses
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import ClassVar
 
-from pgcollection_migrate.analysis import guards, values
+from pgcollection_migrate.analysis import fallbacks, values
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.project import External
@@ -65,16 +65,21 @@ class Violation:
         """The call, or else the name."""
         return self.reference.call or self.reference.node
 
+    @property
+    def key(self) -> tuple[Path, str, str]:
+        """What stays the same while its lines move."""
+        return self.module.path, self.scope.qualname, self.name
+
     @cached_property
     def _tested(self) -> list[ast.expr]:
         if self.rule.is_read:
-            return guards.missing_groups(self.node, gives_group=self.rule.gives_group)
+            return fallbacks.missing_groups(self.node, gives_group=self.rule.gives_group)
         return list(self.handed_on)
 
     @cached_property
     def guards(self) -> list[ast.expr]:
         """The groups, one of which is missing whenever the read runs."""
-        return [] if any(map(guards.is_flag, self._tested)) else self._tested
+        return [] if any(map(fallbacks.is_flag, self._tested)) else self._tested
 
     @property
     def guarded(self) -> bool:
@@ -83,7 +88,7 @@ class Violation:
     @property
     def is_guarded_by_collection(self) -> bool:
         """Whether it never runs for a caller that passes a whole collection."""
-        return self.rule.is_guarded or guards.are_of_collection(self.guards)
+        return self.rule.is_guarded or fallbacks.are_of_collection(self.guards)
 
     @property
     def triggers(self) -> list[Invocation]:
@@ -120,7 +125,7 @@ class Violation:
         return module.place(module.start(node))
 
 
-class MigrationRule(abc.ABC):
+class MigrationRule:
     """The docstring of a subclass is what ``explain`` prints.
 
     Where several rules match one reference, that with the highest code reports it.
@@ -129,6 +134,10 @@ class MigrationRule(abc.ABC):
     #: A code never changes its meaning.
     code: ClassVar[str]
     name: ClassVar[str]
+    #: What ``check`` prints.
+    text: ClassVar[str] = "`{name}` reaches the global grid; {advice}"
+    #: Why its findings are left, if it has no ``fix`` of its own.
+    reason: ClassVar[Reason]
     #: False for a call that leaves it to the callee to read the global grid.
     is_read: ClassVar[bool] = True
     #: Whether the read gives a group, so that ``x or read()`` shows ``x`` to be one.
@@ -156,12 +165,12 @@ class MigrationRule(abc.ABC):
     def at_call(self, call: Invocation, field: str | None = None, newer: bool = False) -> Violation:
         return Violation(self, Reference(call.node, call.call), call.name, field, call, newer)
 
-    @abc.abstractmethod
     def fix(self, violation: Violation) -> Fix | Reason:
         """What to write, or why nothing can be."""
+        return self.reason
 
     def message(self, violation: Violation) -> str:
-        return f"`{violation.name}` reaches the global grid; {self.advice(violation)}"
+        return self.text.format(name=violation.name, advice=self.advice(violation))
 
     def advice(self, violation: Violation) -> str:
         if violation.field:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pgcollection_migrate import megatron_tables, reasons
-from pgcollection_migrate.analysis import lifecycle, values
+from pgcollection_migrate.analysis import values
 from pgcollection_migrate.analysis.calls import Invocation
-from pgcollection_migrate.analysis.guards import is_group_name
+from pgcollection_migrate.analysis.fallbacks import is_group_name, is_under_binding
 from pgcollection_migrate.analysis.project import PARAMETER, as_external
 from pgcollection_migrate.analysis.signatures import forwards_to_base
 from pgcollection_migrate.edits import AddArgument, Fix
@@ -18,8 +18,7 @@ from pgcollection_migrate.megatron_tables import GroupParameter, MegatronCallabl
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.accessors import is_portable
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
-from pgcollection_migrate.syntax import nodes
-from pgcollection_migrate.syntax.nodes import constant, dotted, keyword, last_name, string
+from pgcollection_migrate.syntax.nodes import constant, dotted, is_none, keyword, last_name, string
 from pgcollection_migrate.syntax.scopes import scope_of
 
 _GLOO, _GLOO_POSITION = "use_gloo_process_groups", 3
@@ -66,7 +65,7 @@ class MegatronCallRule(MigrationRule):
         if not any(entry.is_understood for entry in entries):
             return reasons.READS_ANYWAY
         if self.codebase.patches.replaces(invocation.callee):
-            return reasons.REPLACED
+            return reasons.OTHER_CALLEES.unliftable
         for probe in function.calls_of("signature"):
             if invocation.name in map(last_name, probe.args):
                 names = {item.name for entry in entries for item in entry.parameters}
@@ -82,11 +81,9 @@ class MegatronCallRule(MigrationRule):
             field = "expt_tp"
         if parameter.takes == "group":
             return f"$groups.{field}"
-        if is_portable(field):
-            return f"$groups.{field}.{parameter.takes}()"
-        return (
-            f"$<megatron.core.utils.get_pg_{parameter.takes}>($groups.{field})"  # It may be None.
-        )
+        if not is_portable(field):  # An unused axis may be None.
+            return f"$<megatron.core.utils.get_pg_{parameter.takes}>($groups.{field})"
+        return f"$groups.{field}.{parameter.takes}()"
 
 
 class OmittedGroup(MegatronCallRule):
@@ -99,6 +96,7 @@ class OmittedGroup(MegatronCallRule):
 
     code = "PG009"
     name = "omitted-group"
+    text = "`{name}` falls back to the global grid; pass it `{advice}`"
     since = 2
 
     def search(self, earlier: list[Violation]) -> Iterator[Violation]:
@@ -110,9 +108,8 @@ class OmittedGroup(MegatronCallRule):
                     was_listed &= invocation.scope is invocation.scope.named
                 yield self.at_call(invocation, omitted[-1][0].field, newer=not was_listed)
 
-    def message(self, violation: Violation) -> str:
-        passed = f"`pg_collection.{violation.field}`" if violation.field else "`pg_collection`"
-        return f"`{violation.name}` falls back to the global grid; pass it {passed}"
+    def advice(self, violation: Violation) -> str:
+        return f"pg_collection.{violation.field}" if violation.field else "pg_collection"
 
 
 class UnprovenGroup(MegatronCallRule):
@@ -129,11 +126,15 @@ class UnprovenGroup(MegatronCallRule):
 
     code = "PG012"
     name = "unproven-group"
+    text = (
+        "no group is seen to reach `{name}`, which may read the global grid; "
+        "pass one by name, or call it under `use_process_groups`"
+    )
     since = 3
 
     def search(self, earlier: list[Violation]) -> Iterator[Violation]:
         for violation in [*self._builders(), *self._by_table()]:
-            if not lifecycle.is_under_binding(violation.node):
+            if not is_under_binding(violation.node):
                 yield violation
 
     def _by_table(self) -> Iterator[Violation]:
@@ -150,23 +151,20 @@ class UnprovenGroup(MegatronCallRule):
                 yield dataclasses.replace(self.at_call(invocation), handed_on=handed_on)
 
     def _builders(self) -> Iterator[Violation]:
-        """The calls that build what no table tells of."""
-        graph = self.codebase.calls
-        calls = {item.call: "build_module" for item in graph.calls_of_megatrons("build_module")}
-        for method in self.codebase.project.calls_of(*_MODEL_BUILDERS):
-            if known := graph.at(method.func):  # as another library's `megatron_utils.get_model`
-                is_for_megatron = "megatron" in as_external(known.callee).name
-            else:
-                is_on_object = isinstance(method.func, ast.Attribute)
-                is_for_megatron = is_on_object and not self.codebase.back_ends.is_shared(
-                    scope_of(method)
-                )
-            if is_for_megatron:
-                calls[method] = nodes.called_name(method)
-        for call, name in calls.items():
-            assert call
+        """The calls that build what no table tells of, and name no group."""
+        from_specs = self.codebase.calls.calls_of_megatrons("build_module")
+        names = {item.call: item.name for item in from_specs if item.call}
+        for call in filter(self._is_for_megatron, self.codebase.project.calls_of(*_MODEL_BUILDERS)):
+            names[call] = last_name(call.func)
+        for call, name in names.items():
             if not any(key == PARAMETER or is_group_name(key) for key in values.keywords(call)):
                 yield Violation(self, Reference(call.func, call), name)
+
+    def _is_for_megatron(self, call: ast.Call) -> bool:
+        if known := self.codebase.calls.at(call.func):  # as another library's `megatron_utils`
+            return "megatron" in as_external(known.callee).name
+        is_on_object = isinstance(call.func, ast.Attribute)
+        return is_on_object and not self.codebase.back_ends.is_shared(scope_of(call))
 
     def fix(self, violation: Violation) -> Fix | Reason:
         if violation.invocation is None:
@@ -176,12 +174,6 @@ class UnprovenGroup(MegatronCallRule):
         if violation.invocation.is_indirect:
             return reasons.OTHER_CALLEES.unliftable
         return super().fix(violation)
-
-    def message(self, violation: Violation) -> str:
-        return (
-            f"no group is seen to reach `{violation.name}`, which may read the global grid; "
-            "pass one by name, or call it under `use_process_groups`"
-        )
 
 
 @functools.cache
@@ -203,9 +195,7 @@ def _lacking(invocation: Invocation, entry: MegatronCallable) -> list[GroupParam
     """The parameters that the call is not seen to fill. Of those not understood, one will do."""
     if _is_duplicated(invocation):
         return []
-    unfilled = [
-        item for item in entry.parameters if not invocation.passes(item.name, item.position)
-    ]
+    unfilled = [p for p in entry.parameters if not invocation.passes(p.name, p.position)]
     if entry.is_understood:
         return [item for item in unfilled if item.is_understood]
     return unfilled if len(unfilled) == len(entry.parameters) else []
@@ -241,7 +231,7 @@ def _given_none(invocation: Invocation) -> list[ast.expr]:
         for parameter in entry.parameters:
             argument = invocation.argument(parameter.name, parameter.position)
             lacks_field = parameter.field and values.may_be_none(argument)
-            lacks_collection = parameter.name == PARAMETER and nodes.is_none(argument)
+            lacks_collection = parameter.name == PARAMETER and is_none(argument)
             if argument and argument not in found and (lacks_field or lacks_collection):
                 found.append(argument)
     return [] if _is_duplicated(invocation) else found

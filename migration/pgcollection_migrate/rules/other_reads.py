@@ -45,7 +45,7 @@ class UseMpuProcessGroups(MigrationRule):
         if isinstance(tree.parent(call), ast.Return):
             return reasons.BUILDS_COLLECTION
         edit = Replace(call, f"$given or {violation.module.text(call)}")
-        return Fix([edit], hazards=[reasons.IS_THE_FALLBACK])
+        return Fix([edit], hazards=[reasons.FALLBACK])
 
 
 class PrivateGlobal(MigrationRule):
@@ -59,15 +59,13 @@ class PrivateGlobal(MigrationRule):
     code = "PG005"
     name = "private-global"
     words = _GLOBALS
+    reason = reasons.PRIVATE_GLOBAL
 
     def check(self, reference: Reference) -> Violation | None:
         name = reference.member
         if name in _GLOBALS or _GLOBAL_OF_ANOTHER_RELEASE.fullmatch(name):
             return Violation(self, reference, name, _GLOBALS.get(name))
         return None
-
-    def fix(self, violation: Violation) -> Reason:
-        return reasons.PRIVATE_GLOBAL
 
 
 class IndirectAccess(MigrationRule):
@@ -81,6 +79,7 @@ class IndirectAccess(MigrationRule):
     code = "PG006"
     name = "indirect-access"
     words = ("parallel_state", "mpu")
+    reason = reasons.NOT_CALLED
 
     def check(self, reference: Reference) -> Violation | None:
         node = reference.node
@@ -95,9 +94,6 @@ class IndirectAccess(MigrationRule):
             return Violation(self, reference, reference.member, field_of(reference))
         return None
 
-    def fix(self, violation: Violation) -> Reason:
-        return reasons.NOT_CALLED
-
 
 class HelperFallback(MigrationRule):
     """`resolve_process_groups` reads the global grid when it is given None. That is the right state
@@ -107,17 +103,13 @@ class HelperFallback(MigrationRule):
 
     code = "PG008"
     name = "fallback"
+    text = "`{name}` falls back to the global grid; use `require_process_groups`"
     is_guarded = True
     words = (RESOLVE,)
+    reason = reasons.FALLBACK
 
     def check(self, reference: Reference) -> Violation | None:
         package, _, name = reference.target.rpartition(".")
         if reference.call and name == RESOLVE and package.startswith(("pgcollection", "megatron")):
             return Violation(self, reference, RESOLVE)
         return None
-
-    def fix(self, violation: Violation) -> Reason:
-        return reasons.FALLBACK
-
-    def message(self, violation: Violation) -> str:
-        return f"`{RESOLVE}` falls back to the global grid; use `require_process_groups`"

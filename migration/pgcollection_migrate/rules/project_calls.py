@@ -5,9 +5,8 @@ from collections.abc import Iterator
 
 from pgcollection.accessors import ACCESSORS
 from pgcollection_migrate import megatron_tables, reasons
-from pgcollection_migrate.analysis import lifecycle
 from pgcollection_migrate.analysis.calls import Invocation
-from pgcollection_migrate.analysis.fallbacks import fallbacks_in
+from pgcollection_migrate.analysis.fallbacks import fallbacks_in, is_under_binding
 from pgcollection_migrate.analysis.origins import Origin
 from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER, RESOLVE, SHIM, External
 from pgcollection_migrate.analysis.signatures import forwards_to_base, optional_collection
@@ -25,7 +24,7 @@ _FALLING_BACK = (*ACCESSORS, SHIM, RESOLVE, schedules.CHOOSER)
 
 def is_meant_to_follow(call: Invocation) -> bool:
     """Tests choose their own grid, and code under ``use_process_groups`` says which it means."""
-    return not call.scope.module.holds_tests and not lifecycle.is_under_binding(call.node)
+    return not call.scope.module.holds_tests and not is_under_binding(call.node)
 
 
 class ProjectCallRule(MigrationRule):
@@ -35,9 +34,8 @@ class ProjectCallRule(MigrationRule):
         """Where a function that takes a collection is not seen to get one, outside the tests."""
         for taker in self.codebase.signatures.takers:
             for call in self.codebase.calls.callers(taker):
-                if not (
-                    call.scope.module.holds_tests or forwards_to_base(call) or self.passes(call)
-                ):
+                is_exempt = call.scope.module.holds_tests or forwards_to_base(call)
+                if not is_exempt and not self.passes(call):
                     yield call
 
     def passes(self, call: Invocation) -> bool | None:
@@ -79,7 +77,7 @@ class ProjectCallRule(MigrationRule):
         callee, named = call.function, codebase.project.resolve(call.node)
         definitions = [callee, named] if isinstance(named, Scope) else [callee]
         if any(map(codebase.patches.replaces, definitions)):
-            return reasons.REPLACED
+            return reasons.OTHER_CALLEES.unliftable
         name = optional_collection(callee) or PARAMETER
         edit = self._edit(call, name)
         if isinstance(edit, Reason):
@@ -108,7 +106,7 @@ class ProjectCallRule(MigrationRule):
             return reasons.AUTOGRAD
         texts = []  # ``apply`` takes no keywords, so the defaults that it left out must be written.
         for skipped in callee.positional[1 + len(call.args) : callee.position(name)]:
-            default = callee.default(skipped)
+            default = callee.defaults.get(skipped)
             if not isinstance(default, ast.Constant):
                 return reasons.AUTOGRAD
             texts.append(callee.module.text(default))
@@ -125,6 +123,7 @@ class OmittedCollection(ProjectCallRule):
 
     code = "PG010"
     name = "omitted-collection"
+    text = "`{name}` takes a collection, and is not given the one at hand; pass it"
     since = 2
 
     def search(self, earlier: list[Violation]) -> Iterator[Violation]:
@@ -132,9 +131,6 @@ class OmittedCollection(ProjectCallRule):
             is_sure = self.passes(call) is False and self.can_be_given_one(call)
             if is_sure and self.codebase.origins.has_collection(call.node):
                 yield self.violation(call)
-
-    def message(self, violation: Violation) -> str:
-        return f"`{violation.name}` takes a collection, and is not given the one at hand; pass it"
 
 
 class DroppedCollection(ProjectCallRule):
@@ -150,6 +146,7 @@ class DroppedCollection(ProjectCallRule):
 
     code = "PG013"
     name = "dropped-collection"
+    text = "the collection stops short of `{name}`, which falls back; pass it on"
     since = 3
 
     def search(self, earlier: list[Violation]) -> Iterator[Violation]:
@@ -173,9 +170,6 @@ class DroppedCollection(ProjectCallRule):
         if call.scope.outermost.is_function:
             yield from filter(is_meant_to_follow, self.codebase.calls.callers(call.scope.outermost))
 
-    def message(self, violation: Violation) -> str:
-        return f"the collection stops short of `{violation.name}`, which falls back; pass it on"
-
 
 class NeverPassed(ProjectCallRule):
     """A function takes a collection, and no call in the project passes one. That is as it should be
@@ -185,12 +179,13 @@ class NeverPassed(ProjectCallRule):
 
     code = "PG014"
     name = "never-passed"
+    text = "`{name}` takes a collection, which no call in the project passes"
     is_note = True
 
     def search(self, earlier: list[Violation]) -> Iterator[Violation]:
         for taker in self.codebase.signatures.takers:
             name = optional_collection(taker) or ""
-            default = taker.default(name)
+            default = taker.defaults.get(name)
             if default and not taker.module.holds_tests and not self._is_passed(taker, name):
                 yield Violation(self, Reference(default, None), taker.qualname)
 
@@ -201,12 +196,6 @@ class NeverPassed(ProjectCallRule):
             return False
         # A method is mostly called on an object whose class cannot be seen.
         return any(keyword(call, name) for call in self.codebase.project.calls_of(taker.name))
-
-    def fix(self, violation: Violation) -> Reason:
-        return Reason("never-passed", "no caller has a collection", "pass one where it is called")
-
-    def message(self, violation: Violation) -> str:
-        return f"`{violation.name}` takes a collection, which no call in the project passes"
 
 
 def _has_another_default(function: Scope) -> bool:

@@ -7,8 +7,8 @@ from pgcollection_migrate.analysis import values
 from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.project import PARAMETER
 from pgcollection_migrate.edits import AddArgument, Edit, Fix, InsertBefore
+from pgcollection_migrate.rules.accessors import VIRTUAL_SIZE
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
-from pgcollection_migrate.rules.stages import VIRTUAL_SIZE
 from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.nodes import dotted, is_load, keyword
 from pgcollection_migrate.syntax.scopes import scope_of
@@ -33,6 +33,7 @@ class GlobalSchedule(MigrationRule):
 
     code = "PG011"
     name = "global-schedule"
+    text = "`{name}` runs the pipeline of the global grid; pass it the collection's"
     is_read = False
     since = 2
     words = (
@@ -75,9 +76,6 @@ class GlobalSchedule(MigrationRule):
 
     def _runs_without_collection(self, call: ast.Call) -> list[ast.Call]:
         return [run for run in _runs(self.codebase, call) if PARAMETER not in values.keywords(run)]
-
-    def message(self, violation: Violation) -> str:
-        return f"`{violation.name}` runs the pipeline of the global grid; pass it the collection's"
 
 
 def is_forward_step(codebase: Codebase, node: ast.expr) -> bool:

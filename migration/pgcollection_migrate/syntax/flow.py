@@ -23,16 +23,6 @@ def blocks(node: ast.AST) -> list[list[ast.stmt]]:
     return list(filter(None, found))
 
 
-def statements(block: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Those that a block runs, at every depth and in order. A definition runs none of its own."""
-    for statement in block:
-        yield statement
-        is_compound = hasattr(statement, "body") or isinstance(statement, ast.Match)
-        if is_compound and not isinstance(statement, Function | ast.ClassDef):
-            for inner in blocks(statement):
-                yield from statements(inner)
-
-
 def block_of(statement: ast.stmt) -> list[ast.stmt]:
     return next(block for block in blocks(tree.parent(statement)) if statement in block)
 

@@ -59,25 +59,6 @@ def keyword(call: ast.Call, name: str | None) -> ast.expr | None:
     return next((item.value for item in call.keywords if item.arg == name), None)
 
 
-def positional(function: Function | ast.Lambda) -> list[ast.arg]:
-    return [*function.args.posonlyargs, *function.args.args]
-
-
-def parameters(function: Function | ast.Lambda) -> list[ast.arg]:
-    args = function.args
-    every = [*positional(function), args.vararg, *args.kwonlyargs, args.kwarg]
-    return [parameter for parameter in every if parameter]
-
-
-def defaults(function: Function | ast.Lambda) -> dict[str, ast.expr]:
-    args = function.args
-    pairs = [
-        *zip(reversed(positional(function)), reversed(args.defaults), strict=False),
-        *zip(args.kwonlyargs, args.kw_defaults, strict=True),
-    ]
-    return {parameter.arg: value for parameter, value in pairs if value}
-
-
 def code_of(owner: Function | ast.ClassDef | ast.Module) -> list[ast.stmt]:
     """Its body without the docstring."""
     has_docstring = ast.get_docstring(owner, clean=False) is not None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,6 +18,13 @@ from pgcollection_migrate.syntax.source import SourceFile
 
 _Node = TypeVar("_Node", bound=ast.AST)
 _OPENS_SCOPE = ast.Module | Function | ast.ClassDef | ast.Lambda | Comprehension
+#: The further nodes that bind a name, with the field that holds it.
+_BINDING_FIELDS: dict[type, str] = {
+    **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), "name"),
+    **dict.fromkeys((ast.ExceptHandler, ast.MatchAs, ast.MatchStar), "name"),
+    ast.arg: "arg",
+    ast.MatchMapping: "rest",
+}
 _ALWAYS_BINDS = ast.Assign | ast.AnnAssign | Import | ast.ClassDef | Function
 
 
@@ -58,6 +66,31 @@ class Module(SourceFile):
 
     def imports_of(self, word: str) -> list[ast.alias]:
         return [item for item in self.every(ast.alias) if item.name.rpartition(".")[2] == word]
+
+    @cached_property
+    def bindings(self) -> dict[Scope, dict[str, list[Binding]]]:
+        found: dict[Scope, dict[str, list[Binding]]] = defaultdict(dict)
+        for name, node in sorted(self._binders(), key=lambda pair: tree.start(pair[1])):
+            parent = tree.parent(node)
+            scope = opened_by(tree.parent(parent)) if isinstance(node, ast.arg) else scope_of(node)
+            if isinstance(parent, ast.NamedExpr):
+                scope = scope.named
+            found[scope].setdefault(name, []).append(Binding(scope, node, _assigned_value(node)))
+        return found
+
+    def _binders(self) -> Iterator[tuple[str, Any]]:
+        every = self._by_type
+        for node in every[ast.Name] + every[ast.Attribute]:
+            if isinstance(node.ctx, ast.Store) and dotted(node):
+                yield dotted(node), node
+        for node in every[ast.alias]:
+            yield node.asname or node.name.partition(".")[0], node
+        for node in every[ast.Global] + every[ast.Nonlocal]:
+            yield from zip(node.names, itertools.repeat(node))
+        for kind, field in _BINDING_FIELDS.items():
+            for node in every[kind]:
+                if name := getattr(node, field):
+                    yield name, node
 
     @cached_property
     def top(self) -> Scope:
@@ -150,7 +183,7 @@ class Scope:
 
     @cached_property
     def positional(self) -> list[str]:
-        return [parameter.arg for parameter in nodes.positional(self.node)]
+        return [parameter.arg for parameter in self.node.args.posonlyargs + self.node.args.args]
 
     @property
     def first_parameter(self) -> str | None:
@@ -173,14 +206,24 @@ class Scope:
     def parameters(self) -> dict[str, ast.arg]:
         if not isinstance(self.node, Function | ast.Lambda):
             return {}
-        return {parameter.arg: parameter for parameter in nodes.parameters(self.node)}
+        args = self.node.args
+        every = [*args.posonlyargs, *args.args, args.vararg, *args.kwonlyargs, args.kwarg]
+        return {parameter.arg: parameter for parameter in every if parameter}
+
+    @cached_property
+    def defaults(self) -> dict[str, ast.expr]:
+        if not self.parameters:
+            return {}
+        args = self.node.args
+        found = dict(zip(reversed(self.positional), reversed(args.defaults), strict=False))
+        for parameter, default in zip(args.kwonlyargs, args.kw_defaults, strict=True):
+            if default:
+                found[parameter.arg] = default
+        return found
 
     def position(self, name: str) -> int | None:
         """A parameter's index, if it can be passed by position."""
         return self.positional.index(name) if name in self.positional else None
-
-    def default(self, name: str) -> ast.expr | None:
-        return nodes.defaults(self.node).get(name) if name in self.parameters else None
 
     def types(self, name: str) -> set[str]:
         """The names in a parameter's annotation."""
@@ -188,20 +231,18 @@ class Scope:
 
     @property
     def returns(self) -> list[ast.Return]:
-        return [statement for statement in self.statements if isinstance(statement, ast.Return)]
+        return self.own(ast.Return)
 
     @cached_property
     def pauses(self) -> list[ast.expr]:
-        """Each ``yield`` and ``await`` of its own, at which any other code may run."""
-        every = self.module.every
-        found: list[ast.expr] = [*every(ast.Yield), *every(ast.YieldFrom), *every(ast.Await)]
-        return [node for node in found if scope_of(node).named is self]
+        """Each ``yield`` and ``await``, at which any other code may run."""
+        return self.own(ast.Yield, ast.YieldFrom, ast.Await)
 
     # Classes
 
     @cached_property
     def methods(self) -> list[Scope]:
-        return [opened_by(node) for node in self.statements if isinstance(node, Function)]
+        return list(map(opened_by, self.own(*get_args(Function))))
 
     def method(self, name: str) -> Scope | None:
         """The one function that the class's own body defines under a name."""
@@ -212,18 +253,22 @@ class Scope:
     def attribute(self, name: str) -> list[Binding]:
         """Where the class's body, or one of its methods on ``self``, sets an attribute."""
         found = list(self.bindings.get(name, []))
-        if not all(map(nodes.is_load, self.spelt(name))):
-            for method in self.methods:
-                found += method.bindings.get(f"{method.receiver}.{name}", [])
+        for method in self.methods:
+            found += method.bindings.get(f"{method.receiver}.{name}", [])
         return found
 
-    # Names. What stands in an inner scope counts too.
+    # Contents. What stands in an inner scope counts too.
 
     def _within(self, candidates: list[Any]) -> list[Any]:
         if self.parent is None:
             return candidates
         first, last = self.node.lineno, self.node.end_lineno
         return [node for node in candidates if first <= node.lineno <= last]
+
+    def own(self, *kinds: type[ast.AST]) -> list[Any]:
+        """Its nodes of these types, without those of inner functions and classes."""
+        within = self._within([node for kind in kinds for node in self.module.every(kind)])
+        return [node for node in within if scope_of(node).named is self]
 
     def spelt(self, word: str) -> list[ast.expr]:
         return self._within(self.module.spelt(word))
@@ -249,26 +294,13 @@ class Scope:
 
     # Bindings
 
-    @cached_property
-    def statements(self) -> list[ast.stmt]:
-        """Its own, at every depth and in order."""
-        return list(flow.statements(self.node.body)) if self is self.named else []
-
-    @cached_property
+    @property
     def bindings(self) -> dict[str, list[Binding]]:
         """In order. Star imports are under "*", and ``self.x`` under that dotted name."""
-        bound: list[_Bound] = [(name, node, None) for name, node in self.parameters.items()]
-        for generator in getattr(self.node, "generators", []):
-            bound += _assigned(generator.target)
-        for statement in self.statements:
-            bound += _bound_by(statement)
-        for walrus in self.module.every(ast.NamedExpr):
-            if scope_of(walrus).named is self:
-                bound += _assigned(walrus.target, walrus.value)
-        found: dict[str, list[Binding]] = {}
-        for name, node, value in bound:
-            found.setdefault(name, []).append(Binding(self, node, value))
-        return found
+        return self.module.bindings[self]
+
+    def deletes(self, name: str) -> bool:
+        return any(isinstance(tree.parent(use), ast.Delete) for use in self.uses(name))
 
     def lookup(self, name: str, use: ast.expr | None = None) -> list[Binding]:
         """The bindings that may have given ``name`` its value at ``use``, or at the end."""
@@ -297,54 +329,15 @@ class Scope:
                 break
         if use is None or len(bindings) == 1 or flow.loops(use, self.node):
             return bindings
-        earlier = [
-            item for item in bindings if tree.end(item.value or item.node) <= tree.start(use)
-        ]
-        return earlier or bindings
+        place = tree.start(use)
+        return [item for item in bindings if tree.end(item.value or item.node) <= place] or bindings
 
 
-#: A name, the node that binds it, and the value if it is a plain assignment.
-_Bound = tuple[str, ast.AST, ast.expr | None]
-
-
-def _bound_by(statement: ast.stmt) -> Iterator[_Bound]:
-    match statement:
-        case ast.Assign():
-            for target in statement.targets:
-                yield from _assigned(target, statement.value)
-        case ast.AnnAssign():
-            yield from _assigned(statement.target, statement.value)
-        case ast.Import() | ast.ImportFrom():
-            for alias in statement.names:
-                yield alias.asname or alias.name.partition(".")[0], alias, None
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-            yield statement.name, statement, None
-        case ast.AugAssign() | ast.For() | ast.AsyncFor():
-            yield from _assigned(statement.target)
-        case ast.With() | ast.AsyncWith():
-            for item in statement.items:
-                yield from _assigned(item.optional_vars)
-        case ast.Global() | ast.Nonlocal():
-            for name in statement.names:
-                yield name, statement, None
-        case ast.Try() | ast.TryStar():
-            for handler in statement.handlers:
-                if handler.name and handler.type:
-                    yield handler.name, handler.type, None
-        case ast.Match():
-            for case in statement.cases:
-                for pattern in ast.walk(case.pattern):
-                    if capture := getattr(pattern, "name", None) or getattr(pattern, "rest", None):
-                        yield capture, pattern, None
-
-
-def _assigned(target: ast.expr | None, value: ast.expr | None = None) -> Iterator[_Bound]:
-    match target:
-        case ast.Name() | ast.Attribute(value=ast.Name()):
-            yield dotted(target), target, value
-        case ast.Starred():
-            yield from _assigned(target.value)
-        case ast.Tuple(elts=items) | ast.List(elts=items):
-            values = value.elts if isinstance(value, ast.Tuple) else []
-            for index, item in enumerate(items):
-                yield from _assigned(item, values[index] if len(values) == len(items) else None)
+def _assigned_value(target: Any) -> ast.expr | None:
+    match parent := tree.parent(target):
+        case ast.Assign() | ast.AnnAssign() | ast.NamedExpr():
+            return parent.value
+        case ast.Tuple(elts=targets) if isinstance(value := _assigned_value(parent), ast.Tuple):
+            if len(targets) == len(value.elts):
+                return value.elts[targets.index(target)]
+    return None

@@ -50,10 +50,12 @@ class SourceFile:
     def tree(self) -> ast.Module:
         return self._parse()
 
-    def check_syntax(self) -> None:
+    def check_syntax(self, *, keep: bool) -> None:
         """Raise unless it parses. All of a project's trees would take gigabytes to keep."""
         if "tree" not in vars(self):
-            self._parse()
+            tree = self._parse()
+            if keep:
+                self.tree = tree
 
     def _parse(self) -> ast.Module:
         try:
@@ -62,7 +64,7 @@ class SourceFile:
         except SyntaxError as error:
             place = error.lineno or 1, error.offset or 1
             raise FileError(self.path, f"does not parse: {error.msg}", *place) from None
-        except ValueError as error:
+        except ValueError as error:  # A null byte, before Python 3.11.4.
             raise FileError(self.path, f"does not parse: {error}") from None
         except (RecursionError, MemoryError):
             raise FileError(self.path, "is nested past the limit of Python's parser") from None
