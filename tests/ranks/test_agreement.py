@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from pgcollection import GridError
+from pgcollection.ranks import agreement
 from pgcollection.ranks.agreement import Peers
 
 pytestmark = pytest.mark.any_release
@@ -127,6 +128,28 @@ def test_the_votes_of_a_killed_job_never_count(first_to_return):
         store, killed = dist.HashStore(), threading.Event()
         on_threads(doomed, [Mortal(store, calls if r == victim else 1e9, killed) for r in range(3)])
         assert on_threads(restarted, [store] * 3) == [["new"] * 3] * 3
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_killed_large_job_that_agreed_does_not_hide_a_disagreement(monkeypatch, victim):
+    def doomed(peers):
+        known = {"all": 0}
+        with contextlib.suppress(Killed):
+            while True:
+                Peers(peers._store, peers.rank, 3, PATIENT, next_meetings=known).agree({"a": "1"})
+
+    def restarted(peers):
+        time.sleep(0.02 * (peers.rank == 1))  # Its predecessor's vote would do.
+        own = {"a": "2" if peers.rank == 1 else "1"}
+        Peers(peers._store, peers.rank, 3, PATIENT, next_meetings={}).agree(own)
+
+    monkeypatch.setattr(agreement, "_MANY_RANKS", 2)
+    monkeypatch.setattr(agreement, "_LEAST_SLICE_SECONDS", 0.05)
+    for calls in range(20):
+        store, killed = dist.HashStore(), threading.Event()
+        on_threads(doomed, [Mortal(store, calls if r == victim else 1e9, killed) for r in range(3)])
+        (message,) = set(on_threads(restarted, [store] * 3))
+        assert message.endswith("2 on rank 1")
 
 
 def test_only_the_judge_does_more_work_in_a_larger_job():
