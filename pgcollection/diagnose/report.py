@@ -220,6 +220,12 @@ def describe(call: Call, *, values: bool = True) -> str:
     return " ".join(words)
 
 
+def describe_on_group(call: Call) -> str:
+    """For a call that is made in place of the one that a finding is about, perhaps elsewhere."""
+    name = label(call.group)
+    return describe(call, values=False) + (f" on {name}" if name else "")
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

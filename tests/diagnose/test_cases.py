@@ -25,7 +25,7 @@ EXPECTED = {
     "loss_vector": ("size-mismatch", ["pp"], ["sum_over("], [
         ([0], "all_reduce (SUM) of 14 float32"), ([1, 2, 3], "all_reduce (SUM) of 15 float32")]),
     "empty_tracker": ("missing-rank", ["pp"], ["barrier", "all_reduce"], [
-        ([0, 1], "never joins; goes on to barrier"),
+        ([0, 1], "never joins; goes on to barrier on world"),
         ([2, 3], "enters all_reduce (SUM) of 15 float32")]),
     "opposite_order": ("order-cycle", ["dp", "ep"], ["all_to_all", "reduce_scatter"], [
         ([0], "enters all_to_all before its reduce_scatter"),

@@ -13,7 +13,7 @@ from pgcollection.diagnose.analysis.graph import Absentee, Edge, OpenCall, Stand
 from pgcollection.diagnose.analysis.grid import are_few
 from pgcollection.diagnose.analysis.mismatches import creation_disputes, disagreement
 from pgcollection.diagnose.model import Call, Channel, Ending, Evidence, Trace, is_nccl, unseen
-from pgcollection.diagnose.report import Side, describe
+from pgcollection.diagnose.report import Side, describe_on_group
 from pgcollection.grid.ranges import name_ranks
 
 _ELSEWHERE = OpenCall(Call(""), {})  # Holds a rank up, and leads nowhere.
@@ -201,9 +201,11 @@ def _traced(trace: Trace, *, others_are_missing: bool) -> Absentee:
         if others_are_missing and (trace.was_at_work if trace.is_dump else on_nccl):
             standing, reason = Standing.UNKNOWN, _FILES_ARE_MISSING
     last = next((event for event in reversed(trace.events) if isinstance(event, Call)), None)
+    side = Side([trace.rank], f"never joins; {fate}")
     if last:
-        fate += f"; its last call is {describe(last, values=False)}"
-    return Absentee(standing, Side.at(last or Call(""), trace.rank, f"never joins; {fate}"), reason)
+        side.action += f"; its last call is {describe_on_group(last)}"
+        side.site = last.site
+    return Absentee(standing, side, reason)
 
 
 def _untraced(ranks: set[int], evidence: Evidence) -> dict[int, Absentee]:

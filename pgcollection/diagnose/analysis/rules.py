@@ -8,7 +8,7 @@ from pgcollection.diagnose.analysis.grid import are_few
 from pgcollection.diagnose.analysis.mismatches import disagreement, furthest_behind, odd_ones_out
 from pgcollection.diagnose.errors import is_own_error
 from pgcollection.diagnose.model import NEW_GROUP, NO_GROUP, Evidence, Process, Site, Symptom
-from pgcollection.diagnose.report import Finding, Side, describe, label
+from pgcollection.diagnose.report import Finding, Side, describe, describe_on_group, label
 from pgcollection.diagnose.sites import entered_call, site_of
 from pgcollection.grid.ranges import name_ranks
 
@@ -68,7 +68,7 @@ def cycles(graph: WaitGraph) -> list[Finding]:
             deadlocks.append(_deadlock(graph, cycle))
         for edge, rank in skippers:
             later = edge.holder.calls[rank]
-            side = Side.at(later, rank, f"never joins; goes on to {describe(later, values=False)}")
+            side = Side([rank], f"never joins; goes on to {describe_on_group(later)}", later.site)
             inferred = "that the rank in the barrier left the step early" if graph.from_logs else ""
             proved = "each side waits for the other"
             skipped[edge.call][rank] = Absentee(Standing.ENDED, side, "", proved, inferred)

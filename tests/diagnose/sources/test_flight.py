@@ -183,6 +183,13 @@ def test_a_megatron_rank_that_could_not_dump_is_the_suspect(name, frozen, kept, 
     assert {finding["kind"] for finding in report["findings"]} == {"missing-rank"}
 
 
+def test_an_absent_ranks_last_call_is_not_taken_for_the_one_that_it_misses():
+    [finding] = diagnose(NCCL / "sleeps")["findings"]
+    absent = finding["sides"][0]
+    assert (finding["group"], absent["ranks"], absent["group"]) == ("tp", [5], None)
+    assert absent["action"].endswith("its last call is recv from rank 1 on pp")
+
+
 @pytest.mark.parametrize("lost", [[0], [2], [4], [7], [0, 1, 2, 3], [6, 7]])
 def test_ranks_whose_dumps_were_not_copied_are_not_blamed(lost, tmp_path):
     shutil.copytree(NCCL / "sleeps", tmp_path, dirs_exist_ok=True)
