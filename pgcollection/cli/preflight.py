@@ -14,8 +14,6 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     if sys.platform != "linux":
         parser.error("it needs Linux, to keep the script from changing your files")
-    if options.jobs is None:
-        options.jobs = len(os.sched_getaffinity(0))
     # Before torch is imported: a process that has started CUDA or a thread pool cannot be forked.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1", OMP_NUM_THREADS="1")
     os.environ.update(HF_HUB_OFFLINE="1", WANDB_MODE="disabled")  # They would wait for a network.
@@ -70,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--megatron-on-cpu", action="store_true", help="let the CPU stand in for the GPU")
     add("--gpus-per-node", type=int, default=8, metavar="N", help="for LOCAL_RANK (default: 8)")
     add("--timeout", type=float, default=120, metavar="SECONDS", help="for a rank (default: 120)")
-    add("--jobs", type=int, metavar="N", help="ranks at a time (default: cores)")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    add("--jobs", type=int, default=cores, metavar="N", help="ranks at a time (default: cores)")
     add("--output-format", choices=("text", "json"), default="text")
     return parser

@@ -9,25 +9,20 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
+from typing import NamedTuple
 
 _RUNNERS = ("pgcollection.", "runpy")
 
 
-@dataclass(frozen=True)
-class Script:
+class Script(NamedTuple):
     target: str
-    arguments: Sequence[str] = ()
-    is_module: bool = False
+    arguments: list[str]
+    is_module: bool
 
     def set_path(self) -> None:
-        """Put the script's folder in place of ours on ``sys.path``.
-
-        Call this before importing Megatron for the script, which may lie beside a checkout.
-        """
+        """Put the script's folder in place of ours on ``sys.path``. It may hold a Megatron."""
         if not sys.flags.safe_path:
             folder = os.path.dirname(os.path.realpath(self.target))
             sys.path[0] = os.getcwd() if self.is_module else folder
@@ -87,9 +82,7 @@ def run_to_exit(script: Script, around: AbstractContextManager[object]) -> int:
     try:
         with around:
             script.run()
-    except SystemExit:
-        raise
-    except BaseException as error:
+    except (Exception, KeyboardInterrupt) as error:
         frames = _own_frames(error)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 130 if isinstance(error, KeyboardInterrupt) else 1

@@ -39,14 +39,14 @@ _LEFT_OUT = {
     _LENGTH: r"\w+_samples|lr_\w+_iters|rampup_batch_size|step_batch_size_schedule"
     r"|eval_\w+_batch_size|exit_(interval|duration_in_mins)|phase_transition_iterations",
     _CHECKS: r"check_weight_hash\w+|error_injection\w+|inprocess_restart|enable_ft_package"
-    r"|log_straggler|deterministic_mode",
+    r"|log_straggler|deterministic_mode|test_mode",
     "reports to W&B, and of the hardware": r"wandb_\w+|log_energy|record_memory_history",
     _GPU: r"\w*(fp8|fp4|cuda_graph|_offload|fsdp|_ub\b)\w*|offload_\w+|tp_comm_overlap_cfg"
     r"|first_last_layers_bf16|attention_backend|use_flash_attn|use_(te|fused|transformer_engine)_\w+"
     r"|moe_(grouped_gemm|single_grouped|flex_dispatcher|enable_deepep|router_padding)\w*"
     r"|(main|exp_avg)_\w*dtype|(defer_embedding|delay)_wgrad_compute|qk_clip|apply_layernorm_1p"
     r"|layernorm_zero_centered_gamma|log_max_attention_logit|(?!cross_entropy)\w+_fusion"
-    r"|cross_entropy_fusion_impl",
+    r"|cross_entropy_fusion_impl|experimental_attention_variant",
 }
 
 _Values = dict[str, Any]
@@ -176,18 +176,18 @@ def _narrow(args: Namespace, grid: _Values) -> _Values:
 
 def _short(args: Namespace, given_replicas: int, replicas: int) -> _Values:
     """Keep the micro-batches that take the schedule through warm-up, steady state and cool-down."""
-    given = max((args.global_batch_size or 0) // (args.micro_batch_size * given_replicas), 1)
     group = args.pipeline_model_parallel_size
+    given = max((args.global_batch_size or 0) // (args.micro_batch_size * given_replicas), 1)
+    if _given(args, "step_batch_size_schedule"):  # It has no one size, so any valid one does.
+        given = 2 * group * (getattr(args, "microbatch_group_size_per_vp_stage", None) or 1)
     count = group + 1
     if _given(args, _MAY_INTERLEAVE):
         group = getattr(args, "microbatch_group_size_per_vp_stage", None) or group
         count = 2 * group + given % group
-    if not _given(args, "step_batch_size_schedule"):
-        count = min(count, given)
     return {
         "micro_batch_size": 1,
-        "global_batch_size": count * replicas,
-        "eval_global_batch_size": min(count, group) * replicas,
+        "global_batch_size": min(count, given) * replicas,
+        "eval_global_batch_size": min(given, group) * replicas,
         "train_iters": _STEPS,
         "log_interval": 1,
         "eval_iters": min(args.eval_iters, 1),

@@ -47,6 +47,7 @@ def shrunk():
 
 
 TP, PP, EP = (f"--{axis}-model-parallel-size" for axis in ("tensor", "pipeline", "expert"))
+SCHEDULE = "--step-batch-size-schedule 0:768 --global-batch-size 0"
 
 
 @needs_training
@@ -91,6 +92,7 @@ def test_what_decides_who_talks_to_whom_is_kept_and_each_change_is_listed(shrunk
         (f"{PP} 4", 5),
         (f"{PP} 4 --global-batch-size 12", 3),
         (f"{PP} 4 --num-virtual-stages-per-pipeline-rank 2", 8),
+        (f"{PP} 4 --num-virtual-stages-per-pipeline-rank 2 {SCHEDULE}", 8),
     ],
 )
 def test_the_schedule_still_reaches_its_steady_state(shrunk, flags, micro_batches):
