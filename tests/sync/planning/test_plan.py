@@ -17,7 +17,7 @@ from pgcollection.sync.layout.regions import Slice, copies_between
 from pgcollection.sync.planning.messages import aligned, fill
 from pgcollection.sync.planning.plan import BACKENDS, plan_transfer
 from pgcollection.sync.planning.routes import route_weights
-from tests.sync.arrays import (
+from tests.sync.planning.arrays import (
     DENSE,
     MOE,
     Simulation,

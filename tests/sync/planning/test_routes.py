@@ -6,7 +6,7 @@ import pytest
 from pgcollection.sync import Family, LayoutError
 from pgcollection.sync.layout.inventory import DType, Inventory
 from pgcollection.sync.planning.routes import route_weights
-from tests.sync.arrays import (
+from tests.sync.planning.arrays import (
     DENSE,
     MOE,
     Simulation,
