@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from contextlib import ExitStack
 from datetime import timedelta
 
 import pytest
@@ -20,12 +21,15 @@ pytestmark = pytest.mark.any_release
 PLACES = ["before a build", "in a build", "in a save", "with a block left open", "nowhere"]
 
 
-def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+@pytest.fixture
+def ports():
+    """A socket that is bound, and does not listen, keeps its port from all but a server."""
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(1 + len(PLACES))]
+        for each in sockets:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind(("127.0.0.1", 0))
+        yield [each.getsockname()[1] for each in sockets]
 
 
 def end_the_job(state):
@@ -40,8 +44,8 @@ def until_interrupted(*args, **kwargs):
         time.sleep(0.05)
 
 
-def test_the_next_attempt_runs_wherever_the_fault_was(tmp_path):
-    wrapper_port, *ports = free_ports(1 + len(PLACES))
+def test_the_next_attempt_runs_wherever_the_fault_was(tmp_path, ports):
+    wrapper_port = ports.pop()
     attempts = []
 
     def train(call_wrapper: inprocess.CallWrapper = None):
