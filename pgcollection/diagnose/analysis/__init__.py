@@ -74,7 +74,8 @@ def _in_traces(evidence: Evidence) -> list[Finding]:
     if not findings and not graph.hazards:
         findings = crossed_sends(evidence.traces)
     findings = findings or rules.likely_causes(graph)
-    handled = {trace.rank: trace.handled for trace in evidence.traces if trace.handled}
+    # An exception that passes through a `finally` looks handled, until it ends the rank.
+    handled = {t.rank: t.handled for t in evidence.traces if t.handled not in ("", t.error)}
     for finding in findings:
         _tell_of_handled_errors(finding, handled)
     return findings + rules.hazards(graph, findings)

@@ -262,7 +262,11 @@ def broken_links(evidence: Evidence) -> list[Finding]:
 
 
 def named_processes(evidence: Evidence) -> list[Finding]:
-    """NCCL names processes whose ranks the evidence may not give: dead ones, and those that lag."""
+    """Processes whose ranks the evidence does not give: failed ones, and those that lag."""
+    for process in evidence.unranked:
+        if process.error and process.error.fatal:
+            reason = f"{process.name} raises {process.error.message}"
+            return [Finding("rank-failure", reason, [], reason=reason)]
     frozen = [process for process in evidence.unranked if process.frozen]
     if not (odd := frozen or furthest_behind(evidence.unranked)):
         return []

@@ -18,7 +18,7 @@ from pgcollection.diagnose.sites import entered_call, site_of
 from pgcollection.grid.ranges import name_ranks
 
 _MANY = 7  # A host's other ranks. A log seldom holds so many reports and ends just before the last.
-_NEVER_CAME = "that it never made the call, or made it with a smaller tensor and got through"
+_NEVER_CAME = "that no line is lost: it never made the call, or got through with a smaller tensor"
 _NOT_COMING = "that it is neither waiting for another rank, nor just about to come"
 
 
@@ -95,6 +95,7 @@ class ReportedWaits:
                 members = self._grid.members(field_of(about), rank)
                 if members or name in ambiguous:
                     name = about if members else f"of rank {rank}"
+                    about = about.removeprefix("undefined") or "an unnamed group"
                 group = Group(name, members, about)
                 if Call(wait.op).is_transfer:  # Each rank numbers those for itself.
                     calls[group, "transfer"].setdefault(rank, wait)
@@ -151,7 +152,7 @@ class ReportedWaits:
                 counts[tally][rank] = count
         for (name, op, size, most), by_rank in counts.items():
             members = model.compact(list(by_rank))
-            group = Group(name, members, self._grid.field_with(members, size))
+            group = Group(name.partition("/")[0], members, self._grid.field_with(members, size))
             ahead = {rank: self._processes[rank] for rank in members if by_rank[rank] == most}
             stacks = {rank: each.stack for rank, each in ahead.items() if not each.works_at}
             if group.description == "world" and "barrier" in map(entered_call, stacks.values()):
@@ -242,7 +243,9 @@ def _calls(group: Group, waits: dict[int, Wait]) -> dict[int, Call]:
             op, shapes = "barrier", ()
         elif not op and any("p2p_communication" in frame.file for frame in wait.stack):
             op = "batch_isend_irecv"
-        calls[rank] = Call(op or "a synchronisation", group, site_of(wait.stack), shapes=shapes)
+        elif not op:
+            op = "a synchronisation" if wait.symptom is Symptom.STACK else "a call"
+        calls[rank] = Call(op, group, site_of(wait.stack), shapes=shapes)
     return calls
 
 

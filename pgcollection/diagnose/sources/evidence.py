@@ -31,6 +31,7 @@ def read_evidence(paths: Sequence[Path], world_size: int | None = None) -> Evide
     for path in paths:
         files.add(path)
     _add_snapshots(files, evidence)
+    files.log.add_arguments({"world_size": world_size})
     files.log.finish()
     if files.traces and files.dumps:
         evidence.notes.append("The Flight Recorder dumps were passed over: traces tell more.")

@@ -32,7 +32,8 @@ _IN_BACKWARD = re.compile(r"autograd/(graph|__init__)\.py | custom_backward$")
 _LOADS_DATA = re.compile(r"dataloader\.py |utils/data/|_utils/fetch\.py | (\w+\.)?__getitem__$")
 _IS_IDLE_IN_RAY = re.compile(r"worker\.py (Worker\.)?main_loop$")
 _STANDARD_LIBRARY = re.compile(r"/lib/python3\.\d+/(?!site-packages|dist-packages)|^<frozen")
-_IS_PARKED = re.compile(r"(^|/)(threading|selectors)\.py |(^|/)thread\.py _worker$")
+_IS_PARKED = re.compile(r"(^|/)(threading|selectors|subproc_pool)\.py |(^|/)thread\.py _worker$")
+_RUNS_RAY_TASK = re.compile(r"ray/.*(function_manager|tracing_helper)\.py ")
 
 
 class Thread(NamedTuple):
@@ -58,7 +59,8 @@ def working_thread(threads: Sequence[Thread]) -> Thread:
         return next((t._replace(frames=t.frames + main.frames) for t in engine), main)
     if main.is_at(_IS_IDLE_IN_RAY):  # An async or threaded actor works on a thread of its own.
         busy = [t for t in others if not t.is_at(_IS_PARKED) or t.is_at(_LOADS_DATA, None)]
-        return max(busy, key=lambda thread: (thread.waits, len(thread.frames)), default=main)
+        in_tasks = [t for t in others if t.is_at(_RUNS_RAY_TASK, None) or t.waits]
+        return max(in_tasks or busy, key=lambda t: (t.waits, len(t.frames)), default=main)
     if main.is_at(_IS_PARKED) and not main.is_at(_LOADS_DATA, None):
         return next((thread for thread in others if thread.waits), main)
     return main

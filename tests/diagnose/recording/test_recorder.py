@@ -327,7 +327,7 @@ def test_an_exception_is_kept_when_a_finally_destroys_the_process_group(tmp_path
     run_until_it_dies(rank, 2)
     report = diagnose(tmp_path)
     assert report["suspects"] == [1]
-    assert "KeyError: 'no such shard'" in report["headline"]
+    assert "it raises KeyError: 'no such shard'" in report["headline"]
 
 
 def test_a_call_that_was_refused_and_handled_is_no_finding(tmp_path):

@@ -89,6 +89,28 @@ def test_no_excerpt_blames_an_innocent_rank(name, tmp_path):
         assert set(suspects(tmp_path)) <= set(EXPECTED[name][0]), (len(excerpt), excerpt[0])
 
 
+@pytest.mark.parametrize("ellipsis", ["...", "[...]", "…", "<snip>", "... 12 lines omitted ..."])
+def test_no_rank_is_blamed_for_lines_that_an_ellipsis_stands_for(read, ellipsis):
+    log = re.sub(r"(?m)^\[rank2\].*", ellipsis, text("nccl_one_rank_logs"))
+    report = read(log)
+    assert (report["suspects"], "lines are missing" in report["headline"]) == ([], True)
+    assert read(" [1 2]\n ...\n...done\n" + text("nccl_sleeps"))["suspects"] == [5]
+
+
+@pytest.mark.parametrize(
+    "lost",
+    [
+        r"\[rank0\].*(caught coll|detected by|Stack trace)",  # It tells of its own timeout.
+        r"\[rank2\].*(caught coll|detected by)",  # The stack of its call is here.
+        r"\[rank2\].*caught coll|\[rank3\]",
+        r"\[rank3\]|process down|terminate",  # The launcher saw a rank abort.
+        r"\[rank3\]|failed \(exitcode",  # Its summary is here.
+    ],
+)
+def test_no_rank_is_blamed_for_silence_beside_messages_that_lack_their_start(read, lost):
+    assert read(without(lost, text("nccl_one_rank_logs")))["suspects"] == []
+
+
 def fold(line, width):
     return [line[start : start + width] for start in range(0, len(line), width)]
 
@@ -185,6 +207,13 @@ def test_older_wording_without_descriptions(read):
     assert read(log.replace(" failure detected by watchdog at work sequence id", old))[
         "suspects"
     ] == [5]
+
+
+def test_groups_with_no_name_are_not_listed_rank_by_rank(read):
+    log = "".join(timeout(rank, 7, "1") for rank in range(16)).replace("PG ID", "PG")
+    report = read(log)
+    assert verdicts(report) == [("timeout", ["an unnamed group"])]
+    assert [ranks for ranks, _ in sides(report)] == [list(range(16))]
 
 
 def test_a_rank_that_wrote_nothing_is_named_only_from_a_whole_log(read):
@@ -311,9 +340,16 @@ def test_this_torchs_own_words_for_an_exception_and_the_timeouts_after_it(tmp_pa
 
 def test_a_failed_checkpoint_blames_only_the_rank_that_could_not_write(read):
     log = text("gloo_checkpoint_disk_full")
-    for report in (read(log), read(without(r"\[rank[12]\]", log))):
+    for report in (read(log), read(without(r"\[rank2\]", log))):
         assert report["suspects"] == [2]
         assert "No space left on device" in report["headline"]
+
+
+def test_a_checkpoint_of_a_part_of_the_job_does_not_number_its_ranks(read):
+    log = without(r"^(?!\[rank)", text("gloo_checkpoint_disk_full"))
+    report = read(re.sub(r"\[rank(\d)\]", lambda tag: f"[rank{int(tag[1]) + 4}]", log))
+    assert report["suspects"] == []
+    assert re.search("member 2 of the checkpoint's group.*No space left", report["headline"])
 
 
 def test_a_reset_of_the_programs_own_connection_is_its_own_failure(read):
@@ -438,8 +474,11 @@ def test_a_desync_report_names_a_rank_from_an_excerpt(read):
     assert "[1] finished" in on_experts
     assert read(on_experts, "--ep", 2, "--world-size", 4)["suspects"] == [3]
     assert read(messages_of(2)[1])["suspects"] == []
-    bare = read(messages_of(0)[1])
-    assert (bare["suspects"], "taken to be the whole job" in bare["notes"][0]) == ([3], True)
+    # With no line that names the group, only its size can show that it is the whole job.
+    assert read(messages_of(0)[1], "--world-size", 4)["suspects"] == [3]
+    for flags in ([], ["--world-size", 8]):
+        bare = read(messages_of(0)[1], *flags)
+        assert (bare["suspects"], "blames rank 3 of a group" in bare["notes"][0]) == ([], True)
 
 
 def failed_transfer(host, peer, words="with status=12 opcode=0 len=0 vendor err 129 (Recv)"):

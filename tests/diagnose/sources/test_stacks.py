@@ -45,7 +45,9 @@ def test_stacks_alone_are_grouped_and_the_odd_rank_is_named_in_the_grids_terms()
 
 
 def test_nccls_answer_alone_names_the_rank_or_else_the_process():
-    assert diagnose(STACKS / "loads_data/ncclras-node0.txt.gz")["suspects"] == [5]
+    report = diagnose(STACKS / "loads_data/ncclras-node0.txt.gz")
+    assert report["suspects"] == [5]
+    assert verdicts(report) == [("missing-rank", ["group 0x7742d91efcb7984"])]
     report = diagnose(DATA / "logs/ncclras_loads_data.txt")
     assert report["headline"].startswith("Look first at 127.0.0.1: process 59 ")
 
@@ -151,6 +153,21 @@ def test_real_ray_actors_of_every_kind():
     report = diagnose(DATA / "logs/py_spy_ray")
     assert report["suspects"] == [2, 4]
     assert [ranks for ranks, _ in sides(report)] == [[2], [4], [0, 1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("task", "place"),
+    [
+        ([], "Ray's wait for a task"),
+        (["wait (threading.py:3)", "f (a.py:9)", "span (ray/util/tracing_helper.py:4)"], "f"),
+    ],
+    ids=["idle", "waits for a future"],
+)
+def test_a_ray_actors_side_threads_are_not_taken_for_its_work(tmp_path, task, place):
+    compiler = {"Thread-2": ["_recv_msg (torch/_inductor/compile_worker/subproc_pool.py:61)"] * 9}
+    threads = [RAY | compiler | {"Worker": frames} for frames in (IN_A_CALL, task, IN_A_CALL)]
+    assert dumped(tmp_path, threads) == [1]
+    assert f" in {place}, " in diagnose(tmp_path)["headline"]
 
 
 def test_in_a_backward_pass_the_engines_thread_counts(tmp_path):

@@ -1,15 +1,18 @@
 """Hand each line of the logs to its readers, and work out which rank wrote what."""
 
 import re
+import signal
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pgcollection.diagnose.model import MAX_WORLD_SIZE, Evidence, Group, Process
-from pgcollection.diagnose.sources.logs.lines import Line, MarkerIndex, Origin, parse_lines
+from pgcollection.diagnose.model import MAX_WORLD_SIZE, Evidence, Group, Process, Symptom
+from pgcollection.diagnose.sources.logs.lines import GAP, Line, MarkerIndex, Origin, parse_lines
+from pgcollection.grid.ranges import name_ranks
 
 WORLD = Group("0", (), "default_pg")
+CUT = "lines are missing from the log"
 TORN = "lines of the log are cut or wrapped"
 _MAX_UNRANKED = 1 << 14  # Messages, which a log may repeat without end.
 _PATIENCE_LINES = 1000  # Open blocks are closed once so many lines belong to none of them.
@@ -67,6 +70,10 @@ class Log:
         self._timeouts: dict[int, tuple[float, float]] = {}  # Each rank's first, from and until.
         self.uncaught: set[Process] = set()  # Those that printed an exception which ended them.
         self.posthumous: list[Process] = []  # Those whose error comes after torchrun's summary.
+        self.timed_out: set[int] = set()  # Ranks that a later message shows to have done so.
+        self.last_members: Counter[tuple[Process, int | None]] = Counter()  # Of desync reports.
+        self.savers: set[Process] = set()  # Those that raised a CheckpointException.
+        self.failed_savers: dict[int, Process] = {}  # Those that it quotes, by their position.
         self.seen: Counter[object] = Counter()  # Of whatever a reader must count.
         self.last_writers: dict[str, int] = {}  # Behind each prefix, the rank that NCCL last was.
         self.nccl_size = 0
@@ -105,6 +112,8 @@ class Log:
         for read in dict.fromkeys(readers):
             if read is not taker and (block := read(line, self)):
                 self._advance(block, read, None)
+        if is_marked and not readers and GAP.match(f"\n{line.text}\n".encode()):
+            self.evidence.damage = CUT
         if readers and "x across cluster]" in line.text:
             self.evidence.damage = "Ray folded repeated lines"
             self.evidence.elsewhere["unfolded"] = _UNFOLDED
@@ -174,14 +183,11 @@ class Log:
         evidence = self.evidence
         self._find_ranks()
         self._apply_launchers()
+        self._find_cuts()
+        highest = max([-1, *evidence.processes, *self.failed_savers, *self.last_members.values()])
+        evidence.least_world_size = max(evidence.least_world_size, highest + 1)
+        self._place_members()
         self._find_audible()
-        for rank, process in evidence.processes.items():
-            evidence.least_world_size = max(evidence.least_world_size, rank + 1)
-            for wait in process.waits:
-                if wait.group is None and (rank, wait.sequence) in process.lagging:
-                    wait.group, wait.position = WORLD, rank
-                    note = f"The group of rank {rank}'s desync report is taken to be the whole job."
-                    evidence.notes.append(note)
         if evidence.damage == TORN:
             evidence.notes.append(f"Not all was read: {TORN}. Pass it as the job wrote it.")
 
@@ -226,6 +232,35 @@ class Log:
             for process in evidence.processes.values():
                 if process.host in self.first_ranks and not (process.pid or process.saw_timeout):
                     process.exit_code = 0
+
+    def _find_cuts(self) -> None:
+        """Timeouts and failures take several messages. If one is gone, others may be too."""
+        evidence, is_cut = self.evidence, bool(self.first_ranks and not self.failures)
+        for process in map(self.rank, self.timed_out):
+            is_cut |= all(wait.symptom is Symptom.HINT for wait in process.waits)
+            is_cut |= process.exit_code == -signal.SIGABRT and not evidence.aborted
+        if is_cut:
+            evidence.damage = evidence.damage or CUT
+
+    def _place_members(self) -> None:
+        """Some messages number the members of a group that they do not name. Those numbers are
+        ranks only if it is the whole job, as any group is that holds more than half of it.
+        """
+        evidence, unplaced = self.evidence, set[int]()
+        for rank, process in evidence.processes.items():
+            for wait in (wait for wait in process.waits if wait.group is None):
+                late = process.lagging.get((rank, wait.sequence), ())
+                size = self.last_members[process, wait.sequence] + 1
+                if late and 0 < evidence.world_size < 2 * size:
+                    wait.group, wait.position = WORLD, rank
+                else:
+                    unplaced.update(late)
+        if unplaced:
+            blame = f"Torch's desync report blames {name_ranks(unplaced)} of a group with no name."
+            evidence.notes.append(f"{blame} If that is the whole job, --world-size shows it.")
+        is_world = 2 * len(self.savers) > max(evidence.world_size, evidence.least_world_size)
+        for position, process in self.failed_savers.items():
+            self.merge(process, position if is_world else None)
 
     def _find_audible(self) -> None:
         """A lost file looks like a frozen rank, unless a launcher or a neighbour vouches."""

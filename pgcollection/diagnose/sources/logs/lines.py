@@ -9,6 +9,8 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 MAX_FRAMES = 100  # Of one stack.
+# A line that someone has put in the place of others.
+GAP = re.compile(r"\n[\[<(]?(\.{3,}|…|snip)[\]>)]?( .*(omitted|truncated).*)? *\n".encode())
 _WORD = 8
 _CHUNK_BYTES = 112 << 10  # It stays in the processor's cache, and malloc reuses its memory.
 _MAX_LINE_BYTES = 1 << 13  # Of a longer one, the part around its marker is read.
@@ -62,8 +64,10 @@ class MarkerIndex:
         while chunk := file.read(_CHUNK_BYTES) + file.readline(_MAX_LINE_BYTES):
             if b"\r" in chunk:  # Windows ends lines so, and so does a progress bar.
                 chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-            begin, size = 0, len(chunk)
-            for hit in (*self.find(chunk), size):
+            begin, size, hits = 0, len(chunk), list(self.find(chunk))
+            if hits:  # It matters only among the evidence, and a search of all would be slow.
+                hits += (found.start() + 1 for found in GAP.finditer(chunk))
+            for hit in (*sorted(hits), size):
                 while begin <= hit and begin < size and (wanted or hit < size):
                     if not wanted:
                         begin = max(begin, chunk.rfind(b"\n", begin, hit) + 1)

@@ -17,7 +17,7 @@ from typing import Any
 
 from pgcollection.diagnose.model import Frame, Group, LoggedError, Process, Symptom, Tally, Wait
 from pgcollection.diagnose.sources.flight import op_named
-from pgcollection.diagnose.sources.logs.builder import TORN, WORLD, Block, Log, reads
+from pgcollection.diagnose.sources.logs.builder import CUT, TORN, WORLD, Block, Log, reads
 from pgcollection.diagnose.sources.logs.lines import MAX_FRAMES, Line
 from pgcollection.diagnose.sources.traces import checked
 
@@ -27,13 +27,14 @@ _WORK = re.compile(
 )
 _GROUP = re.compile(r"\[PG (?:ID )?(\d+)(?: PG GUID (\w+))? ?(?:\(([^()]*)\))? Rank (\d{1,7})\]")
 _STATUS = re.compile(r"enqueued NCCL work: (-?\d{1,20}), last completed NCCL work: (-?\d{1,20})")
-_LAGGING = re.compile(r"\[([\d, ]+)\] (?:are the lagging|finished collective #(\d{1,20}), but)")
+_LAGGING = re.compile(r"\] (?:are the lagging|finished collective #(\d{1,20}), but)")
 _FRAME = re.compile(r"#\d+ (\S+) from (.+):(\d{1,9})$")
 # All members must pass these the same number of elements.
 _SIZED = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce", "coalesced call")
 _NO_SIZE = (0, (1 << 64) - 1)
 _STACKS_OF_ONE_CALL = 64  # Thousands of ranks in one call fill most of the log with its stack.
-_LACKS_START = "the log lacks the timeout for which a rank went down"
+_MEMBERS = re.compile(r"\[(\d{1,6}(?:, \d{1,6})*)\] (finished|started|joined|are the)")
+_MAX_REPORT_LINES = 32  # Of a desync report, which takes two for each state that members are in.
 _DUMPED = "Torch has dumped each rank's last calls on its host, to {}. Pass those beside the log."
 _USUAL_PATH = (
     "~/.cache/torch/comm_lib_trace_rank_* (/tmp/nccl_trace_rank_* in older releases), unless "
@@ -64,9 +65,9 @@ def _read_work(line: Line, log: Log) -> None:
     if "terminated with exception" in line.text:  # The watchdog repeats its timeout as it aborts.
         if _is_echo(line) or any(w.symptom is Symptom.TIMEOUT for w in log.process(line).waits):
             return
-        log.evidence.damage = _LACKS_START
+        log.evidence.damage = CUT
     if not (work := _WORK.search(line.text)):
-        return _hint(line, log)
+        return _timed_out(line.rank, log)
     sequence, op_type, elements, duration = work.groups()
     wait = _wait(Symptom.ERROR if "async exception" in line.text else Symptom.TIMEOUT, line)
     op, size = op_named(op_type), int(elements) if elements else None
@@ -86,7 +87,8 @@ def _read_group(line: Line, log: Log) -> None:
     told = _wait(Symptom.HINT, line)
     sequence = re.search(r"(?:at work|NCCL work|sequence id): (\d{1,20})", line.text)
     if not told.group or not sequence or line.rank is None:
-        return _hint(line, log)
+        return _timed_out(line.rank, log)
+    log.timed_out.add(line.rank)
     process, told.sequence = log.process(line), int(sequence[1])
     waits = [wait for wait in process.waits if wait.sequence == told.sequence]
     if unplaced := [wait for wait in waits if wait.group is None]:
@@ -100,6 +102,7 @@ def _read_group(line: Line, log: Log) -> None:
 
 @reads("of the failed collective:")
 def _read_stack(line: Line, log: Log) -> Block:
+    _timed_out(line.rank, log)
     *earlier, wait = log.process(line).waits or [Wait(Symptom.HINT)]
     # With several threads reporting at once, it may be another call's.
     is_its_own = all(each.stack for each in earlier if each.symptom is wait.symptom)
@@ -126,28 +129,28 @@ def _read_desync_report(line: Line, log: Log) -> Block:
     if not timeout or (rank is None and log.evidence.processes):
         return
     position, sequence = map(int, timeout.groups())
-    process, evidence = log.rank(position if rank is None else rank), log.evidence
+    process = log.rank(position if rank is None else rank)
     process.waits = process.waits or [Wait(Symptom.TIMEOUT, sequence=sequence)]
-    for _ in range(3):
-        lagging = _LAGGING.search((yield line.writer).text)
-        if lagging and int(lagging[2] or -1) < sequence:
-            late = [int(each) for each in re.findall(r"\d{1,6}", lagging[1])]
-            process.lagging[position, sequence] = late
-            evidence.least_world_size = max(evidence.least_world_size, max(late, default=0) + 1)
+    for _ in range(_MAX_REPORT_LINES):
+        if "Timeout at collective" in (text := (yield line.writer).text):
             return
+        if listed := _MEMBERS.search(text):
+            members, key = list(map(int, listed[1].split(","))), (process, sequence)
+            log.last_members[key] = max(log.last_members[key], *members)
+            if (lagging := _LAGGING.search(text)) and int(lagging[1] or -1) < sequence:
+                process.lagging.setdefault((position, sequence), members)
 
 
 @reads("flight recorder dump signal", "Received a dump signal")
 def _read_dump_signal(line: Line, log: Log) -> None:
     process, status = log.process(line), _STATUS.search(line.text)
     process.saw_timeout = True
-    if signaller := re.search(r"timeout from +rank (\d{1,6})\b", line.text):
-        timed_out = log.rank(int(signaller[1]))
-        timed_out.waits = timed_out.waits or [Wait(Symptom.HINT)]
+    if signaller := re.search(r"timeout from +(?:rank (\d{1,6})\b|this local rank)", line.text):
+        _timed_out(int(signaller[1]) if signaller[1] else line.rank, log)
     if status and (group := _wait(Symptom.HINT, line).group) and group.name:
         process.enqueued[group.name] = int(status[1])
-    if "this local rank" in line.text or (status and int(status[1]) > int(status[2])):
-        _hint(line, log)
+    if status and int(status[1]) > int(status[2]):
+        process.waits = process.waits or [Wait(Symptom.HINT)]
 
 
 @reads("dumping nccl trace to", "Recorder debug info to")
@@ -163,20 +166,14 @@ def _read_stuck_watchdog(line: Line, log: Log) -> None:
     log.process(line).stuck_watchdog = True
 
 
-@reads("taking the entire process down", "Terminating the process after")
-def _read_abort(line: Line, log: Log) -> None:
-    """The first is the watchdog's, in a call. The heartbeat monitor ends every rank alike."""
-    log.evidence.aborted = True
-    if "entire process" in line.text and line.rank is not None and not log.process(line).waits:
-        log.evidence.damage = _LACKS_START
-        _hint(line, log)
-
-
 @reads("thread terminated with exception")
+@reads("taking the entire process down", "Terminating the process after")
 def _read_last_words(line: Line, log: Log) -> None:
     """If they are no timeout, they tell of the rank's own GPU, or of a peer that has gone."""
     log.evidence.aborted = True
-    if _is_echo(line) or "WorkNCCL(" in line.text:
+    if "entire process" in line.text:  # The watchdog's. The heartbeat monitor ends any rank.
+        return _timed_out(line.rank, log)
+    if _is_echo(line) or "WorkNCCL(" in line.text or "thread terminated" not in line.text:
         return
     process, cause = log.process(line), line.text.partition("with exception: ")[2].strip()
     if not cause.startswith(("CUDA error", "HIP error")):
@@ -212,10 +209,11 @@ def _wait(symptom: Symptom, line: Line) -> Wait:
     return Wait(symptom, group=group, position=int(position))
 
 
-def _hint(line: Line, log: Log) -> None:
-    """The line shows that the rank was in some call, whose own message may have been cut."""
-    if line.rank is not None and not log.process(line).waits:
-        log.process(line).add_wait(Wait(Symptom.HINT))
+def _timed_out(rank: int | None, log: Log) -> None:
+    """A line shows that the rank has reported a call, in a message that may have been cut."""
+    if rank is not None:
+        log.timed_out.add(rank)
+        log.rank(rank).waits = log.rank(rank).waits or [Wait(Symptom.HINT)]
 
 
 @reads("Got completion from peer")

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Generator
 
 from pgcollection.diagnose.errors import MAX_MESSAGE_CHARACTERS, is_own_error, symptom_of
-from pgcollection.diagnose.model import Call, Frame, LoggedError, Symptom, Wait
+from pgcollection.diagnose.model import Call, Frame, LoggedError, Process, Symptom, Wait
 from pgcollection.diagnose.sources.logs.builder import TORN, Block, LaterLaunchError, Log, reads
 from pgcollection.diagnose.sources.logs.lines import MAX_FRAMES, Line
 from pgcollection.diagnose.sources.stacks import Thread, record_stack, working_thread
@@ -41,7 +41,9 @@ def _read_exception(first: Line, log: Log) -> Block:
     if (quote := _QUOTE.match(first.text)) and log.process(first) in log.uncaught:
         error = yield from _read_traceback(first, log)
         if error and is_own_error(error.message):
-            log.rank(int(quote[2])).error = error
+            log.savers.add(log.process(first))
+            name = f"member {quote[2]} of the checkpoint's group (by default, rank {quote[2]})"
+            log.failed_savers[int(quote[2])] = Process(name, error=error)
     # Behind a logger's own prefix, or inside another message, it tells of a handled exception.
     if first.text.strip() != _START:
         return
