@@ -1,8 +1,8 @@
 """A drop-in for ``parallel_state.initialize_model_parallel``."""
 
-from __future__ import annotations
+from typing import Any, Unpack
 
-from typing import TYPE_CHECKING, Any
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 from pgcollection.bridge import blocks, variables
 from pgcollection.bridge.models import watch_models
@@ -15,10 +15,6 @@ from pgcollection.groups.buffer import make_buffer_if_needed
 from pgcollection.groups.build import build, with_stock_signature
 from pgcollection.groups.extras import created_in, fields_in
 from pgcollection.groups.state import GridState, identity, registered_groups, state_of
-
-if TYPE_CHECKING:
-    from megatron.core.process_groups_config import ProcessGroupCollection
-    from typing_extensions import Unpack
 
 
 @with_stock_signature

@@ -40,6 +40,8 @@ _MODEL_CLASSES = {
     "models.mamba.mamba_model:MambaModel": "<0.18",
     "models.hybrid.hybrid_model:HybridModel": ">=0.18",
 }
+#: The axes that a model has groups for, each with its ranks.
+_Layout = frozenset[tuple[object, ...]]
 
 _optimized: weakref.WeakKeyDictionary[object, Model] = weakref.WeakKeyDictionary()
 
@@ -207,7 +209,8 @@ def _check_may_run(model: Model) -> None:
 def _claim_random_state(model: Model) -> None:
     """The seeds say which ranks draw the same masks, so they are right for one layout only."""
     layout, seeded_for = _layout(model.fields), _seeded_for()
-    if seeded_for and layout not in seeded_for:
+    # A hand-made collection may leave axes out.
+    if seeded_for and not any(layout <= other or other <= layout for other in seeded_for):
         raise GridError(
             f"This {model.name} trains with dropout, but the random state was last seeded or used "
             "for a model on a grid with other ranks. Seed, build and train each model in a "
@@ -217,13 +220,14 @@ def _claim_random_state(model: Model) -> None:
     seeded_for.add(layout)
 
 
-def _seeded_for() -> set[object]:
+def _seeded_for() -> set[_Layout]:
     """The layouts of the models built since the last seeding, until one trains with dropout."""
-    return cast(set[object], variables.trackers.installed.saved.setdefault(__name__, set()))
+    return cast(set[_Layout], variables.trackers.installed.saved.setdefault(__name__, set()))
 
 
-def _layout(fields: Mapping[str, Any]) -> object:
-    return tuple(tuple(ranks_in(fields, axis)) for axis in ("tp", "pp", "cp", "ep"))
+def _layout(fields: Mapping[str, Any]) -> _Layout:
+    axes = [axis for axis in ("tp", "pp", "cp", "ep") if fields.get(axis)]
+    return frozenset((axis, *ranks_in(fields, axis)) for axis in axes)
 
 
 def _described(fields: Mapping[str, Any], axes: Iterable[str]) -> str:

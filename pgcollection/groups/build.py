@@ -1,16 +1,15 @@
 """Build a collection from ``initialize_model_parallel``'s arguments, and destroy it."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import inspect
 import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 from pgcollection.compat.megatron import release
 from pgcollection.compat.megatron.layout import installed_grid
@@ -25,9 +24,6 @@ from pgcollection.groups.create import create, destroy, require_distributed
 from pgcollection.groups.extras import StandardGridExtras, all_fields, created_in, each_group
 from pgcollection.groups.state import forget_grids_of, jobs_with_partial_grids, state_of
 from pgcollection.ranks.agreement import Peers, digest
-
-if TYPE_CHECKING:
-    from megatron.core.process_groups_config import ProcessGroupCollection
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

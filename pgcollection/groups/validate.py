@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -36,6 +36,8 @@ _CONFIG_SIZES = {
 }
 # Megatron hands these to torch as they are, and torch reads None as the whole job.
 _NEVER_NONE = ("mp", "dp", "dp_cp")
+# The groups over which a plain optimizer sums the gradient norm, each with the axes that it spans.
+_NORM_AXES = {"mp": ("tp", "gtp_remat", "pp"), "tp_ep_pp": ("expt_tp", "ep", "pp")}
 # Megatron invites a model without experts to set these to None.
 _EXPERT_FIELDS = tuple(name for name in FIELDS if "expt" in name or name.startswith("tp_ep"))
 
@@ -94,25 +96,34 @@ def validate_process_groups(
 
 
 def validate_for_training(
-    fields: Mapping[str, Any], model_chunks: Iterable[object], optimizer_config: object
+    fields: Mapping[str, Any], model_chunks: Sequence[Any], optimizer_config: object
 ) -> None:
-    """What is checked unasked: only the faults that spoil the gradients or their norm.
+    """What is checked unasked: only the faults that are sure to spoil the gradients or their norm.
 
-    It passes over the fields that hold no group, as a block may leave them, and the expert groups
-    of a dense model. The distributed optimizer takes its norm over a group of its own.
+    It passes over the fields that this optimizer does not use, and over those that are not set,
+    which Megatron refuses or takes from elsewhere.
     """
     pg_collection: Any = types.SimpleNamespace(**fields)
     if is_outside_the_grid(pg_collection):
         return
     view, _ = view_of(pg_collection)
     configs = [getattr(chunk, "config", None) for chunk in model_chunks]
-    has_experts = any(getattr(config, "num_moe_experts", None) for config in configs)
-    if not has_experts:
+    parameters = (parameter for chunk in model_chunks for parameter in chunk.parameters())
+    if not any(getattr(config, "num_moe_experts", None) for config in configs):
         view = view.without([*_EXPERT_FIELDS, "ep"])
-    if getattr(optimizer_config, "use_distributed_optimizer", False):
-        view = view.without(["mp", "tp_ep_pp"])
+    elif all(getattr(parameter, "allreduce", True) for parameter in parameters):
+        # These experts are reduced with the dense layers, so None does no harm.
+        view = view.without(name for name in _EXPERT_FIELDS if not view.groups.get(name))
+    is_sharded = getattr(optimizer_config, "use_distributed_optimizer", False)
+    view = view.without(_NORM_AXES if is_sharded else ["intra_dist_opt"])
     empty = [name for name, ranks in view.groups.items() if not ranks and name != "expt_dp"]
-    _refuse([*group_faults(pg_collection, view.without(empty)), *_missing(view, has_experts)])
+    faults = list(consistency.faults(view.without(empty)))
+    for name, axes in _NORM_AXES.items():
+        if name in empty and view.size(*axes) < dist.get_world_size():
+            faults.append(f"{name} is None, which torch reads as the whole job")
+    if any(getattr(config, "calculate_per_token_loss", False) for config in configs):
+        faults += _missing(view.without(empty), has_experts=False)
+    _refuse(faults)
 
 
 def _refuse(faults: list[str]) -> None:

@@ -1,14 +1,13 @@
 """Collections, and the job around them, for tests."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 from pgcollection.compat.torch.c10d import tell_world_its_ranks
 from pgcollection.grid.arguments import integer
@@ -17,9 +16,6 @@ from pgcollection.grid.plan import plan_grid
 from pgcollection.groups.build import build_process_group_collection
 from pgcollection.groups.create import destroy
 from pgcollection.groups.extras import created_in, each_group
-
-if TYPE_CHECKING:
-    from megatron.core.process_groups_config import ProcessGroupCollection
 
 _ARGUMENTS = {
     "tp": "tensor_model_parallel_size",

@@ -11,6 +11,10 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.full_cuda_graph import FullCudaGraphWrapper
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 
 import tiny_gpt
@@ -100,6 +104,59 @@ def test_dropout_is_refused_on_a_random_state_that_serves_another_grid():
                 critic.step()
 
     run_on_ranks(rank, 2, timeout=300)
+
+
+def test_a_collection_with_fewer_axes_shares_the_random_state_of_its_grid():
+    def rank():
+        initialize_model_parallel(expert_model_parallel_size=2)
+        experts = Trainer(dropout=0.1, num_moe_experts=2)
+        few = ProcessGroupCollection.use_mpu_process_groups(["tp", "pp", "cp", "embd"])
+        config = TransformerConfig(num_layers=1, hidden_size=32, num_attention_heads=4)
+        dense = GPTModel(config, get_gpt_layer_local_spec(), 64, 16, pg_collection=few)
+        for _ in range(2):
+            experts.step()
+            loss_of(dense)
+
+    run_on_ranks(rank, 2, timeout=300)
+
+
+def optimizer_for(trainer, names, **others):
+    fields = {name: getattr(trainer.groups, name) for name in names.split()}
+    given = {"use_gloo_process_groups": False}
+    given["pg_collection"] = ProcessGroupCollection(**fields, **others)
+    return get_megatron_optimizer(OptimizerConfig(lr=1e-2), trainer.model, **given)
+
+
+def test_an_optimizer_takes_a_collection_that_lacks_only_what_it_does_not_use():
+    def rank():
+        def outcome(grid, settings, names, **others):
+            """Whether it is refused, and else whether it trains as the whole collection does."""
+            groups, _ = build_process_group_collection(**grid)
+            expected, trainer = steps(groups, **settings), Trainer(groups, **settings)
+            try:
+                trainer.optimizer = optimizer_for(trainer, names, **others)
+            except GridError as error:
+                return str(error).splitlines()[1]
+            return [trainer.step() for _ in expected] == expected
+
+        tp, ep = {"tensor_model_parallel_size": 2}, {"expert_model_parallel_size": 2}
+        moe, per_token = {"num_moe_experts": 2}, {"calculate_per_token_loss": True}
+        with patch_megatron():
+            groups, _ = build_process_group_collection(2)
+            with pytest.raises(GridError, match="token counts"):
+                optimizer_for(Trainer(groups, **per_token), "dp mp", expt_dp=None, tp_ep_pp=None)
+            return [
+                outcome({}, {}, "dp mp", expt_dp=None, tp_ep_pp=None),
+                outcome(tp, {}, "tp pp dp dp_cp", mp=None, expt_dp=None, tp_ep_pp=None),
+                outcome({}, moe, "dp dp_cp mp expt_dp", tp_ep_pp=None),
+                outcome({}, {}, "dp dp_cp", mp=None, expt_dp=None, tp_ep_pp=None),
+                outcome(ep, moe, "dp dp_cp mp expt_dp ep expt_tp pp", tp_ep_pp=groups.dp),
+            ]
+
+    *healthy, whole_job, too_small = run_on_ranks(rank, 2, timeout=400)[0]
+    assert healthy == [True, True, True]
+    assert whole_job == "  - mp is None, which torch reads as the whole job"
+    assert too_small.startswith("  - tp_ep_pp (rank 0) must have as many ranks as")
 
 
 def loss_of(model):
