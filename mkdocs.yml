@@ -37,7 +37,7 @@ plugins:
           paths: [.]
           options:
             extensions: [tools/public_names.py]
-            filters: ["!^_"]
+            filters: ["!^_", "^__iter__$", "!^register$"]  # vLLM calls `register`, and no user.
             members_order: alphabetical
             separate_signature: true
             show_root_heading: true
