@@ -130,11 +130,13 @@ $(VENV)/.base: pyproject.toml
 	touch $@
 
 # NVIDIA's M2N binding, and its restarter come without the CUDA libraries that they ask for.
+# megatron-core 0.17 to 0.20 fail to import beside that restarter, so only its test is shown it.
 $(VENV)/.test: $(VENV)/.base
 	$(INSTALL_EXTRA) '.[test]'
 ifeq ($(shell uname -s),Linux)
 	$(INSTALL) --no-deps nccl-extensions==0.1.0 nccl4py==0.4.1 cuda-core cuda-bindings cuda-pathfinder
-	$(INSTALL) --no-deps nvidia-resiliency-ext==0.4.1 defusedxml nvidia-ml-py
+	$(INSTALL) --no-deps defusedxml nvidia-ml-py
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/restarter nvidia-resiliency-ext==0.4.1
 endif
 	touch $@
 

@@ -40,7 +40,8 @@ class StallWatcher(threading.Thread):
         """This rank no longer waits in the test. Returns whether an abort came first."""
         self.signals.set(outcome, "yes")
         # An NCCL call returns at once, so a rank can pass a test whose collective never ends.
-        if torch.cuda.is_initialized():
+        # Without a job there is none, and starting CUDA could take long enough to pass for a stall.
+        if dist.is_initialized() and torch.cuda.is_initialized():
             with contextlib.suppress(RuntimeError):
                 torch.cuda.synchronize()
         with self._lock:

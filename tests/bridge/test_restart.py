@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 from contextlib import ExitStack
 from datetime import timedelta
@@ -15,6 +16,7 @@ from pgcollection.groups import create
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tiny_gpt import Trainer
 
+sys.path.append(f"{sys.prefix}/restarter")  # where the Makefile puts it
 inprocess = pytest.importorskip("nvidia_resiliency_ext.inprocess")
 pytestmark = pytest.mark.any_release
 
