@@ -73,7 +73,7 @@ def use_process_groups(
     return GridScope(pg_collection, extras, as_whole_job)
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)  # torch 2.6 prints one that it has half made.
 class GridScope(ContextDecorator):
     """What `use_process_groups` returns: a reusable context manager and decorator."""
 

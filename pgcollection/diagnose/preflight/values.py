@@ -166,7 +166,7 @@ def _deliveries(call: LiveCall, index: int) -> list[tuple[torch.Tensor, list[int
     if call.op in ("all_gather", "gather", "all_to_all"):
         parts = _cut(call, call.outputs, call.output_splits, index)
         return [(part, [member]) for member, part in enumerate(parts)]
-    if call.reduction:
+    if "reduce" in call.op:  # Old torch may hide which reduction, and then it is taken for a sum.
         return [(call.outputs[index], list(range(count)))]
     source = call.peer if call.op == "recv" else call.root
     return [(call.outputs[index], [(me + 1) % count if source is None else source])]

@@ -83,6 +83,7 @@ def test_a_callable_gets_its_buckets_through_the_staging_buffer():
 
 
 @pytest.mark.filterwarnings("ignore:Gloo carries")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="Gloo cannot run expert tensor parallelism")
 @on_ranks
 def test_an_offloaded_trainer_is_staged_within_the_bucket():
     source = Grid(range(2), tp=2, ep=2).with_gpt(**EXPERTS, vocabulary=512)
