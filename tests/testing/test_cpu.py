@@ -83,6 +83,7 @@ def test_sequence_parallelism_and_recomputation_change_no_result():
     assert recomputed == dropout != plain
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="Gloo lacks reduce_scatter of a list")
 def test_experts_that_are_cut_by_tensor_parallelism_learn():
     def losses():
         parallel_state.initialize_model_parallel(**TP2, **EP2, expert_tensor_parallel_size=2)
