@@ -39,7 +39,7 @@ test-slow: $(VENV)/.test
 # What the tests, and the codemod's runs on real projects, never reach.
 coverage: $(VENV)/.test $(VENV)/.coverage
 	$(BIN)/coverage erase
-	$(BIN)/coverage run -m pytest -q $(PYTEST_ARGS)
+	$(BIN)/coverage run -m pytest -q -n $(JOBS) --dist loadfile -m "$(MARKERS)" $(PYTEST_ARGS)
 	$(BIN)/coverage run benchmarks/migrate.py --only rewrite
 	$(BIN)/coverage combine -q
 	$(BIN)/coverage report
