@@ -56,6 +56,7 @@ def test_the_next_attempt_runs_wherever_the_fault_was(tmp_path, ports):
         dist.init_process_group(
             "gloo", f"tcp://127.0.0.1:{ports[call_wrapper.iteration]}", rank=rank, world_size=2
         )
+        dist.barrier()  # A fault must not cut a peer's start short, which torch cannot clean up.
 
         def fail_here(here):
             if place == here and rank == 0:
