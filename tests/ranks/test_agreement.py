@@ -167,9 +167,11 @@ def test_a_result_may_exceed_what_a_store_takes_in_one_value():
 
 
 def test_a_long_job_does_not_fill_the_store():
-    def keys_after(rounds):
-        store = dist.HashStore()
-        on_threads(lambda peers: [peers.gather(1) for _ in range(rounds)], [store] * 3)
-        return store.num_keys()
+    def play(peers):
+        for _ in range(100):
+            peers.gather(1)
 
-    assert keys_after(3) == keys_after(30)
+    store = dist.HashStore()
+    on_threads(play, [store] * 3)
+    # Two rounds stay: the last, and the opening one, whose keys depend on who arrives first.
+    assert store.num_keys() <= 12
