@@ -17,6 +17,7 @@ from torch import nn
 from pgcollection.accessors import AXES
 from pgcollection.bridge import blocks, own_grid, variables
 from pgcollection.bridge.own_grid import Model
+from pgcollection.bridge.refusal import tell_the_other_ranks
 from pgcollection.compat.megatron import globals as megatron_globals
 from pgcollection.compat.megatron import known_faults, release
 from pgcollection.compat.megatron.parameters import wrappers
@@ -119,8 +120,13 @@ def _make_optimizer(
         fields = model.fields
     elif not fields and (block := blocks.newest()):
         fields = block.fields
-    validate_for_training(fields, model_chunks, config)
-    optimizer = own_grid.run(model, proceed, config, model_chunks, *args, **kwargs)
+    make = functools.partial(own_grid.run, model, proceed, config, model_chunks, *args, **kwargs)
+    try:
+        validate_for_training(fields, model_chunks, config)
+    except GridError as fault:
+        tell_the_other_ranks(fault, make)
+        raise
+    optimizer = make()
     _optimized[optimizer] = model
     return optimizer
 

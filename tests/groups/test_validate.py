@@ -179,3 +179,20 @@ def test_groups_that_would_spoil_training_are_refused_unasked():
 
     with megatron_on_cpu():
         run_on_ranks(rank, 2, timeout=240)
+
+
+@pytest.mark.parametrize("faulty", [0, 1])
+def test_an_optimizer_that_one_rank_refuses_is_refused_on_all(faulty):
+    def rank():
+        grid, _ = build_process_group_collection()
+        groups = copy.copy(grid)
+        if dist.get_rank() == faulty:
+            groups.mp = None
+        with patch_megatron():
+            with pytest.raises(GridError, match=rf"rank {faulty} would give(.|\n)*mp is None"):
+                Trainer(groups)
+            return Trainer(grid).step()[1]  # The job's own group is still in step.
+
+    with megatron_on_cpu():
+        first, second = run_on_ranks(rank, 2, timeout=240)
+    assert first == second
