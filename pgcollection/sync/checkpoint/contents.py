@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 
 from pgcollection.sync.agreement import JobModels
-from pgcollection.sync.checkpoint.folder import REDUNDANT, Checkpoint, has_weights
-from pgcollection.sync.checkpoint.writer import tidy
+from pgcollection.sync.checkpoint.folder import REDUNDANT, Checkpoint, has_weights, tidy
 from pgcollection.sync.comparison import differences
 from pgcollection.sync.config import SCALE_SUFFIX, BlockScaling, fields_of, is_whole, module_of
 from pgcollection.sync.config_keys import Settings

@@ -16,7 +16,7 @@ import torch
 from pgcollection.compat.torch import c10d
 from pgcollection.sync.agreement import exchange_models, peers_of_grid, refusing_together
 from pgcollection.sync.checkpoint.contents import SaveContents
-from pgcollection.sync.checkpoint.writer import CheckpointWriter
+from pgcollection.sync.checkpoint.folder import CheckpointWriter
 from pgcollection.sync.config import read_given_config
 from pgcollection.sync.delivery import delivered_as
 from pgcollection.sync.family import Family

@@ -126,8 +126,8 @@ def test_a_failed_save_leaves_the_earlier_checkpoint_and_a_good_one_replaces_it(
                 ("Path.replace", OSError("disk full")),
             ):
                 with (
-                    patch(f"pgcollection.sync.checkpoint.writer.{name}", side_effect=outcomes),
-                    patch("pgcollection.sync.checkpoint.writer._flush"),
+                    patch(f"pgcollection.sync.checkpoint.folder.{name}", side_effect=outcomes),
+                    patch("pgcollection.sync.checkpoint.folder._flush"),
                     pytest.raises(SyncError, match=r"on rank 0.*disk full"),
                 ):
                     weights.save(folder)
