@@ -211,6 +211,7 @@ def _architecture(model: Any) -> Architecture:
         heads=config.num_attention_heads,
         kv_heads=config.num_query_groups,
         head_dim=config.kv_channels,
+        hidden=config.hidden_size,
         layers=config.num_layers // 2 if hybrid == "paired" else config.num_layers,
         linear_heads=getattr(config, "linear_num_key_heads", None) or 0,
         vocabulary=getattr(model, "vocab_size", None),

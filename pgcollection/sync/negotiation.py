@@ -35,6 +35,8 @@ class Agreed(NamedTuple):
     config: HuggingFaceConfig
     report: SyncReport
     slow_paths: list[str]
+    presuming: Mapping[int, Layout]  # by rank, the sources that have tensors to `check_copies` of
+    has_callables: bool
 
 
 @without_collector()
@@ -77,6 +79,8 @@ def agree_on_plan(
         job.config,
         report,
         list(_slow_paths(report, plan, placement, obstacles.get(CUDA_IPC))),
+        {rank: layout for rank, layout in routing.sources.items() if layout.presumed},
+        routing.checkpoint is not None,
     )
 
 

@@ -16,6 +16,7 @@ from pgcollection.sync.backends.tensor_memory import gpu_identity
 from pgcollection.sync.delivery import Delivery
 from pgcollection.sync.errors import LayoutError, SyncError, listing
 from pgcollection.sync.layout.converter import Converter
+from pgcollection.sync.layout.presumed import check_copies
 from pgcollection.sync.negotiation import NeedsFinder, agree_on_plan
 from pgcollection.sync.offloaded import Weights
 from pgcollection.sync.planning.placement import Location
@@ -144,6 +145,9 @@ class Transfer:
                 self._make_plan()
                 self.connect()
                 self._peers.barrier()  # heartbeats are expected from here, and planning takes long
+            if sources := self.agreed.presuming:
+                self._source.finish_parameter_gather()
+                check_copies(self._peers, sources, tensors[0], self.agreed.has_callables)
         self.connect()
         return tensors
 

@@ -125,9 +125,12 @@ def _held(
     """What the tensor says that it holds, or else the one reading that its shape bears out."""
     if (info.global_shape or info.shape) == full:
         return info.held or all_of(full)
+    name = contents.matrices[0][0].weight
     if info.global_shape:
-        raise PlacementError(f"its shape is {list(info.global_shape)}, the source's {list(full)}")
-    is_expert = ".experts." in contents.matrices[0][0].weight
+        raise PlacementError(
+            f"its shape is {list(info.global_shape)}, not {list(full)}{source[name].advice}"
+        )
+    is_expert = ".experts." in name
     place = inventory.expt_tp if is_expert else inventory.tp
     readings = list(_shares(contents, full[contents.stacked :], place, source))
     if contents.stacked:
@@ -139,7 +142,7 @@ def _held(
         turned = ", once transposed," if contents.transposed else ""
         raise PlacementError(
             f"its shape{turned} is {list(info.shape)}; of Megatron's {list(full)}, this rank's "
-            f"groups would give it {shapes}"
+            f"groups would give it {shapes}{source[name].advice}"
         )
     return by_shape[info.shape]
 

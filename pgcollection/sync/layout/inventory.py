@@ -69,6 +69,7 @@ class Architecture(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    hidden: int = 0
     layers: int = 0  # as Hugging Face counts them
     linear_heads: int = 0  # the key heads of linear attention
     vocabulary: int | None = None  # with this grid's padding

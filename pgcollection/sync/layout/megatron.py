@@ -42,6 +42,17 @@ _USUAL_NAMES = {
 _LAYER_NUMBER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 # The forms are local_experts.0.linear_fc1.weight, weight1, and linear_fc1.weight with or without 0.
 _EXPERTS = re.compile(r"(.*\.experts)\.(?:local_experts\.\d+\.(.*)|weight([12])|(.*?)\d*)")
+# Megatron does not tell what is replicated by design from what nobody has marked. These are its own
+# tensors that tensor parallelism leaves whole, and the others that expert parallelism does.
+_NEVER_CUT = re.compile(
+    r"(\.(input|pre_mlp|final|kv|post|post_self_attn|post_mlp)_layernorm|\.(out_|e|h|\*\.)norm"
+    r"|\.router|\.position_embeddings|_(down|latent)_proj)\.(weight|bias|expert_bias)$"
+    r"|\.(linear_proj|linear_fc2|out_proj)\.bias$|\.layer_norm_|\.shared_experts\.gate_weight$"
+)
+_DENSE = re.compile(
+    r"(linear_\w+|(in|out|eh)_proj|conv1d|mixer\.norm|word_embeddings|output_layer)\.(weight|bias)$"
+    r"|\.(A_log|D|dt_bias|softmax_offset)$"
+)
 
 
 class Cut(NamedTuple):
@@ -51,6 +62,7 @@ class Cut(NamedTuple):
     held: Held
     group: str  # the field of the collection that may shard it
     padded: bool  # its rows are a vocabulary
+    presumed: bool  # it may be sharded further than Megatron knows
     #: These three call each weight by its suffix alone.
     weights: Mapping[str, Weight]
     stack: Sequence[RowRange]
@@ -82,7 +94,10 @@ def megatron_layout(
         number += output.computed
 
     def add_tensor(index: int, info: TensorInfo) -> None:
-        for matrix in reader.matrices(index, info):
+        matrices = reader.matrices(index, info)
+        if matrices[0].cut.presumed:
+            layout.presumed.append(index)
+        for matrix in matrices:
             outputs = outputs_of.get(matrix.name, ())
             if outputs and outputs[0][1].computed:
                 _add_computed(layout, matrix, outputs)
@@ -102,6 +117,10 @@ class MegatronReader:
         self._layouts = {plain_name(name, inventory.prefix): how for name, how in layouts.items()}
         self._cuts: dict[object, Cut] = {}
         self._stored_names = {info.name for info in inventory.tensors}
+        # Some models norm queries and keys over all heads at once, and then shard those norms.
+        shapes = {info.shape for info in inventory.tensors if ".q_layernorm." in info.name}
+        is_latent = any(".linear_q_up_proj." in name for name in self._stored_names)
+        self._norms_each_head = is_latent or shapes <= {(self.model.head_dim,)}
 
     def matrices(self, index: int, info: TensorInfo) -> list[Matrix]:
         """Raises PlacementError if it is not known how the tensor is sharded."""
@@ -138,12 +157,27 @@ class MegatronReader:
         padded = pattern in (EMBEDDING, OUTPUT) and (declared == "column" if declared else padded)
         if padded and info.opaque:
             raise PlacementError("a quantised embedding or output layer is not supported")
+        presumed = not declared and self._is_presumed(pattern, info, held == all_of(shape))
         weights, stack = {}, []
         for part, start, stop, heads in self._parts(pattern, shape[0], sections):
-            weights[part] = Weight((stop, *shape[1:]), info.dtype, heads, padded)  # the last counts
+            weights[part] = Weight((stop, *shape[1:]), info.dtype, heads, padded, presumed)
             stack.append(RowRange(part, start, stop))
         boxes = held_boxes(tuple(rows[1:] for rows in stack), held)
-        return self._cuts.setdefault(key, Cut(shape, held, group, padded, weights, stack, boxes))
+        self._cuts[key] = Cut(shape, held, group, padded, presumed, weights, stack, boxes)
+        return self._cuts[key]
+
+    def _is_presumed(self, pattern: str, info: TensorInfo, is_whole: bool) -> bool:
+        """Whether other ranks count as holding copies only because nothing says otherwise."""
+        own = self.inventory
+        is_head_norm = ".q_layernorm." in pattern or ".k_layernorm." in pattern
+        if _NEVER_CUT.search(pattern) or (is_head_norm and self._norms_each_head):
+            return False
+        if info.experts:
+            return is_whole and own.expt_tp.size > 1
+        if is_whole and own.tp.size > 1:
+            return True
+        may_be_of_experts = ".experts." in pattern or not _DENSE.search(pattern)
+        return may_be_of_experts and own.ep.size * own.expt_tp.size > 1
 
     def _parts(self, name: str, rows: int, sections: Sections) -> list[tuple[str, int, int, int]]:
         """From the top, each range of rows: its weight's suffix, its rows there, and the heads."""

@@ -18,6 +18,10 @@ from pgcollection.sync.layout.inventory import DType, Inventory, TensorInfo
 
 EMBEDDING = "embedding.word_embeddings.weight"
 OUTPUT = "output_layer.weight"
+SAY_HOW = (
+    'Say how it is sharded in Family(layouts=...), as "column", "row" or "replicated", or over '
+    "other groups than tp in its module's sharded_state_dict(). Or leave it out with skip="
+)
 
 
 class PlacementError(Exception):
@@ -36,6 +40,12 @@ class Weight(NamedTuple):
     dtype: DType
     heads: int = 0  # of the parts of attention's fused projections
     padded: bool = False  # its rows are a vocabulary
+    presumed: bool = False  # it may be sharded further than Megatron knows
+
+    @property
+    def advice(self) -> str:
+        """What to add to a message about its shape."""
+        return f". Nothing marks it as sharded. {SAY_HOW}" if self.presumed else ""
 
 
 class TensorView(NamedTuple):
@@ -98,6 +108,7 @@ class Layout:
     #: The tensors that pass through a bucket: they are quantised, or handed to a callable.
     buffered: dict[int, TensorInfo] = field(default_factory=dict)
     converted: list[tuple[str, Contents]] = field(default_factory=list)  # with their names
+    presumed: list[int] = field(default_factory=list)  # the tensors with such a weight
     problems: list[str] = field(default_factory=list)
 
     def add_each(self, add_tensor: Callable[[int, TensorInfo], None]) -> None:

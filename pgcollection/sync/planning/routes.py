@@ -201,6 +201,7 @@ class _Router:
                     yield (
                         f"{name}: unsharded, it is {list(ours.shape)} in the {source_role} "
                         f"but {list(weight.shape)} in the {target_role}"
+                        f"{ours.advice or weight.advice}"
                     )
                 elif _needs_quantising(ours.dtype, weight.dtype):
                     yield (
