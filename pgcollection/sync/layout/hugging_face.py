@@ -128,7 +128,8 @@ def _held(
     name = contents.matrices[0][0].weight
     if info.global_shape:
         raise PlacementError(
-            f"its shape is {list(info.global_shape)}, not {list(full)}{source[name].advice}"
+            f"its shape is {list(info.global_shape)}, the source's {list(full)}"
+            f"{source[name].advice}"
         )
     is_expert = ".experts." in name
     place = inventory.expt_tp if is_expert else inventory.tp
