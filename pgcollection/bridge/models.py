@@ -7,15 +7,16 @@ grid is one that we built.
 import atexit
 import contextlib
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
 
 from pgcollection.accessors import AXES
-from pgcollection.bridge import blocks, own_grid, variables
+from pgcollection.bridge import blocks, own_grid, seeds, variables
 from pgcollection.bridge.own_grid import Model
 from pgcollection.bridge.refusal import tell_the_other_ranks
 from pgcollection.compat.megatron import globals as megatron_globals
@@ -41,8 +42,6 @@ _MODEL_CLASSES = {
     "models.mamba.mamba_model:MambaModel": "<0.18",
     "models.hybrid.hybrid_model:HybridModel": ">=0.18",
 }
-#: The axes that a model has groups for, each with its ranks.
-_Layout = frozenset[tuple[object, ...]]
 
 _optimized: weakref.WeakKeyDictionary[object, Model] = weakref.WeakKeyDictionary()
 
@@ -84,8 +83,12 @@ def _correct_experts(proceed: Handler, layer: Any, /, *args: Any, **kwargs: Any)
 
 @_watches("tensor_parallel.random:model_parallel_cuda_manual_seed")
 def _seed(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
-    _seeded_for().clear()
-    return proceed(*args, **kwargs)
+    result = proceed(*args, **kwargs)
+    if torch.distributed.is_initialized():
+        call = inspect.signature(proceed).bind(*args, **kwargs)
+        call.apply_defaults()
+        seeds.note_seeding(proceed, call.arguments)
+    return result
 
 
 @_watches("models.gpt.gpt_layer_specs:get_gpt_decoder_block_spec")
@@ -100,14 +103,15 @@ def _make_spec(proceed: Handler, /, config: object, *args: Any, **kwargs: Any) -
 
 def _build(proceed: Handler, /, *args: Any, **kwargs: Any) -> object:
     fields, config = _collection_and_config_in([*args, *kwargs.values()])
+    groups: Mapping[str, Any] = {}
     if torch.distributed.is_initialized():
         groups = fields or megatron_globals.known_fields()
         check_model(groups, config)
-        _seeded_for().add(_layout(groups))
     if not is_on(fields, blocks.global_fields()) or blocks.newest():
         for used in variables.used_by(config):
             used.feature.check()  # Or we could not keep its state apart from that of other grids.
-    return own_grid.run(_model("model", fields, config), proceed, *args, **kwargs)
+    with seeds.drawing_weights(groups, config):
+        return own_grid.run(_model("model", fields, config), proceed, *args, **kwargs)
 
 
 @_watches("optimizer:get_megatron_optimizer")
@@ -212,31 +216,7 @@ def _check_may_run(model: Model) -> None:
             f"{_described(block.fields, axes)}. Run it in a block of its own grid."
         )
     if model.drops_out:
-        _claim_random_state(model)
-
-
-def _claim_random_state(model: Model) -> None:
-    """The seeds say which ranks draw the same masks, so they are right for one layout only."""
-    layout, seeded_for = _layout(model.fields), _seeded_for()
-    # A hand-made collection may leave axes out.
-    if seeded_for and not any(layout <= other or other <= layout for other in seeded_for):
-        raise GridError(
-            f"This {model.name} trains with dropout, but the random state was last seeded or used "
-            "for a model on a grid with other ranks. Seed, build and train each model in a "
-            "use_process_groups block of its grid, which has a random state of its own."
-        )
-    seeded_for.clear()
-    seeded_for.add(layout)
-
-
-def _seeded_for() -> set[_Layout]:
-    """The layouts of the models built since the last seeding, until one trains with dropout."""
-    return cast(set[_Layout], variables.trackers.installed.saved.setdefault(__name__, set()))
-
-
-def _layout(fields: Mapping[str, Any]) -> _Layout:
-    axes = [axis for axis in ("tp", "pp", "cp", "ep") if fields.get(axis)]
-    return frozenset((axis, *ranks_in(fields, axis)) for axis in axes)
+        seeds.claim_for_dropout(model.name, model.fields)
 
 
 def _described(fields: Mapping[str, Any], axes: Iterable[str]) -> str:

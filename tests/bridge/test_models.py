@@ -15,6 +15,10 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.random import (
+    get_cuda_rng_tracker,
+    model_parallel_cuda_manual_seed,
+)
 from megatron.core.transformer import TransformerConfig
 
 import tiny_gpt
@@ -103,6 +107,42 @@ def test_dropout_is_refused_on_a_random_state_that_serves_another_grid():
             with pytest.raises(GridError, match="trains with dropout"):
                 critic.step()
 
+    run_on_ranks(rank, 2, timeout=300)
+
+
+@pytest.mark.parametrize(
+    ("own", "bound", "settings"),
+    [
+        ({"tensor_model_parallel_size": 2}, {}, {}),
+        ({}, {"tensor_model_parallel_size": 2}, {}),
+        ({"expert_model_parallel_size": 2}, {}, {"num_moe_experts": 2}),
+    ],
+    ids=["shards", "replicas", "experts"],
+)
+def test_a_model_seeded_from_the_globals_starts_as_it_does_alone(own, bound, settings, monkeypatch):
+    def weights(*groups):
+        """Of two models that are built in turn, as the chunks of a pipeline are."""
+        first = Trainer(*groups, **settings)
+        with monkeypatch.context() as patch:
+            patch.setattr(tiny_gpt, "_seed", lambda seed, groups: None)
+            second = Trainer(*groups, **settings)
+        return [[p.tolist() for p in each.model[0].parameters()] for each in (first, second)]
+
+    def rank():
+        alone = on_stock(own, weights)
+        initialize_model_parallel(**bound)
+        groups, _ = build_process_group_collection(**own)
+        assert weights(groups) == alone and alone[0] != alone[1]
+        untouched = tracked_states()
+        model_parallel_cuda_manual_seed(0)
+        assert tracked_states() == untouched
+        with pytest.raises(GridError, match="trains with dropout"):
+            Trainer(groups, dropout=0.1, **settings).step()
+
+    def tracked_states():
+        return {name: s.tolist() for name, s in get_cuda_rng_tracker().get_states().items()}
+
+    monkeypatch.setattr(tiny_gpt, "_seed", lambda seed, _: model_parallel_cuda_manual_seed(seed))
     run_on_ranks(rank, 2, timeout=300)
 
 
