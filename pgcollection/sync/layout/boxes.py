@@ -40,6 +40,12 @@ def overlap(first: Box, second: Box) -> Box | None:
     return tuple(shared)
 
 
+def hull(boxes: Sequence[Box]) -> Box:
+    """The smallest box that holds them all."""
+    dims = zip(*boxes, strict=True)
+    return tuple((min(spans)[0], max(stop for _, stop in spans)) for spans in dims)
+
+
 def cut(box: Box, most: int) -> Iterator[Box]:
     """Boxes of at most ``most`` elements that tile ``box``, in whole rows where a row fits."""
     if volume(box) <= most:

@@ -2,11 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
 from math import prod
 from typing import NamedTuple
 
-from pgcollection.sync.layout.boxes import Box, Shape, shape_of, volume, whole
+from pgcollection.sync.layout.boxes import Box, Shape, hull, shape_of, volume, whole
 from pgcollection.sync.layout.inventory import DType
 from pgcollection.sync.planning.routes import Route, Shard
 
@@ -63,47 +62,45 @@ def reshards(route: Route, turn: int, budget: int) -> list[Reshard]:
         raise BeyondM2N(f"M2N does not carry {dtype.name}")
     if len(route.shape) > _MOST_DIMS:
         raise BeyondM2N(f"M2N carries tensors of at most {_MOST_DIMS} dims")
-    have, need = _tiles(route.sources), _tiles(route.targets)
+    have, need = _boxes_by_rank(route.sources), _boxes_by_rank(route.targets)
     if have.keys() & need.keys():
         raise BeyondM2N("M2N needs the source and the target on different ranks")
-    sources = [mesh for mesh in _meshes(have, route.shape) if mesh]
+    sources, targets = list(filter(None, _meshes(have, route.shape))), _meshes(need, route.shape)
     calls = []
-    for n, target in enumerate(_meshes(need, route.shape), turn):
+    for n, target in enumerate(targets, turn):
         if not sources or not target:
             role = "target" if sources else "source"
             raise BeyondM2N(f"M2N needs equal shards on consecutive ranks, unlike the {role}'s")
-        calls.append(Reshard(route.weight, dtype, sources[n % len(sources)], target))
-    for call in calls:
-        senders, receivers = len(call.source.tiles), len(call.target.tiles)
-        if senders > _MOST_SOURCE_RANKS or receivers > _MOST_TARGET_RANKS:
+        source = sources[n % len(sources)]
+        if len(source.tiles) > _MOST_SOURCE_RANKS or len(target.tiles) > _MOST_TARGET_RANKS:
             raise BeyondM2N(
                 f"M2N takes at most {_MOST_SOURCE_RANKS} source and {_MOST_TARGET_RANKS} target "
-                f"ranks in a call, not {senders} and {receivers}"
+                f"ranks in a call, not {len(source.tiles)} and {len(target.tiles)}"
             )
+        calls.append(Reshard(route.weight, dtype, source, target))
     if any(call.tile_bytes > budget for call in calls):
         raise BeyondM2N("M2N moves whole shards, and this tensor's do not fit bucket_bytes")
     return calls
 
 
-def _tiles(shards: Sequence[Shard]) -> dict[int, Box | None]:
-    """Each rank's boxes joined into one, or None where they leave a gap."""
+def _boxes_by_rank(shards: Sequence[Shard]) -> dict[int, list[Box]]:
     boxes = defaultdict(list)
     for shard in shards:
         for rank in shard.ranks:
             boxes[rank].append(shard.box)
-    return {rank: _join(boxes[rank]) for rank in sorted(boxes)}
+    return boxes
 
 
-def _join(boxes: Sequence[Box]) -> Box | None:
-    hull = tuple((min(spans)[0], max(spans)[1]) for spans in zip(*boxes, strict=True))
-    return hull if volume(hull) == sum(map(volume, boxes)) else None
-
-
-def _meshes(tiles: dict[int, Box | None], shape: Shape) -> list[RankMesh | None]:
+def _meshes(boxes: dict[int, list[Box]], shape: Shape) -> list[RankMesh | None]:
     """A mesh for each run of consecutive ranks."""
-    runs = groupby(enumerate(tiles), key=lambda item: item[1] - item[0])
-    ranks = [[rank for _, rank in run] for _, run in runs]
-    return [_mesh(run[0], [tiles[rank] for rank in run], shape) for run in ranks]
+    runs: dict[int, list[Box | None]] = {}  # by their first ranks
+    for rank in sorted(boxes):
+        if rank - 1 not in boxes:
+            tiles = runs[rank] = []
+        tile = hull(boxes[rank])
+        has_gap = volume(tile) != sum(map(volume, boxes[rank]))
+        tiles.append(None if has_gap else tile)
+    return [_mesh(start, tiles, shape) for start, tiles in runs.items()]
 
 
 def _mesh(start: int, tiles: list[Box | None], shape: Shape) -> RankMesh | None:

@@ -144,16 +144,12 @@ def _overlaps(
     found = []
     for source, target in product(sources, targets):
         if box := overlap(source.box, target.box):
-            flow = _flow(source.ranks, target.ranks, narrower(dtype, target.dtype))
+            at_hand = set(source.ranks).intersection(target.ranks)
+            receivers = tuple(rank for rank in target.ranks if rank not in at_hand)
+            wire_dtype = narrower(dtype, target.dtype)
+            flow = _Flow(source.ranks, receivers, tuple(sorted(at_hand)), wire_dtype)
             found.append((flow, source.origin, box, volume(box)))
     return found
-
-
-@lru_cache(maxsize=_REMEMBERED)
-def _flow(holders: Ranks, needers: Ranks, dtype: DType) -> _Flow:
-    at_hand = set(holders).intersection(needers)
-    receivers = tuple(rank for rank in needers if rank not in at_hand)
-    return _Flow(holders, receivers, tuple(sorted(at_hand)), dtype)
 
 
 def _contents(tensors: Iterable[list[_Part]], most: int, alone: int) -> Iterator[_Contents]:

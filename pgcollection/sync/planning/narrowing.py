@@ -4,15 +4,14 @@ The loader is still given tensors of the whole shape. What it does not read is l
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pgcollection.sync.errors import LayoutError, listing
-from pgcollection.sync.layout.boxes import Box, Shape
+from pgcollection.sync.layout.boxes import Box, Shape, overlap
 from pgcollection.sync.layout.inventory import Ranks
 from pgcollection.sync.layout.pieces import OUTPUT, Layout, Piece
-from pgcollection.sync.layout.regions import Geometry, contiguous_strides, region_of
 from pgcollection.sync.planning.routes import Routing, Shard
 
 
@@ -32,7 +31,7 @@ class Need(NamedTuple):
 
 
 def narrow(routing: Routing, workers: Sequence[tuple[Sequence[Need], Ranks]]) -> Routing:
-    """The routing, in which these ranks' shards are what they need in place of whole weights."""
+    """The routing, with what the workers need in place of whole weights. They are all targets."""
     checkpoint = routing.checkpoint
     assert checkpoint is not None
     readers: dict[int, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -40,17 +39,16 @@ def narrow(routing: Routing, workers: Sequence[tuple[Sequence[Need], Ranks]]) ->
         for need in needs:
             for box in need.boxes:
                 readers[need.tensor][box] += ranks
-    narrowed = {rank for _, ranks in workers for rank in ranks}
-    others = {}  # for each set of ranks, those that keep what they had
     routes = {}
     for name, route in routing.routes.items():
-        shards = []
-        for shard in route.targets:
-            if shard.ranks not in others:
-                others[shard.ranks] = tuple(rank for rank in shard.ranks if rank not in narrowed)
-            if others[shard.ranks]:
-                shards.append(shard._replace(ranks=others[shard.ranks]))
-        routes[name] = route._replace(targets=shards + _shards(checkpoint, name, readers))
+        holders: dict[Box, set[int]] = defaultdict(set)
+        for piece in checkpoint.pieces.get(name, ()):
+            for box, own in readers[piece.view.tensor].items():
+                if part := _part_within(piece, box):
+                    holders[part].update(own)
+        dtype = checkpoint.weights.get(name, route).dtype
+        shards = [Shard(box, dtype, tuple(sorted(own))) for box, own in holders.items()]
+        routes[name] = route._replace(targets=shards)
     # An engine may rightly have no use for a tied output layer, or for multi-token prediction.
     unread = [name for name in checkpoint.pieces if name in routes and not routes[name].targets]
     if unread := [name for name in unread if name != OUTPUT and "mtp." not in name]:
@@ -73,52 +71,19 @@ def own_layout(checkpoint: Layout, needs: Iterable[Need]) -> Layout:
     return replace(checkpoint, pieces=pieces, buffered=buffered, padding=[])
 
 
-def unravel(offset: int, shape: Shape) -> list[int]:
-    """The index of the element at this offset of a contiguous tensor."""
-    index = []
-    for stride in contiguous_strides(shape):
-        position, offset = divmod(offset, stride)
-        index.append(position)
-    return index
-
-
-def _shards(
-    checkpoint: Layout, weight: str, readers: Mapping[int, Mapping[Box, list[int]]]
-) -> list[Shard]:
-    holders: dict[Box, set[int]] = defaultdict(set)
-    for piece in checkpoint.pieces.get(weight, ()):
-        shape = checkpoint.buffered[piece.view.tensor].shape
-        for box, ranks in readers.get(piece.view.tensor, {}).items():
-            if part := _part_within(piece, shape, box):
-                holders[part].update(ranks)
-    return [
-        Shard(box, checkpoint.weights[weight].dtype, tuple(sorted(ranks)))
-        for box, ranks in holders.items()
-    ]
-
-
-def _part_within(piece: Piece, shape: Shape, box: Box) -> Box | None:
-    """The part of a piece that lies in this box of its tensor; all of it, if that is no box."""
-    region = region_of(piece, Geometry(shape, contiguous_strides(shape), None))
-    corner, part = unravel(region.offset, shape), list(piece.box)
-    unmoved = set(range(len(shape)))
-    for dim, (size, stride) in enumerate(zip(region.shape, region.strides, strict=True)):
-        if size == 1:
-            continue
-        steps = unravel(stride, shape)
-        axis = steps.index(step := max(steps))
-        if (
-            sum(steps) != step
-            or axis not in unmoved
-            or corner[axis] + (size - 1) * step >= shape[axis]
-        ):
-            return piece.box
-        unmoved.remove(axis)
-        # Element n of this dim lies at corner + n * step along that axis of the tensor.
-        first, last = (min(max(-((corner[axis] - end) // step), 0), size) for end in box[axis])
-        if first == last:
-            return None
-        part[dim] = (piece.box[dim][0] + first, piece.box[dim][0] + last)
-    if all(box[axis][0] <= corner[axis] < box[axis][1] for axis in unmoved):
-        return tuple(part)
-    return None
+def _part_within(piece: Piece, box: Box) -> Box | None:
+    """The part of a piece that lies in this box of its tensor, which no checkpoint reshapes."""
+    view, spans = piece.view, list(box)
+    if view.expert is not None and view.expert not in range(*spans.pop(0)):
+        return None
+    if view.transposed:
+        spans.reverse()
+    # Row n of the view is row first_row + n * row_step of the matrix, so these round up.
+    first, last = (-((view.first_row - row) // view.row_step) for row in spans[0])
+    if first == last:
+        return None
+    spans[0] = first, last
+    for dim, (start, stop) in enumerate(spans):
+        shift = piece.box[dim][0] - piece.origin[dim]
+        spans[dim] = start + shift, stop + shift
+    return overlap(piece.box, tuple(spans))

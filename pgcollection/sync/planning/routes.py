@@ -9,14 +9,14 @@ from math import prod
 from typing import NamedTuple
 
 from pgcollection.grid.ranges import name_ranks
-from pgcollection.sync.config import HuggingFaceConfig
+from pgcollection.sync.config import BlockScaling, HuggingFaceConfig
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.family import Family, as_family
 from pgcollection.sync.layout.boxes import Box, Shape, overlap, volume
 from pgcollection.sync.layout.hugging_face import hugging_face_layout
 from pgcollection.sync.layout.inventory import DType, GroupRank, Inventory, Ranks, TensorInfo
 from pgcollection.sync.layout.megatron import megatron_layout
-from pgcollection.sync.layout.pieces import OUTPUT, Layout, Roles, Weight, tensor_of
+from pgcollection.sync.layout.pieces import OUTPUT, Layout, Roles, tensor_of
 from pgcollection.sync.layout.vocabulary import real_rows, trim
 from pgcollection.sync.planning.source import Layouts, Source, distinct, problems_of, refuse
 
@@ -88,158 +88,142 @@ def route_weights(
         )
     source = Source(sources, config, family, roles, converted=kinds != {"megatron"})
     refuse([*problems_of(roles.source, source.layouts), *source.absent_ranks()])
-    return _Router(source, as_family(family), config, vocab_size, roles).route_to(targets)
+
+    models = {rank: own for rank, own in targets.items() if own.kind != "callable"}
+    target = [(_target_layout(source, own, vocab_size), ranks) for own, ranks in distinct(models)]
+    refuse(problems_of(roles.target, target))
+    _trim_vocabulary(source, target, vocab_size)
+    checkpoint = None
+    if callables := tuple(sorted(targets.keys() - models.keys())):
+        checkpoint = _checkpoint_layout(source)
+        target.append((checkpoint, callables))
+    if source.tied and not any(OUTPUT in layout.weights for layout, _ in target):
+        source.weights.pop(OUTPUT, None)
+    refuse([*_disagreements(source, target), *_left_out(source, target)])
+
+    have, need = _shards(source.layouts), _shards(target)
+    routes, gaps = {}, []
+    for name, weight in source.weights.items():
+        shards = have.get(name, ()), need.get(name, ())
+        routes[name] = Route(name, weight.shape, weight.dtype, *shards)
+        if gap := _gap(weight.shape, *shards, roles):
+            gaps.append(f"{name}: {gap}")
+    refuse(gaps)
+    return Routing(routes, _by_rank(source.layouts), _by_rank(target), checkpoint)
 
 
-class _Router:
-    def __init__(
-        self,
-        source: Source,
-        family: Family,
-        config: HuggingFaceConfig,
-        vocab_size: int | None,
-        roles: Roles,
-    ) -> None:
-        self.source, self.weights, self.tied = source, source.weights, source.tied
-        self.family, self.config, self.vocab_size, self.roles = family, config, vocab_size, roles
+def _target_layout(source: Source, inventory: Inventory, vocab_size: int | None) -> Layout:
+    if inventory.kind == "megatron":
+        return megatron_layout(inventory, as_family(source.family).layouts)
+    vocab_size = vocab_size or source.config.vocab_size
+    layout = hugging_face_layout(inventory, source.weights, source.naming, vocab_size)
+    for info in inventory.tensors:
+        if problem := _scale_problem(info, source.config.fp8):
+            layout.problems.append(f"{info.name}: {problem}")
+    return layout
 
-    def route_to(self, targets: Mapping[int, Inventory]) -> Routing:
-        models = {rank: own for rank, own in targets.items() if own.kind != "callable"}
-        callables = tuple(sorted(targets.keys() - models.keys()))
-        target = [(self._target_layout(own), ranks) for own, ranks in distinct(models)]
-        refuse(problems_of(self.roles.target, target))
-        self._trim_vocabulary(target)
-        # Checkpoints leave a tied output layer out, unless their config says that it is not tied.
-        expected = [name for name in self.weights if not (self.tied and name == OUTPUT)]
-        checkpoint = None
-        if callables:
-            untied = self.config.tie_word_embeddings is False
-            checkpoint = self._checkpoint_layout(list(self.weights) if untied else expected)
-            target.append((checkpoint, callables))
-        if self.tied and not any(OUTPUT in layout.weights for layout, _ in target):
-            self.weights.pop(OUTPUT, None)
-        refuse([*self._disagreements(target), *self._left_out(target, expected)])
 
-        have, need = _shards(self.source.layouts), _shards(target)
-        routes, gaps = {}, []
-        for name, weight in self.weights.items():
-            shards = have.get(name, ()), need.get(name, ())
-            routes[name] = Route(name, weight.shape, weight.dtype, *shards)
-            if gap := _gap(weight.shape, *shards, self.roles):
-                gaps.append(f"{name}: {gap}")
-        refuse(gaps)
-        return Routing(routes, _by_rank(self.source.layouts), _by_rank(target), checkpoint)
-
-    def _target_layout(self, inventory: Inventory) -> Layout:
-        if inventory.kind == "megatron":
-            return megatron_layout(inventory, self.family.layouts)
-        vocab_size = self.vocab_size or self.config.vocab_size
-        layout = hugging_face_layout(inventory, self.weights, self.source.naming, vocab_size)
-        for info in inventory.tensors:
-            layout.problems += self._scale_problems(info)
-        return layout
-
-    def _scale_problems(self, info: TensorInfo) -> Iterator[str]:
-        fp8 = self.config.fp8
-        if info.scale_shape and not fp8:
-            yield (
-                f"{info.name}: it has block scales, but no config gives their size. Pass config= "
-                "with a quantization_config that has a weight_block_size"
-            )
-        elif info.scale_shape and fp8:
-            if info.dtype.name != "float8_e4m3fn" or len(info.shape) < 2:
-                yield f"{info.name}: only matrices of float8_e4m3fn can have block scales"
-            elif info.scale_shape != fp8.scale_shape(info.shape):
-                yield (
-                    f"{info.name}: its scales are {list(info.scale_shape)}, but its shape "
-                    f"{list(info.shape)} has {list(fp8.scale_shape(info.shape))} blocks"
-                )
-        elif fp8 and info.dtype.name.startswith("float8"):
-            yield f"{info.name}: the config asks for block scales, but this fp8 tensor has none"
-
-    def _checkpoint_layout(self, wanted: Sequence[str]) -> Layout:
-        """What callables are given: every weight, whole, under its name in a checkpoint."""
-        tensors, problems = self.source.naming.checkpoint(wanted)
-        refuse(problems)
-        inventory = Inventory("callable", tuple(tensors))
-        layout = hugging_face_layout(inventory, self.weights, self.source.naming, None)
-        layout.tied = bool(self.config.tie_word_embeddings) and OUTPUT in self.weights
-        layout.buffered = dict(enumerate(tensors))
-        if fp8 := self.config.fp8:
-            for index, info in enumerate(tensors):
-                if fp8.quantises(info.name, info.shape):
-                    layout.buffered[index] = info._replace(scale_shape=fp8.scale_shape(info.shape))
-        refuse(layout.problems)
-        return layout
-
-    def _trim_vocabulary(self, target: Layouts) -> None:
-        for name, weight in self.weights.items():
-            if weight.padded:
-                holders = [
-                    layout for layout, _ in self.source.layouts + target if name in layout.weights
-                ]
-                rows = real_rows(name, holders, self.vocab_size, self.config.vocab_size, self.roles)
-                for layout in holders:
-                    trim(layout, name, rows)
-                self.weights[name] = weight._replace(shape=(rows, *weight.shape[1:]))
-
-    def _disagreements(self, target: Layouts) -> Iterator[str]:
-        source_role, target_role = self.roles
-        for layout, _ in self.source.layouts:
-            for name, _ in self._unlike_the_source(layout):
-                if name in self.weights:
-                    yield f"{name}: the {source_role}'s ranks disagree on its shape or dtype"
-        for layout, ranks in target:
-            for name, weight in self._unlike_the_source(layout):
-                ours = self.weights.get(name)
-                if ours is None:
-                    yield (
-                        f"{layout.name_of(name)}: only the {target_role} has it: "
-                        f"the {source_role} has no {name}"
-                    )
-                elif weight.shape != ours.shape:
-                    yield (
-                        f"{name}: unsharded, it is {list(ours.shape)} in the {source_role} "
-                        f"but {list(weight.shape)} in the {target_role}"
-                        f"{ours.advice or weight.advice}"
-                    )
-                elif _needs_quantising(ours.dtype, weight.dtype):
-                    yield (
-                        f"{layout.name_of(name)}: it is {weight.dtype.name} on "
-                        f"{name_ranks(ranks)}, and a cast does not quantise. "
-                        "Give an fp8 tensor block scales, or use a callable that quantises"
-                    )
-
-    def _unlike_the_source(self, layout: Layout) -> list[tuple[str, Weight]]:
-        return [item for item in layout.weights.items() if item not in self.weights.items()]
-
-    def _left_out(self, target: Layouts, expected: Sequence[str]) -> Iterator[str]:
-        """Weights that a target lacks. One complete replica must not hide another that is not."""
-        source_role, target_role = self.roles
-        stages: dict[GroupRank, set[str]] = defaultdict(set)
-        for layout, _ in target:
-            stages[layout.inventory.pp] |= layout.weights.keys()
-        anywhere = set().union(*stages.values())
-        untied = (
-            f"{OUTPUT}: the {target_role} ties it to the embedding, but the {source_role} does "
-            "not. Tie both or neither; Megatron's option is share_embeddings_and_output_weights"
+def _scale_problem(info: TensorInfo, fp8: BlockScaling | None) -> str | None:
+    if not info.scale_shape:
+        if fp8 and info.dtype.name.startswith("float8"):
+            return "the config asks for block scales, but this fp8 tensor has none"
+    elif not fp8:
+        return (
+            "it has block scales, but no config gives their size. Pass config= with a "
+            "quantization_config that has a weight_block_size"
         )
-        for name in expected:
-            if name == OUTPUT and name not in anywhere and self.config.tie_word_embeddings:
-                yield untied
-            elif name not in anywhere:
-                yield f"{tensor_of(name)}: only the {source_role} has it. Leave it out with skip="
-        dense = [name for name in expected if name in anywhere and ".experts." not in name]
-        for layout, ranks in target:
-            inventory = layout.inventory
-            if layout.tied and not self.tied:
-                yield untied
-            is_dtensor = inventory.kind != "megatron" and any(i.held for i in inventory.tensors)
-            some_experts = inventory.ep.size > 1 or is_dtensor
-            stage = anywhere if inventory.pp.size == 1 else stages[inventory.pp]
-            for name in dense if some_experts else expected:
-                if name in stage and name not in layout.weights:
-                    yield f"{tensor_of(name)}: the {target_role} lacks it on {name_ranks(ranks)}"
+    elif info.dtype.name != "float8_e4m3fn" or len(info.shape) < 2:
+        return "only matrices of float8_e4m3fn can have block scales"
+    elif info.scale_shape != fp8.scale_shape(info.shape):
+        return (
+            f"its scales are {list(info.scale_shape)}, but its shape {list(info.shape)} has "
+            f"{list(fp8.scale_shape(info.shape))} blocks"
+        )
+    return None
+
+
+def _checkpoint_layout(source: Source) -> Layout:
+    """What callables are given: every weight, whole, under its name in a checkpoint."""
+    config, wanted = source.config, dict(source.weights)
+    # Checkpoints leave a tied output layer out, unless their config says that it is not tied.
+    if source.tied and config.tie_word_embeddings is not False:
+        wanted.pop(OUTPUT, None)
+    tensors, problems = source.naming.checkpoint(list(wanted))
+    refuse(problems)
+    inventory = Inventory("callable", tuple(tensors))
+    layout = hugging_face_layout(inventory, source.weights, source.naming, None)
+    refuse(layout.problems)
+    layout.tied = bool(config.tie_word_embeddings) and OUTPUT in source.weights
+    layout.buffered = dict(enumerate(tensors))
+    for index, info in enumerate(tensors):
+        if config.fp8 and config.fp8.quantises(info.name, info.shape):
+            layout.buffered[index] = info._replace(scale_shape=config.fp8.scale_shape(info.shape))
+    return layout
+
+
+def _trim_vocabulary(source: Source, target: Layouts, vocab_size: int | None) -> None:
+    for name, weight in source.weights.items():
+        if weight.padded:
+            holders = [layout for layout, _ in source.layouts + target if name in layout.weights]
+            rows = real_rows(name, holders, vocab_size, source.config.vocab_size, source.roles)
+            for layout in holders:
+                trim(layout, name, rows)
+            source.weights[name] = weight._replace(shape=(rows, *weight.shape[1:]))
+
+
+def _disagreements(source: Source, target: Layouts) -> Iterator[str]:
+    source_role, target_role = source.roles
+    for layout, _ in source.layouts:
+        for name, weight in layout.weights.items():
+            if weight != source.weights.get(name, weight):
+                yield f"{name}: the {source_role}'s ranks disagree on its shape or dtype"
+    for layout, ranks in target:
+        for name, weight in layout.weights.items():
+            ours = source.weights.get(name)
+            if ours is None:
+                only = f"only the {target_role} has it: the {source_role} has no {name}"
+                yield f"{layout.name_of(name)}: {only}"
+            elif weight.shape != ours.shape:
+                yield (
+                    f"{name}: unsharded, it is {list(ours.shape)} in the {source_role} "
+                    f"but {list(weight.shape)} in the {target_role}{ours.advice or weight.advice}"
+                )
+            elif weight.dtype != ours.dtype and _needs_quantising(ours.dtype, weight.dtype):
+                yield (
+                    f"{layout.name_of(name)}: it is {weight.dtype.name} on "
+                    f"{name_ranks(ranks)}, and a cast does not quantise. "
+                    "Give an fp8 tensor block scales, or use a callable that quantises"
+                )
+
+
+def _left_out(source: Source, target: Layouts) -> Iterator[str]:
+    """Weights that a target lacks. One complete replica must not hide another that is not."""
+    source_role, target_role = source.roles
+    expected = [name for name in source.weights if not (source.tied and name == OUTPUT)]
+    stages: dict[GroupRank, set[str]] = defaultdict(set)
+    for layout, _ in target:
+        stages[layout.inventory.pp] |= layout.weights.keys()
+    anywhere = set().union(*stages.values())
+    untied = (
+        f"{OUTPUT}: the {target_role} ties it to the embedding, but the {source_role} does "
+        "not. Tie both or neither; Megatron's option is share_embeddings_and_output_weights"
+    )
+    for name in expected:
+        if name == OUTPUT and name not in anywhere and source.config.tie_word_embeddings:
+            yield untied
+        elif name not in anywhere:
+            yield f"{tensor_of(name)}: only the {source_role} has it. Leave it out with skip="
+    dense = [name for name in expected if ".experts." not in name]
+    for layout, ranks in target:
+        inventory = layout.inventory
+        if layout.tied and not source.tied:
+            yield untied
+        is_dtensor = inventory.kind != "megatron" and any(i.held for i in inventory.tensors)
+        some_experts = inventory.ep.size > 1 or is_dtensor
+        stage = anywhere if inventory.pp.size == 1 else stages[inventory.pp]
+        for name in dense if some_experts else expected:
+            if name in stage and name not in layout.weights:
+                yield f"{tensor_of(name)}: the {target_role} lacks it on {name_ranks(ranks)}"
 
 
 @lru_cache(maxsize=2**12)  # layers and experts are alike
@@ -261,7 +245,7 @@ def _gap(
 
 def _needs_quantising(source: DType, target: DType) -> bool:
     is_narrow = "float" not in target.name or target.itemsize == 1
-    return "float" in source.name and is_narrow and source != target
+    return "float" in source.name and is_narrow
 
 
 def _by_rank(layouts: Layouts) -> dict[int, Layout]:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from pgcollection.grid.ranges import name_ranks
 from pgcollection.sync.config import HuggingFaceConfig
 from pgcollection.sync.errors import LayoutError, listing
 from pgcollection.sync.families import choose_table
 from pgcollection.sync.family import Family, as_family
-from pgcollection.sync.layout.inventory import GroupRank, Inventory, Ranks
+from pgcollection.sync.layout.inventory import Inventory, Ranks
 from pgcollection.sync.layout.megatron import megatron_layout
 from pgcollection.sync.layout.naming import Naming
 from pgcollection.sync.layout.pieces import Contents, Layout, Roles, Weight, tensor_of
@@ -17,7 +17,7 @@ from pgcollection.sync.layout.vocabulary import tie
 
 #: Each distinct layout of a source or a target, with the ranks that have it.
 Layouts = list[tuple[Layout, Ranks]]
-_STACKS = {"decoder": 1, "mtp": 2}
+_STACKS = ("embedding", "decoder", "mtp")
 
 
 class Source:
@@ -34,7 +34,7 @@ class Source:
         roles: Roles = Roles(),  # noqa: B008 (it is immutable)
         converted: bool = True,
     ) -> None:
-        self._config, self._family, self._roles = config, family, roles
+        self.config, self.family, self.roles = config, family, roles
         self.layouts: Layouts = [
             (megatron_layout(own, as_family(family).layouts, converted=converted), ranks)
             for own, ranks in distinct(inventories)
@@ -51,9 +51,9 @@ class Source:
     @cached_property
     def naming(self) -> Naming:
         """Raises LayoutError if no family fits."""
-        first, config = self.layouts[0][0].inventory, self._config
+        first, config = self.layouts[0][0].inventory, self.config
         assert first.architecture is not None
-        table = choose_table(config.model_type, config.text_model_type, self._family, first.prefix)
+        table = choose_table(config.model_type, config.text_model_type, self.family, first.prefix)
         # Only a family with Mamba layers, or a converter, counts layers as a HybridModel does.
         has_mamba = any(".mixer." in row.weights[0] for row in table.values())
         if first.architecture.hybrid == "unpaired" and not (has_mamba or first.converted):
@@ -61,14 +61,15 @@ class Source:
                 "Each layer of this family has attention and an MLP, but they do not alternate in "
                 "the HybridModel's pattern. Pass the model's config=, or Family(convert=...)."
             )
-        return Naming(table, self._converted(), self.weights, first.architecture, self._roles)
+        return Naming(table, self._converted(), self.weights, first.architecture, self.roles)
 
     def absent_ranks(self) -> Iterator[str]:
         """A callable takes whatever it is given, so the source must show that it is complete."""
         places = {(layout.inventory.pp, layout.inventory.ep) for layout, _ in self.layouts}
-        nobody = f"no rank gives the {self._roles.source}'s"
+        nobody = f"no rank gives the {self.roles.source}'s"
         for pp, ep in sorted(places):
-            next_stage, next_experts = _next_rank(pp), _next_rank(ep)
+            next_stage = pp._replace(rank=(pp.rank + 1) % pp.size)
+            next_experts = ep._replace(rank=(ep.rank + 1) % ep.size)
             if (next_stage, ep) not in places:
                 where = f" at expert-parallel rank {ep.rank}" if ep.size > 1 else ""
                 yield f"{nobody} pipeline stage {next_stage.rank} of {pp.size}{where}"
@@ -80,7 +81,7 @@ class Source:
         converted: dict[str, Contents] = {}
         problems = []
         if len({layout.inventory.converted is None for layout, _ in self.layouts}) > 1:
-            problems.append(f"only some of the {self._roles.source}'s ranks have a converter")
+            problems.append(f"only some of the {self.roles.source}'s ranks have a converter")
         for layout, _ in self.layouts:
             for name, contents in layout.converted:
                 if converted.setdefault(name, contents) != contents:
@@ -92,13 +93,10 @@ class Source:
 
 def distinct(inventories: Mapping[int, Inventory]) -> list[tuple[Inventory, Ranks]]:
     # Replicas are given one object, and hashing thousands of tensors for each would be slow.
-    by_identity = defaultdict(list)
+    replicas = defaultdict(list)
     for rank in sorted(inventories):
-        by_identity[id(inventories[rank])].append(rank)
-    ranks: dict[Inventory, list[int]] = defaultdict(list)
-    for replicas in by_identity.values():
-        ranks[inventories[replicas[0]]] += replicas
-    return [(inventory, tuple(sorted(replicas))) for inventory, replicas in ranks.items()]
+        replicas[id(inventories[rank])].append(rank)
+    return [(inventories[ranks[0]], tuple(ranks)) for ranks in replicas.values()]
 
 
 def refuse(problems: Iterable[str]) -> None:
@@ -118,17 +116,8 @@ def problems_of(role: str, layouts: Layouts) -> Iterator[str]:
 def _depth(weight: str) -> tuple[int, list[int], bool]:
     """Sorts the embedding first, then the layers in order, then whatever follows them."""
     module, experts, _ = weight.partition(".experts.")
-    return *_depth_of_module(module), bool(experts)
-
-
-@lru_cache(maxsize=1024)
-def _depth_of_module(module: str) -> tuple[int, list[int]]:
     stack, *parts = module.split(".")
     numbers = [int(part) for part in parts if part.isdigit()]
-    if stack == "embedding":
-        return 0, numbers
-    return _STACKS.get(stack, 3) if numbers else 3, numbers
-
-
-def _next_rank(place: GroupRank) -> GroupRank:
-    return place._replace(rank=(place.rank + 1) % place.size)
+    if stack in _STACKS and (numbers or stack == "embedding"):
+        return _STACKS.index(stack), numbers, bool(experts)
+    return len(_STACKS), numbers, bool(experts)
