@@ -1,6 +1,6 @@
 """What the ranks of a job did, whichever tool wrote it down. Every reader fills in `Evidence`."""
 
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import islice
@@ -220,6 +220,11 @@ class Process:
     """By its position in a group and a sequence number, those that its desync report blames."""
     launched: dict["Tally", int] = field(default_factory=dict)
 
+    @property
+    def is_alive(self) -> bool:
+        """Its own heartbeat monitor wrote during the hang."""
+        return self.saw_timeout or self.stuck_watchdog
+
     def add_wait(self, wait: Wait) -> None:
         if len(self.waits) < _MAX_WAITS:
             self.waits.append(wait)
@@ -255,7 +260,6 @@ class Evidence:
 
     complete: bool = True  # Every rank's trace, and every file, could be used.
     damage: str = ""  # Why something may have been lost, so that a rank's silence means nothing.
-    audible: Collection[int] = ()  # Ranks whose output would be here, had they written any.
     has_several_jobs: bool = False  # One rank is two processes, so calls cannot be compared.
     notes: list[str] = field(default_factory=list)  # What could not be read or judged.
     elsewhere: dict[str, str] = field(default_factory=dict)  # Where more evidence lies, by kind.

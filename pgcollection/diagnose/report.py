@@ -167,6 +167,8 @@ class HangReport:
             return f"Look first at {' and '.join(lead.hosts[:_HOSTS_SHOWN])}: {reason}."
         if self.findings:
             return f"The evidence points to no one rank: {reason}."
+        if self.complete and self.notes:
+            return "No rank is at fault in what could be judged: see the notes below."
         if self.complete:
             return "No rank is at fault in this evidence."
         return "No rank is named, and none is cleared: see why below."

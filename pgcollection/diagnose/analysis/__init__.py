@@ -73,7 +73,7 @@ def _in_traces(evidence: Evidence) -> list[Finding]:
     findings = rules.proven_causes(graph)
     if not findings and not graph.hazards:
         findings = crossed_sends(evidence.traces)
-    findings = findings or rules.likely_causes(graph)
+    findings = findings or rules.likely_causes(graph) or rules.unaccounted(graph)
     # An exception that passes through a `finally` looks handled, until it ends the rank.
     handled = {t.rank: t.handled for t in evidence.traces if t.handled not in ("", t.error)}
     for finding in findings:
@@ -86,13 +86,16 @@ def _in_logs(evidence: Evidence, grid: KnownGrid) -> list[Finding]:
     if findings := rules.reported_mismatch(evidence):
         return findings
     graph = ReportedWaits(evidence, grid).graph()
-    if findings := rules.proven_causes(graph) or rules.likely_causes(graph):
-        if not findings[0].kind.endswith("mismatch"):
-            told = [rank for each in findings for side in each.sides for rank in side.ranks]
-            findings[0].sides += rules.waiting_behind(graph, told)
-        return findings
-    findings = rules.broken_links(evidence) + rules.named_processes(evidence)
-    findings += rules.stuck_watchdogs(evidence, grid.world_size)
+    findings = rules.proven_causes(graph) or rules.likely_causes(graph)
+    if not findings:
+        findings = rules.broken_links(evidence) + rules.named_processes(evidence)
+        findings += rules.stuck_watchdogs(evidence, grid.world_size)
+        if findings:
+            return findings
+        findings = rules.unaccounted(graph)
+    if findings and not findings[0].kind.endswith("mismatch"):
+        told = [rank for each in findings for side in each.sides for rank in side.ranks]
+        findings[0].sides += rules.waiting_behind(graph, told)
     return findings or rules.unexplained_waits(graph)
 
 
@@ -149,7 +152,7 @@ def _has_ended_well(evidence: Evidence) -> bool:
     if evidence.ended or evidence.aborted or evidence.crashed or evidence.stopped_by:
         return False
     for each in evidence.everyone:
-        if each.waits or each.stack or each.launched or each.stuck_watchdog or each.saw_timeout:
+        if each.waits or each.stack or each.launched or each.is_alive:
             return False
     is_open = any(trace.ending is Ending.CUT or _end_of(trace) for trace in evidence.traces)
     return bool(evidence.traces) and not is_open and not evidence.damage

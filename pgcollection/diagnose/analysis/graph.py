@@ -46,8 +46,9 @@ class Standing(IntEnum):
     ENDED = 1  # It finished, or went on. The others may only have been killed, wherever they were.
     BUSY = 2  # It was seen outside any call.
     BEHIND = 3  # It has not made the call, but may be waiting for something that we cannot follow.
-    SILENT = 4  # It left nothing, in evidence that looks whole.
-    UNKNOWN = 5  # Evidence is missing, so it is not blamed.
+    # These are listed, and never blamed.
+    SILENT = 4  # It left nothing. It may be frozen, or its lines or its file may be lost.
+    UNKNOWN = 5  # It may be waiting for a rank that left nothing.
 
 
 class Absentee(NamedTuple):

@@ -10,7 +10,6 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from pgcollection.diagnose.analysis.graph import Absentee, Edge, OpenCall, Standing, WaitGraph
-from pgcollection.diagnose.analysis.grid import are_few
 from pgcollection.diagnose.analysis.mismatches import creation_disputes, disagreement
 from pgcollection.diagnose.model import Call, Channel, Ending, Evidence, Trace, is_nccl, unseen
 from pgcollection.diagnose.report import Side, describe_on_group
@@ -90,7 +89,11 @@ class _Replay:
             oldest = min(lane.open, default=None)
             calls += (self._link(lane, n) for n in lane.open if n == oldest or lane.open[n].waiters)
         missing = {rank for lane in self._lanes.values() for rank in lane.untraced}
-        absentees = _untraced(missing, self._evidence)
+        absentees = {}
+        # A frozen or dead rank writes no dump. But its file may as well have been lost.
+        reason = f"there is no file of {name_ranks(missing)}, so get that, the log or the stacks"
+        for rank in missing:
+            absentees[rank] = Absentee(Standing.SILENT, Side([rank], "left no trace"), reason)
         for rank in self._traces.keys() & {rank for call in calls for rank in call.lacks}:
             absentees[rank] = _traced(self._traces[rank], others_are_missing=bool(missing))
         return WaitGraph(calls, absentees)
@@ -206,16 +209,3 @@ def _traced(trace: Trace, *, others_are_missing: bool) -> Absentee:
         side.action += f"; its last call is {describe_on_group(last)}"
         side.site = last.site
     return Absentee(standing, side, reason)
-
-
-def _untraced(ranks: set[int], evidence: Evidence) -> dict[int, Absentee]:
-    """A frozen or dead rank writes no dump. But every rank begins a trace, and a folder that was
-    not copied takes away the dumps of a whole host, whose ranks are neighbours.
-    """
-    are_dumps = all(trace.is_dump for trace in evidence.traces)
-    are_apart = not any(rank + 1 in ranks for rank in ranks)
-    standing, reason, inferred = Standing.UNKNOWN, _FILES_ARE_MISSING, ""
-    if are_dumps and are_apart and are_few(ranks, evidence.traces) and not evidence.damage:
-        standing, reason = Standing.SILENT, "other ranks wait for it, and it has left no dump here"
-        inferred = "that it is frozen or dead, and its dump was not just lost"
-    return {r: Absentee(standing, Side([r], "left no trace"), reason, "", inferred) for r in ranks}

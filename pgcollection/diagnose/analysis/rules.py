@@ -33,10 +33,13 @@ def proven_causes(graph: WaitGraph) -> list[Finding]:
 
 def likely_causes(graph: WaitGraph) -> list[Finding]:
     """The ranks that are best shown to be in no call. They may only have been slow."""
-    for standing in (Standing.BUSY, Standing.BEHIND, Standing.SILENT, Standing.UNKNOWN):
-        if findings := absent_ranks(graph, standing):
-            return findings
-    return odd_stack(graph)
+    findings = absent_ranks(graph, Standing.BUSY) or absent_ranks(graph, Standing.BEHIND)
+    return findings or odd_stack(graph)
+
+
+def unaccounted(graph: WaitGraph) -> list[Finding]:
+    """The calls that lack ranks of which too little is known to blame them."""
+    return absent_ranks(graph, Standing.SILENT) or absent_ranks(graph, Standing.UNKNOWN)
 
 
 def out_of_step(graph: WaitGraph) -> Iterator[Finding]:
@@ -52,7 +55,8 @@ def out_of_step(graph: WaitGraph) -> Iterator[Finding]:
         sides = [side for call in calls for side in call.sides(f", number {call.sequence}")]
         finding = Finding("sequence-mismatch", "its members are out of step", sides, [group])
         finding.proved = "they have made different numbers of calls on one group"
-        if 2 * len(most.calls) > len(most.members or finding.ranks):
+        all_wait = all(most.lacks.values())
+        if all_wait and 2 * len(most.calls) > len(most.members or finding.ranks):
             finding.suspects = {*finding.ranks} - most.calls.keys()
             finding.inferred = "that the minority is the side that is wrong"
         yield finding
@@ -135,8 +139,8 @@ def _absence(node: OpenCall, absent: dict[int, Absentee]) -> Finding:
         kind = "p2p-mismatch"
     where = f"{call.op} on {label(call.group) or 'its group'}"
     suspects, reason = list(absent), reason or f"it never joins {where}"
-    if standing is Standing.UNKNOWN:
-        suspects = []
+    if standing >= Standing.SILENT:
+        suspects, summary = [], f"not every member is seen in {call.op}"
     elif standing is Standing.ENDED and len(node.calls) == 1 < len(absent):
         suspects, reason = list(node.calls), f"it alone enters {where}"
     elif standing is not Standing.RAISED and len({each.reason for each in absent.values()}) > 1:

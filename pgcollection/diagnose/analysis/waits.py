@@ -1,7 +1,7 @@
 """The graph of waits that logs, stacks and NCCL's counters show.
 
-A rank that reports no stuck call may be the cause. But its report may as well have been cut from
-the log, or have come too late to be printed. `_is_really_silent` tells those cases apart.
+A rank that has left no line may be the cause. But its report may as well have been cut from the
+log, so it is only listed. A rank is blamed by its own lines, or by lines of others that name it.
 """
 
 import signal
@@ -174,7 +174,7 @@ class ReportedWaits:
         idle = set(model.unseen(range(self._grid.world_size), self._processes))
         for rank, each in self._processes.items():
             # The watchdog ends a waiting rank by aborting it. The heartbeat monitor aborts any.
-            if each.exit_code != -signal.SIGABRT or each.stuck_watchdog or each.saw_timeout:
+            if each.exit_code != -signal.SIGABRT or each.is_alive:
                 idle.add(rank)
         return idle - holders.keys()
 
@@ -182,13 +182,7 @@ class ReportedWaits:
         """Those of the awaited ranks that something shows to be in no call."""
         evidence, count, is_moving = self._evidence, len(self._waits), self._evidence.is_moving
         others = "while 1 rank waits" if count == 1 else f"while {count:,} ranks wait"
-        unranked = {wait.symptom for process in evidence.unranked for wait in process.waits}
-        silence_counts = (
-            not evidence.damage
-            and unranked <= {Symptom.STACK}  # Else any of those reports may be this rank's.
-            and not self._symptoms <= {Symptom.HINT, Symptom.STACK}
-            and len(awaited) <= count  # Else the others may not have timed out yet.
-        )
+        quiet = {}
         for rank in sorted(awaited):
             process = self._processes.get(rank) or Process()
             if process.stack and rank not in self._waits:
@@ -198,26 +192,28 @@ class ReportedWaits:
                 stack = self._waits[rank][0].stack if rank in self._waits else ()
                 side = Side([rank], "has not made the call", site_of(stack))
                 yield rank, Absentee(Standing.BEHIND, side, "", self._proofs[rank], _NOT_COMING)
-            elif silence_counts and self._is_really_silent(rank, process, is_alone):
-                standing, action = Standing.SILENT, "reports nothing, in a log that looks whole"
-                if process.stuck_watchdog or process.saw_timeout:
-                    standing, action = Standing.BUSY, "is alive, but reports no call"
-                reason = f"it{' alone' if is_alone else ''} reports no stuck call, {others}"
-                proved = "other ranks wait in calls, and the log has none for this one"
-                yield rank, Absentee(standing, Side([rank], action), reason, proved, _NEVER_CAME)
+            else:
+                quiet[rank] = process
 
-    def _is_really_silent(self, rank: int, process: Process, is_alone: bool) -> bool:
-        evidence, count = self._evidence, len(self._waits)
-        if Symptom.TIMEOUT not in self._symptoms:  # The peers have lost a rank that ended.
-            return is_alone and process.exit_code is not None
-        if process.saw_timeout or process.stuck_watchdog:
-            return evidence.aborted or evidence.ended or (is_alone and count >= _MANY)
-        if not is_alone or rank not in evidence.audible or (process.exit_code or 0) > 0:
-            return False  # With that exit code it printed a traceback, which is not here.
-        # A Gloo rank that waits fails as soon as its peer does. The first NCCL rank to time out
-        # may get the others stopped before their turn.
-        on_gloo = not any(wait.group or wait.op for own in self._waits.values() for wait in own)
-        return (evidence.ended and (on_gloo or count > 1)) or (evidence.aborted and count >= _MANY)
+        unranked = {wait.symptom for process in evidence.unranked for wait in process.waits}
+        looks_whole = (
+            not evidence.damage
+            and Symptom.TIMEOUT in self._symptoms
+            and unranked <= {Symptom.STACK}  # Else any of those reports may be a quiet rank's.
+            and len(awaited) <= count  # Else the others may not have timed out yet.
+            and (evidence.aborted or evidence.ended or (is_alone and count >= _MANY))
+        )
+        if looks_whole and all(process.is_alive for process in quiet.values()):
+            reason = f"it{' alone' if is_alone else ''} reports no stuck call, {others}"
+            proved = "other ranks wait in calls, and this one's own lines tell of none"
+            for rank in quiet:
+                side = Side([rank], "is alive, but reports no call")
+                yield rank, Absentee(Standing.BUSY, side, reason, proved, _NEVER_CAME)
+        elif looks_whole and is_alone and count > 1:
+            (rank,) = quiet
+            reason = f"nothing is heard from rank {rank}, {others}, so get its log or its stack"
+            side = Side([rank], "not heard from; get its log")
+            yield rank, Absentee(Standing.SILENT, side, reason)
 
     def _gap(self, idle: set[int]) -> str:
         """Why no rank may be named, or "" if ranks that wait are no sign of a hang."""
@@ -228,7 +224,7 @@ class ReportedWaits:
         if evidence.damage:
             return f"{evidence.damage}, so a rank that reports nothing may have been waiting too"
         if idle:
-            return f"no call of {name_ranks(idle)} shows, but the log may be partial or end early"
+            return f"no call of {name_ranks(idle)} shows here, so get the whole log, or the stacks"
         return "every rank in the evidence waits"
 
 

@@ -19,10 +19,12 @@ from pgcollection.diagnose.preflight.store import ReplayedStore
 from pgcollection.diagnose.preflight.values import MadeUpValues
 from pgcollection.diagnose.recording.hooks import CREATE_GROUP, recording
 from pgcollection.diagnose.recording.operators import LiveCall
+from pgcollection.diagnose.sites import current_site
 
 _FEATURE = Feature("preflight")
 _FAKE_BACKEND = _FEATURE.needs("torch.testing._internal.distributed.fake_pg:FakeStore")
 _INIT = _FEATURE.needs("torch.distributed:init_process_group")
+_GET_BACKEND = _FEATURE.needs("torch.distributed:get_backend")
 _WORK_FROM_FUTURE = _FEATURE.needs("torch._C:_distributed_c10d._create_work_from_future")
 _SLEEP = _FEATURE.needs("time:sleep")
 _STORES = [
@@ -66,6 +68,14 @@ def playing_alone(
         real_sleep(seconds)
         files.catch_up()
 
+    def get_backend(proceed: Callable[..., object], group: object = None) -> object:
+        caller, _ = stack.caller_of_intercepted()
+        if stack.is_in(caller, "torch.distributed.pipelining"):
+            return "gloo"  # It would not exchange shapes on the fake backend.
+        if not stack.is_in(caller, "torch", "pgcollection"):
+            run.reads.add(current_site())  # "fake" is a made-up value too.
+        return proceed(group)
+
     class AnyStore:
         def __new__(cls, *args: object, **kwargs: object) -> Any:
             return store
@@ -83,6 +93,7 @@ def playing_alone(
             *(target.replace(AnyStore) for target in _STORES),
             CREATE_GROUP.replace(partial(_create_on, "fake", CREATE_GROUP.get())),
             _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
+            _GET_BACKEND.intercept(get_backend),
             _SLEEP.replace(sleep),
             recording(disk.scratch, _TRACE_BYTES, perform),
             taint.tracking(values.on_read),
@@ -93,13 +104,6 @@ def playing_alone(
 
 def _create_on(backend: str, create: Callable[..., object], *args: Any, **kwargs: Any) -> object:
     return create(*args[:3], dist.Backend(backend), *args[4:], **kwargs | {"backend_options": None})
-
-
-@_FEATURE.intercepts("torch.distributed:get_backend")
-def _get_backend(proceed: Callable[..., object], group: dist.ProcessGroup | None = None) -> object:
-    """Pipelining refuses to exchange shapes on the fake backend, but here they do arrive."""
-    caller, _ = stack.caller_of_intercepted()
-    return "gloo" if stack.is_in(caller, "torch.distributed.pipelining") else proceed(group)
 
 
 @_FEATURE.intercepts("torch.distributed:monitored_barrier")

@@ -9,13 +9,15 @@ import re
 import stat
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import zip_longest
 
 from tqdm import tqdm
 
 from pgcollection.diagnose.analysis import analyse
-from pgcollection.diagnose.model import Call, Ending, Event, Evidence, Site
+from pgcollection.diagnose.model import Call, Ending, Event, Evidence
 from pgcollection.diagnose.preflight.ranks import PreflightJob, run_ranks
 from pgcollection.diagnose.preflight.runs import RankRun
 from pgcollection.diagnose.report import Crash, HangReport
@@ -27,6 +29,10 @@ _MAX_ROUNDS = 8
 # calls have stayed the same this often is not waited for.
 _QUIET_ROUNDS = 2
 _PLACES_SHOWN = 6
+_MADE_UP = (
+    "the paths that real values would take, where received ones stayed made up, as large tensors "
+    "do. Below are the places that read one, though C++ and other threads can read unseen."
+)
 _REMARKS = {
     "CUDA|NVIDIA|_cuda_": "There is no GPU in a preflight: --megatron-on-cpu stands in for one.",
     "Read-only file system|Value too large for defined|No space left": (
@@ -74,10 +80,10 @@ def _is_doubtful(runs: _Round, *, for_reads: bool) -> bool:
     """With `for_reads`, also where nothing is wrong but a made-up value may have hidden it."""
     if any(run.timed_out for run in runs):
         return False
-    if any(run.failure or (for_reads and run.reads) for run in runs):
+    if any(run.failure for run in runs):
         return True
     # Not only after a read that we saw: torch's C++ and the script's threads read unseen.
-    return any(run.has_guessed for run in runs) and bool(_analyse(runs).findings)
+    return any(run.has_guessed for run in runs) and (for_reads or bool(_analyse(runs).findings))
 
 
 def _run(job: PreflightJob, earlier: _Round, title: str, *, varied: bool = False) -> _Round:
@@ -141,18 +147,26 @@ def _complete(report: HangReport, runs: _Round) -> HangReport:
     if cut := [run.rank for run in runs if run.trace.ending is Ending.CUT and not run.failure]:
         report.notes.append(f"Not judged: later calls of {name_ranks(cut)}, after made-up values.")
     if calls := [call.site for run in runs for call in run.trace.calls() if not call.judged]:
-        report.notes.append(_listing("sizes and splits that come from made-up values, at", calls))
-    if reads := [site for run in runs for site in run.reads]:
-        what = "the paths that real values would take, where made-up ones are read at"
-        report.notes.append(_listing(what, reads))
+        what = "sizes and splits that come from made-up values, at"
+        report.notes.append(_listing(what, [site[0] for site in calls if site]))
+    if any(run.reads or (run.has_guessed and not run.failure) for run in runs):
+        reads = [site[0] for run in runs for site in sorted(run.reads) if site]
+        report.notes.append(_listing(_MADE_UP, reads or ["none seen"]))
     joined = any(run.trace.groups for run in runs)
     talked = joined and (len(runs) == 1 or any(run.trace.events for run in runs))
     if not talked and not report.crashes:
         missing = "any collective, send or receive" if joined else "init_process_group"
         report.notes.append(f"The script never called {missing} of torch.distributed.")
     report.complete = talked and not report.crashes
-    modes = {(run.rank, change.path): change.mode for run in runs for change in run.files}
-    report.files_written = sorted({str(p) for (_, p), mode in modes.items() if stat.S_ISREG(mode)})
+    writers = defaultdict(set)
+    for run in runs:
+        for path, mode in {change.path: change.mode for change in run.files}.items():
+            if stat.S_ISREG(mode):
+                writers[str(path)].add(run.rank)
+    report.files_written = sorted(writers)
+    if shared := [path for path in report.files_written if len(writers[path]) > 1]:
+        what = "what is read from files that several ranks write, as each sees only one's version"
+        report.notes.append(_listing(what, shared))
     return report
 
 
@@ -178,8 +192,8 @@ def _remark(run: RankRun) -> str:
     return ""
 
 
-def _listing(what: str, sites: list[Site]) -> str:
-    places = list(dict.fromkeys(str(site[0]) for site in sites if site))
+def _listing(what: str, found: Iterable[object]) -> str:
+    places = list(dict.fromkeys(map(str, found)))
     if len(places) > _PLACES_SHOWN:
         places[_PLACES_SHOWN:] = [f"and {len(places) - _PLACES_SHOWN} more"]
     return "\n    ".join([f"Not judged: {what}", *places])

@@ -46,7 +46,7 @@ class RankRun:
     additions: dict[str, list[int]] = field(default_factory=dict)  #: To the store's counters.
     receipts: int = 0  #: Of real small tensors, and of keys.
     has_guessed: bool = False  #: It went on with a value that another rank could have changed.
-    reads: list[Site] = field(default_factory=list)  #: Where made-up values reached Python.
+    reads: set[Site] = field(default_factory=set)  #: Where made-up values reached Python.
     unjudged: set[tuple[str, Site]] = field(default_factory=set)  #: Calls with made-up splits.
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -13,13 +13,17 @@ from pgcollection.compat.patches import Feature
 
 _FEATURE = Feature("preflight")
 _HAS_STORAGE = _FEATURE.needs("torch._C:_has_storage").get()
-_TO_LIST, _TO_NUMPY = _FEATURE.needs("torch:Tensor.tolist"), _FEATURE.needs("torch:Tensor.numpy")
+# No operator runs for these; or none that we see, on another thread or inside `torch.tensor([x])`.
+_READERS = [
+    _FEATURE.needs(f"torch:Tensor.{name}")
+    for name in ("tolist", "numpy", "item", "__bool__", "__float__", "__index__", "__int__")
+]
 
 _FLAG = "_pgcollection_marked"
 _OVERWRITES = ("aten::copy_", "aten::zero_", "aten::fill_")  # Their first argument is not read.
 _REVEALING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
-peek = _TO_LIST.get()  #: A tensor's values, without that counting as a read.
+peek = torch.Tensor.tolist  #: A tensor's values, without that counting as a read.
 
 
 def is_marked(tensor: torch.Tensor) -> bool:
@@ -67,9 +71,9 @@ def tracking(on_read: Callable[[torch.Tensor], None]) -> Iterator[None]:
                     overwritten(tensor, marked=bool(sources))
             return result
 
-    mode = Tracker()  # type: ignore[no-untyped-call]
-    # Those two are no operators.
-    with _TO_LIST.replace(watched(peek)), _TO_NUMPY.replace(watched(_TO_NUMPY.get())), mode:
+    with Tracker(), ExitStack() as patches:  # type: ignore[no-untyped-call]
+        for reader in _READERS:
+            patches.enter_context(reader.replace(watched(reader.get())))
         yield
 
 

@@ -42,8 +42,7 @@ class MadeUpValues:
         self._noise = torch.Generator().manual_seed(0)
 
     def on_read(self, tensor: torch.Tensor) -> None:
-        if (site := current_site()) not in self._run.reads:
-            self._run.reads.append(site)
+        self._run.reads.add(current_site())
         if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= _MAX_COUNTS:
             self._integers_read.update(taint.peek(tensor.reshape(-1)))
 

@@ -120,8 +120,8 @@ class Files:
             self._try(archive / name, open_, depth + 1)
 
     def _read(self, path: Path, file: io.BufferedReader) -> None:
-        head, is_named_log = file.peek(), bool(_LOG_NAME.search(path.name))
-        may_be_log = is_named_log or b"\0" not in head.strip(b"\0")
+        head = file.peek()
+        may_be_log = _LOG_NAME.search(path.name) or b"\0" not in head.strip(b"\0")
         if not head and re.search(r"\D\d+(\.jsonl?)?$", path.name):
             raise UnreadableError("is empty, and may be a rank's that could not be written")
         if head.startswith(f'["{MAGIC}"'.encode()):
@@ -143,7 +143,6 @@ class Files:
             raise UnreadableError("is not text")
         else:
             self.foreign.append(path)
-            self.log.has_empty_file |= is_named_log and not head
 
 
 def _whole(file: io.BufferedReader) -> bytes:

@@ -158,6 +158,12 @@ def test_a_healthy_script_passes(run, name):
     assert report["calls_analysed"] > 0
 
 
+def test_a_file_that_several_ranks_write_is_said_to_be_unjudged(run, tmp_path):
+    report = run("with out.open('a') as file:\n    file.write('x')\ndist.barrier()", world_size=2)
+    (note,) = report["notes"]
+    assert "several ranks write" in note and note.endswith(str(tmp_path / "out"))
+
+
 def test_a_store_key_that_no_rank_sets_is_named(run):
     report = run("dist.distributed_c10d._get_default_store().get('absent')")
     assert report["status"] == 2

@@ -156,6 +156,27 @@ def test_what_follows_a_value_that_stays_made_up_is_said_to_be_unjudged(run, bod
     assert "job.py:10" in report["notes"][-1]
 
 
+@pytest.mark.parametrize(
+    ("value", "place"),
+    [
+        ("torch.tensor([unknowable()])[0]", "job.py:11"),
+        ("ThreadPoolExecutor().submit(bool, unknowable()).result()", ""),
+        ("numpy.from_dlpack(unknowable())", "none seen"),
+        ("dist.get_backend() == 'nccl'", "job.py:11"),
+    ],
+)
+def test_no_job_is_cleared_without_a_word_if_a_made_up_value_decides_a_path(run, value, place):
+    imports = "import numpy; from concurrent.futures import ThreadPoolExecutor"
+    report = run(f"{imports}\nif {value}: pass\ndist.barrier()", world_size=2)
+    assert (report["status"], "in what could be judged" in report["headline"]) == (0, True)
+    assert "stayed made up" in report["notes"][-1] and place in report["notes"][-1]
+
+
+def test_a_job_whose_values_all_became_real_is_cleared_with_no_note(run):
+    report = run("dist.all_reduce(total := torch.ones(1))\nassert total.item() == size")
+    assert (report["headline"], report["notes"]) == ("No rank is at fault in this evidence.", [])
+
+
 def test_a_real_fault_is_still_found_after_a_made_up_value_was_read(run):
     report = run("print(unknowable().item())\ndist.all_reduce(torch.ones(1 + (rank == 2)))")
     assert verdicts(report) == [("size-mismatch", ["world"])]
@@ -184,10 +205,11 @@ def test_a_real_fault_that_depends_on_a_received_value_is_found(run):
     ]
 
 
-def test_a_hang_that_made_up_values_would_hide_is_found(run):
-    report = run("""
+@pytest.mark.parametrize("read", ["flag.item()", "len(torch.ones(9).tensor_split(flag.long())[0])"])
+def test_a_hang_that_made_up_values_would_hide_is_found(run, read):
+    report = run(f"""
         dist.all_reduce(flag := torch.tensor([rank == 1]).int(), dist.ReduceOp.MAX)
-        if flag.item() and rank == 0:
+        if {read} and rank == 0:
             dist.barrier()
     """)
     assert (report["status"], verdicts(report)[0][1]) == (1, ["world"])

@@ -171,7 +171,7 @@ def test_gloo(name, tmp_path):
 
 @pytest.mark.parametrize("kept", [2000, 12, 6])
 @pytest.mark.parametrize(("name", "frozen"), [("sleeps", 5), ("is_killed", 2)])
-def test_a_megatron_rank_that_could_not_dump_is_the_suspect(name, frozen, kept, tmp_path):
+def test_a_megatron_rank_that_could_not_dump_is_listed_and_not_blamed(name, frozen, kept, tmp_path):
     def wrap(rank, dump):
         completed = [entry for entry in dump["entries"] if entry["retired"]]
         del dump["entries"][: max(min(len(completed), len(dump["entries"]) - kept), 0)]
@@ -179,8 +179,15 @@ def test_a_megatron_rank_that_could_not_dump_is_the_suspect(name, frozen, kept, 
     rewritten(name, tmp_path, wrap)
     (tmp_path / f"nccl_trace_rank_{frozen}").unlink(missing_ok=True)
     report = diagnose(tmp_path)
-    assert report["suspects"] == [frozen]
-    assert {finding["kind"] for finding in report["findings"]} == {"missing-rank"}
+    assert (report["suspects"], f"no file of rank {frozen}," in report["headline"]) == ([], True)
+    assert verdicts(report) == [("missing-rank", ["tp"])]
+    assert sides(report)[0] == ([frozen], "left no trace")
+
+
+@pytest.mark.parametrize("lost", range(4))
+def test_a_dump_that_is_lost_from_a_deadlock_does_not_blame_its_rank(lost):
+    kept = (NCCL / "opposite_order").glob(f"*[!{lost}]")
+    assert diagnose(*kept)["suspects"] in ([], diagnose(NCCL / "opposite_order")["suspects"])
 
 
 def test_an_absent_ranks_last_call_is_not_taken_for_the_one_that_it_misses():

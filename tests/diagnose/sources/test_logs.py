@@ -25,7 +25,7 @@ pytestmark = pytest.mark.any_release
 EXPECTED = {
     "nccl_sleeps": ([5], [5], "missing-rank", ["tp"]),
     "nccl_sleeps_among_experts": ([2], [2], "missing-rank", ["tp_ep"]),
-    "nccl_moe_hang": ([0], [0], "missing-rank", ["pp"]),
+    "nccl_moe_hang": ([0], [], "missing-rank", ["pp"]),
     "nccl_is_killed": ([2], [2], "rank-failure", []),
     "nccl_runs_out_of_memory": ([3], [3], "rank-failure", []),
     "nccl_one_rank_logs": ([1], [1], "order-cycle", ["dp", "dp_cp"]),
@@ -75,7 +75,7 @@ def test_a_real_hang(name):
     report = diagnose(LOGS / f"{name}.log")
     assert (report["status"], report["suspects"]) == (1, named)
     assert verdicts(report) == [(kind, groups)]
-    assert report["findings"][0]["proved"]
+    assert report["findings"][0]["proved"] or "nothing is heard from" in report["headline"]
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -216,14 +216,37 @@ def test_groups_with_no_name_are_not_listed_rank_by_rank(read):
     assert [ranks for ranks, _ in sides(report)] == [list(range(16))]
 
 
-def test_a_rank_that_wrote_nothing_is_named_only_from_a_whole_log(read):
-    frozen = without(r"\[rank5\]", text("nccl_sleeps"))
-    assert read(frozen)["suspects"] == [5]
-    assert read(frozen[: frozen.index("To avoid data")])["suspects"] == []
-    assert (
-        read(frozen.replace("timing out.", "timing out. [repeated 2x across cluster]"))["suspects"]
-        == []
-    )
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_rank_whose_lines_are_all_cut_with_no_mark_is_not_blamed_for_that(name, tmp_path):
+    at_fault = EXPECTED[name][0]
+    # The launcher names a rank that was killed, and torch's desync report one that lags.
+    is_named_by_others = name in ("nccl_is_killed", "nccl_desync_report")
+    for lost in range(8):
+        (tmp_path / "job.log").write_text(without(rf"\[(rank|default){lost}\]", text(name)))
+        found = set(suspects(tmp_path))
+        assert found <= set(at_fault), lost
+        assert lost not in found or is_named_by_others, lost
+
+
+def test_a_rank_that_wrote_nothing_is_listed_at_the_call_that_lacks_it(read):
+    report = read(without(r"\[rank5\]", text("nccl_sleeps")))
+    assert (report["suspects"], verdicts(report)) == ([], [("missing-rank", ["tp"])])
+    assert sides(report)[0] == ([5], "not heard from; get its log")
+    assert "nothing is heard from rank 5" in report["headline"]
+
+
+def test_a_rank_that_reports_no_call_is_named_only_from_a_whole_log(read):
+    log = text("nccl_sleeps")
+    folded = log.replace("timing out.", "timing out. [repeated 2x across cluster]")
+    for partial in (folded, without(r"\[rank7\]", log), log[: log.index("Stack trace of")]):
+        assert read(partial)["suspects"] == []
+
+
+def test_a_summary_alone_does_not_blame_the_ranks_that_the_launcher_killed(read):
+    log = text("nccl_is_killed")
+    summary = log[log.index("Failures:") :].replace("exitcode  : -15", "exitcode  : -9")
+    assert summary.count("exitcode  : -9") > 1
+    assert read(summary)["suspects"] == [2]
 
 
 def test_a_stuck_watchdog_is_reported_without_blame(read):
@@ -269,12 +292,6 @@ def test_no_log_clears_a_job(read):
     assert (report["status"], report["findings"]) == (2, [])
     assert "pgcollection stacks" in report["notes"][-1]
     assert read(log + "[after training is done] datetime: 2026-03-02\n")["status"] == 2
-
-
-def test_a_silent_rank_is_not_blamed_beside_an_empty_file(tmp_path):
-    (tmp_path / "a.log").write_text(without(r"\[rank2\]", text("nccl_one_rank_logs")))
-    (tmp_path / "b.log").touch()
-    assert suspects(tmp_path) == []
 
 
 def test_an_abort_that_names_no_rank_is_no_healthy_log(read):
@@ -422,6 +439,12 @@ def test_members_that_wait_at_different_sequence_numbers(read, numbers, minority
     assert (verdicts(report), report["suspects"]) == ([("sequence-mismatch", [name])], minority)
 
 
+def test_a_minority_is_not_blamed_while_a_member_is_not_heard_from(read):
+    """A broadcast's root gets ahead of its peers, who wait for that member."""
+    report = read("".join(timeout(rank, 7 + (rank == 0)) for rank in range(6)), "--world-size", 7)
+    assert (verdicts(report), report["suspects"]) == ([("sequence-mismatch", ["world"])], [])
+
+
 def test_status_lines_name_those_that_never_made_the_call_whatever_they_raise_later(read):
     report = diagnose(LOGS / "nccl_two_wait_in_gloo.log")
     absent, waiting = report["findings"][0]["sides"]
@@ -512,7 +535,7 @@ def test_the_timeouts_of_the_nccl2_backend(read):
         for rank in (0, 1, 3)
     )
     report = read(log + launcher)
-    assert (verdicts(report), report["suspects"]) == ([("missing-rank", ["world"])], [2])
+    assert (verdicts(report), sides(report)[0][0]) == ([("missing-rank", ["world"])], [2])
     assert verdicts(read(log)) == [("timeout", ["world"])]
 
 
@@ -531,7 +554,7 @@ def test_a_rank_that_is_killed_before_a_restart_is_named_without_a_summary(read)
     assert "it is killed by SIGKILL" in read(log)["headline"]
 
 
-def test_peers_that_lose_a_connection_name_the_rank_that_left_with_status_0(read):
+def test_a_rank_that_the_summary_lacks_is_listed_when_its_peers_lose_their_connections(read):
     def lost(rank):
         return (
             f"[rank{rank}]: Traceback (most recent call last):\n"
@@ -549,10 +572,9 @@ def test_peers_that_lose_a_connection_name_the_rank_that_left_with_status_0(read
     failed = "E0302 11:15:07.1 69 api.py:1] failed (exitcode: 1) local_rank: 0 (pid: 70)\n"
     stop = "W0302 11:15:07.1 69 api.py:1] Sending process {} closing signal SIGTERM\n".format
     summary = failed + "".join(map(entry, (0, 1, 3)))
-    assert read(errors + stop(71) + stop(73) + summary)["suspects"] == [2]
-    # With a stopped process that the summary lacks, rank 2 may be that one.
-    assert read(errors + stop(71) + stop(72) + stop(73) + summary)["suspects"] == []
-    assert read(errors)["suspects"] == []
+    for log in (errors, errors + stop(71) + stop(73) + summary):
+        report = read(log)
+        assert (report["suspects"], "no call of rank 2" in report["headline"]) == ([], True)
 
 
 def test_an_error_of_a_ranks_own_gpu_is_its_failure(read):

@@ -59,13 +59,13 @@ class Log:
 
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.file = evidence, Path()
-        self.has_empty_file = False
         # By each torchrun's file, prefix and pid: the pids that it saw fail or told to stop, and
         # the local rank that failed first, with its exit code.
         self.workers: defaultdict[tuple[Path, str, int], set[int]] = defaultdict(set)
         self.failures: dict[tuple[Path, str, int], tuple[int, int]] = {}
         self.stopped: set[tuple[Path, str, int]] = set()  # Each pid, with its launcher's prefix.
         self.failed_at: float | None = None  # When a launcher first saw the job fail.
+        self.at_root_cause: set[int | str] = set()  # Launchers whose next entry is of that rank.
         self.first_ranks: dict[str, int] = {}  # The lowest on each host.
         self._timeouts: dict[int, tuple[float, float]] = {}  # Each rank's first, from and until.
         self.uncaught: set[Process] = set()  # Those that printed an exception which ended them.
@@ -187,7 +187,12 @@ class Log:
         highest = max([-1, *evidence.processes, *self.failed_savers, *self.last_members.values()])
         evidence.least_world_size = max(evidence.least_world_size, highest + 1)
         self._place_members()
-        self._find_audible()
+        writers = set[int]().union(*self._tagged.values())
+        size = max(evidence.least_world_size, evidence.world_size, len(evidence.processes))
+        only_first = size > len(writers) > 0 and writers <= {0, *self.first_ranks.values()}
+        teed = {origin.number for _, origin in self._tagged if "[default" in origin.label}
+        if only_first or (teed == {0} and not evidence.ended):
+            evidence.elsewhere["unfiltered"] = _UNFILTERED
         if evidence.damage == TORN:
             evidence.notes.append(f"Not all was read: {TORN}. Pass it as the job wrote it.")
 
@@ -227,11 +232,6 @@ class Log:
         for host, first in self.first_ranks.items():
             for process in map(self.rank, range(first, first + max(workers, default=1))):
                 process.host = process.host or host
-        # A summary that lists all who were stopped leaves out only those that exited with 0.
-        if self.seen["stopped in a summary"] >= len(self.stopped):
-            for process in evidence.processes.values():
-                if process.host in self.first_ranks and not (process.pid or process.saw_timeout):
-                    process.exit_code = 0
 
     def _find_cuts(self) -> None:
         """Timeouts and failures take several messages. If one is gone, others may be too."""
@@ -261,19 +261,3 @@ class Log:
         is_world = 2 * len(self.savers) > max(evidence.world_size, evidence.least_world_size)
         for position, process in self.failed_savers.items():
             self.merge(process, position if is_world else None)
-
-    def _find_audible(self) -> None:
-        """A lost file looks like a frozen rank, unless a launcher or a neighbour vouches."""
-        evidence, by_file = self.evidence, defaultdict[Path, set[int]](set)
-        for (file, _), ranks in self._tagged.items():
-            by_file[file] |= ranks
-        writers = set[int]().union(*by_file.values())
-        size = max(evidence.least_world_size, evidence.world_size, len(evidence.processes))
-        only_first = size > len(writers) > 0 and writers <= {0, *self.first_ranks.values()}
-        teed = {origin.number for _, origin in self._tagged if "[default" in origin.label}
-        if only_first or (teed == {0} and not evidence.ended):
-            evidence.elsewhere["unfiltered"] = _UNFILTERED
-        elif not self.has_empty_file:
-            evidence.audible = {rank for rank, each in evidence.processes.items() if each.host}
-            if any(len(ranks) > 1 for ranks in by_file.values()):
-                evidence.audible |= {rank - 1 for rank in evidence.processes}

@@ -59,6 +59,11 @@ def _read_worker_end(line: Line, log: Log) -> None:
         log.failed_at, evidence.ended = log.failed_at or line.time, True
 
 
+@reads("(first observed failure)")
+def _read_root_cause(line: Line, log: Log) -> None:
+    log.at_root_cause.add(line.writer)
+
+
 @reads("  time      : 20")
 def _read_summary_entry(first: Line, log: Log) -> Block:
     host = re.search(r"host +: (\S+)", (yield first.writer).text)
@@ -72,7 +77,9 @@ def _read_summary_entry(first: Line, log: Log) -> Block:
     process.host, process.pid, log.evidence.ended = host[1], pid, True
     log.first_ranks[host[1]] = max(rank - local_rank, 0)
     was_stopped = (log.file, first.origin.label, pid) in log.stopped
+    if exit_code == -signal.SIGKILL and not log.workers:
+        # torchrun kills those that outlast its SIGTERM, and this excerpt does not say whom.
+        was_stopped = first.writer not in log.at_root_cause
+    log.at_root_cause.discard(first.writer)
     if exit_code == -signal.SIGABRT or not (was_stopped or exit_code == -signal.SIGTERM):
         process.exit_code = exit_code
-    else:
-        log.seen["stopped in a summary"] += 1
