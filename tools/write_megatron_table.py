@@ -36,9 +36,9 @@ from pgcollection_migrate.analysis.project import PARAMETER, Project
 from pgcollection_migrate.megatron_tables import GroupParameter
 from pgcollection_migrate.releases import Releases
 from pgcollection_migrate.rules.accessors import field_of, is_portable
-from pgcollection_migrate.rules.base import Reference
-from pgcollection_migrate.scanner import Scanner
-from pgcollection_migrate.search import reachable
+from pgcollection_migrate.rules.base import Codebase, Reference
+from pgcollection_migrate.scanner import scan
+from pgcollection_migrate.search import each_once
 from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none, keyword, string, strings
 from pgcollection_migrate.syntax.scopes import Module, Scope, opened_by, scope_of
@@ -61,7 +61,7 @@ def write_table(distribution: importlib.metadata.Distribution) -> tuple[str, str
 def _rows(package: Path) -> Iterator[tuple[str, dict[str, object]]]:
     files = [file for part in ("core", "training") for file in (package / part).rglob("*.py")]
     project = Project(map(Module.read, sorted(files)), [package.parent])
-    reader = TableReader(Scanner(project, Releases(tuple(megatron_tables.tables()), "")))
+    reader = TableReader(Codebase(project, Releases(tuple(megatron_tables.tables()), "")))
     for path, module in project.modules.items():
         if path == package / "core/parallel_state.py" or not project.parses(module):
             continue
@@ -82,12 +82,12 @@ def _count_definitions(project: Project, name: str) -> int:
 
 
 class TableReader:
-    def __init__(self, scanner: Scanner) -> None:
-        self.codebase = scanner.codebase
+    def __init__(self, codebase: Codebase) -> None:
+        self.codebase = codebase
         self._known: dict[tuple[Scope, str], GroupParameter | None] = {}
-        scanner.rules = [rule for rule in scanner.rules if rule.is_read]
+        reads = [violation for violation in scan(codebase) if violation.rule.is_read]
         # `get_all_ranks` only labels the files of a debugging option.
-        self._reads = [read for read in scanner.violations if read.name != "get_all_ranks"]
+        self._reads = [read for read in reads if read.name != "get_all_ranks"]
         readers = [read.scope.outermost for read in self._reads]
         for call in self.codebase.project.calls_of("build_module"):  # A spec may hold anything.
             readers.append(scope_of(call).outermost)
@@ -161,12 +161,12 @@ class TableReader:
         return found
 
     def _with_callers(self, functions: list[Scope], *, past_fallbacks: bool) -> set[Scope]:
-        def callers(function: Scope) -> Iterator[Scope]:
+        found = list(functions)
+        for function in each_once(found):
             for caller in self._calls_of(function):
                 if past_fallbacks or not missing_groups(caller.node):
-                    yield caller.scope.outermost
-
-        return set(reachable(functions, callers))
+                    found.append(caller.scope.outermost)
+        return set(found)
 
     def _calls_of(self, function: Scope) -> list[Invocation]:
         """Those that run it, and do not just bind it with ``partial``."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from pgcollection_migrate.discovery import Workspace
 from pgcollection_migrate.errors import UsageError, printable
 from pgcollection_migrate.rules.base import Violation
-from pgcollection_migrate.storage import write_atomically
+from pgcollection_migrate.syntax.source import SourceFile
 
 #: Every version has the same form. It tells which kinds of finding existed when it was written.
 VERSION = 3
@@ -49,13 +49,12 @@ class Allowlist:
         return found
 
     def stale(self, violations: list[Violation]) -> list[str]:
-        found = self._counted(violations)
-        return [
-            f"stale entry: {_spelt(key)} allows {self._entries[key]}, found {found[key]};"
-            " run `check --update-allowlist`"
-            for key in sorted(self._judged)
-            if found[key] < self._entries[key]
-        ]
+        found, texts = self._counted(violations), []
+        for key in sorted(self._judged):
+            if found[key] < self._entries[key]:
+                entry = "{}::{} {} allows {}, found {}".format(*key, self._entries[key], found[key])
+                texts.append(f"stale entry: {entry}; run `check --update-allowlist`")
+        return texts
 
     def update(self, checked: list[Violation], in_project: list[Violation]) -> None:
         """What only warned elsewhere in the project is entered too, since it now counts."""
@@ -63,9 +62,9 @@ class Allowlist:
         warned = [violation for violation in in_project if violation.since > self.version]
         self.version, self._entries = VERSION, Counter(kept | self._counted({*checked, *warned}))
         text = _HEADER
-        for key, number in sorted(self._entries.items()):
-            text += f"{'./' * key[0].startswith('#')}{_spelt(key)} {number}\n"
-        write_atomically(self.path, text.encode())
+        for (file, scope, name), number in sorted(self._entries.items()):
+            text += f"{'./' * file.startswith('#')}{file}::{scope} {name} {number}\n"
+        SourceFile(self.path, text.encode()).write()
 
     def _counted(self, violations: Iterable[Violation]) -> Counter[_Key]:
         return Counter(self._key(violation) for violation in violations if violation.counts)
@@ -73,10 +72,6 @@ class Allowlist:
     def _key(self, violation: Violation) -> _Key:
         path, scope, name = violation.key
         return printable(Path(os.path.relpath(path, self.path.parent)).as_posix()), scope, name
-
-
-def _spelt(key: _Key) -> str:
-    return "{}::{} {}".format(*key)
 
 
 def _load(path: Path) -> tuple[int, Counter[_Key]]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections import Counter
@@ -9,12 +10,12 @@ from typing import Any
 
 from pgcollection_migrate.allowlist import Allowlist
 from pgcollection_migrate.discovery import Workspace
-from pgcollection_migrate.errors import printable, relative
+from pgcollection_migrate.errors import UsageError, printable, relative
 from pgcollection_migrate.planning.plan import ProjectPlan
 from pgcollection_migrate.planning.sites import Sites
 from pgcollection_migrate.reasons import NEVER_PASSED, Reason
-from pgcollection_migrate.rules.base import Violation
-from pgcollection_migrate.scanner import Scanner
+from pgcollection_migrate.rules.base import Codebase, Violation
+from pgcollection_migrate.scanner import scan
 from pgcollection_migrate.summary import count
 
 #: A violation as it is reported, under the keys of the JSON.
@@ -24,12 +25,15 @@ _Finding = dict[str, Any]
 def check(workspace: Workspace, options: argparse.Namespace) -> bool:
     """Print the report. Tell whether the project passes."""
     settings, form = workspace.settings, options.output_format
-    scanner = Scanner(workspace.project, settings.releases, settings.ignore)
-    violations = [item for item in scanner.violations if item.module.path in workspace.targets]
+    if options.allowlist and not options.update_allowlist and not os.path.exists(options.allowlist):
+        raise UsageError(f"{options.allowlist} does not exist; create it with --update-allowlist")
+    codebase = Codebase(workspace.project, settings.releases, settings.ignore)
+    in_project = scan(codebase)
+    violations = [item for item in in_project if item.module.path in workspace.targets]
     workspace.check_syntax()
     allowlist = Allowlist(settings.root / settings.allowlist, workspace)
     if options.update_allowlist:
-        allowlist.update(violations, scanner.violations)
+        allowlist.update(violations, in_project)
     new = allowlist.uncovered(violations)
     warnings = {item for item in new if item.since > allowlist.version}
     failing = (new - warnings) | {item for item in violations if item.guarded and settings.strict}
@@ -37,9 +41,18 @@ def check(workspace: Workspace, options: argparse.Namespace) -> bool:
     # Guarded reads are data to a program, and noise to someone who asked what fails.
     with_guarded = form == "json" or options.statistics or settings.strict
     listed = [v for v in violations if v in new or v.rule.is_note or (v.guarded and with_guarded)]
-    left = ProjectPlan(Sites(scanner), settings.assumed).left if listed else {}
+    left = ProjectPlan(Sites(codebase, in_project), settings.assumed).left if listed else {}
     findings = [_finding(item, left.get(item), item in warnings) for item in listed]
-    _print(findings, form, options.statistics)
+    rows = _statistics(findings) if options.statistics else findings
+    if form == "json":
+        print(json.dumps(rows, indent=2))
+    elif options.statistics:
+        from tabulate import tabulate  # Slow to import, and rarely needed.
+
+        print(tabulate(rows, headers="keys"))
+    else:
+        for item in findings:
+            print(_as_line(item, form))
     stale, path = allowlist.stale(violations), relative(allowlist.path)
     for text in stale:
         if form == "github":
@@ -72,18 +85,6 @@ def _finding(violation: Violation, reason: Reason | None, is_warning: bool) -> _
     }
 
 
-def _print(findings: list[_Finding], form: str, statistics: bool) -> None:
-    if form == "json":
-        print(json.dumps(_statistics(findings) if statistics else findings, indent=2))
-    elif statistics:
-        from tabulate import tabulate  # Slow to import, and rarely needed.
-
-        print(tabulate(_statistics(findings), headers="keys"))
-    else:
-        for item in findings:
-            print(_as_line(item, form))
-
-
 def _as_line(item: _Finding, form: str) -> str:
     path, line, column, severity = item["path"], item["line"], item["column"], item["severity"]
     if form == "github":
@@ -105,18 +106,16 @@ def _annotation(level: str, title: str, path: str, line: int, column: int, text:
     return f"::{level} title=pgcollection ({title}),{place}::{escaped(text)}"
 
 
-def _statistics(findings: list[_Finding]) -> list[dict[str, object]]:
-    """For each accessor, how many reads are unguarded, guarded and fixable."""
+def _statistics(findings: list[_Finding]) -> list[_Finding]:
+    """For each accessor, how many reads are unguarded, guarded and fixable. The most come first."""
     rows: dict[tuple[str, str], _Finding] = {}
-    zeros = dict.fromkeys(("unguarded", "guarded", "fixable"), 0)
-    kinds = Counter(sorted((item["code"], item["accessor"]) for item in findings))
-    for (code, accessor), _ in kinds.most_common():
-        rows[code, accessor] = {"code": code, "accessor": accessor} | zeros
-    for item in findings:
-        row = rows[item["code"], item["accessor"]]
+    for item in sorted(findings, key=lambda item: (item["code"], item["accessor"])):
+        code, accessor = item["code"], item["accessor"]
+        empty = {"code": code, "accessor": accessor, "unguarded": 0, "guarded": 0, "fixable": 0}
+        row = rows.setdefault((code, accessor), empty)
         row["guarded" if item["guarded"] else "unguarded"] += 1
         row["fixable"] += item["fixable"]
-    return list(rows.values())
+    return sorted(rows.values(), key=lambda row: row["unguarded"] + row["guarded"], reverse=True)
 
 
 def _print_totals(every: list[Violation], new: set[Violation], warned: int, fixable: int) -> None:

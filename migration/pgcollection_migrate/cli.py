@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 from collections.abc import Sequence
+from os.path import commonpath, realpath
 from pathlib import Path
 
 from pgcollection import __version__
@@ -17,14 +18,14 @@ from pgcollection_migrate.errors import FileError, UsageError
 from pgcollection_migrate.fix import fix
 from pgcollection_migrate.reasons import Assumption
 from pgcollection_migrate.rules import all_rules, find_rule
-from pgcollection_migrate.settings import MigrateSettings, load
+from pgcollection_migrate.settings import load
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
     try:
         with without_collector():  # Tracing the syntax trees would double the run time.
-            status = _explain(arguments.code) if arguments.command == "explain" else _run(arguments)
+            status = _run(arguments)
             if argv is None:
                 gc.freeze()  # The process is about to end, and need not free them one by one.
         return status
@@ -42,8 +43,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    if arguments.command == "explain":
+        rules = [find_rule(arguments.code)] if arguments.code else all_rules()
+        print("\n\n".join(f"{rule.code} {rule.name}\n\n{inspect.getdoc(rule)}" for rule in rules))
+        return 0
     paths = [Path(path).resolve() for path in arguments.paths]
-    workspace = Workspace(paths, _settings(arguments, paths), arguments.force_exclude)
+    common = Path(commonpath(paths))
+    settings = load(common if common.is_dir() else common.parent, arguments.config, vars(arguments))
+    workspace = Workspace(paths, settings, arguments.force_exclude)
     if arguments.command == "check":
         passed = check(workspace, arguments)
     else:
@@ -52,26 +59,6 @@ def _run(arguments: argparse.Namespace) -> int:
     for error in workspace.errors:
         print(error, file=sys.stderr)
     return 2 if workspace.errors else int(not passed)
-
-
-def _settings(arguments: argparse.Namespace, paths: list[Path]) -> MigrateSettings:
-    """Those of the project, with the flags over them. A list grows by its flag."""
-    common = Path(os.path.commonpath(paths))
-    values = vars(load(common if common.is_dir() else common.parent, arguments.config))
-    for name, value in vars(arguments).items():
-        if name in values and value is not None:
-            values[name] = (*values[name], *value) if isinstance(value, list) else value
-    if path := getattr(arguments, "allowlist", None):
-        if not path.exists() and not arguments.update_allowlist:
-            raise UsageError(f"{path} does not exist; create it with --update-allowlist")
-        values["allowlist"] = str(path.resolve())
-    return MigrateSettings(**values)
-
-
-def _explain(code: str | None) -> int:
-    rules = [find_rule(code)] if code else all_rules()
-    print("\n\n".join(f"{rule.code} {rule.name}\n\n{inspect.getdoc(rule)}" for rule in rules))
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,38 +71,32 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     check = commands.add_parser("check", help="report the reads that are not on the allowlist")
-    _add_common(check)
-    _add_switch(check, "--strict", "fail on guarded reads too")
-    check.add_argument("--statistics", action="store_true", help="count the reads by accessor")
-    check.add_argument("--output-format", choices=("text", "json", "github"), default="text")
-    check.add_argument("--allowlist", type=Path, metavar="FILE", help="in place of the project's")
-    check.add_argument("--update-allowlist", action="store_true", help="allow just what is found")
-
     fix = commands.add_parser("fix", help="rewrite the reads, and thread the argument through")
-    _add_common(fix)
-    fix.add_argument("--diff", action="store_true", help="print the changes and write nothing")
-
     explain = commands.add_parser("explain", help="say what a code means and what to write instead")
     explain.add_argument("code", nargs="?", metavar="CODE", help="such as PG001; default: all")
-    return parser
 
-
-def _add_common(command: argparse.ArgumentParser) -> None:
-    command.add_argument("paths", nargs="*", default=["."], metavar="PATH", help="default: .")
-    _add_switch(command, "--unsafe-fixes", "grant every assumption")
-    _add_switch(command, "--respect-gitignore", "skip what git ignores (the default)")
-    add_list = functools.partial(command.add_argument, action="extend", type=_split, default=[])
-    add_list("--assume", metavar="NAME", help=f"take for true; one of {', '.join(Assumption)}")
-    add_list("--exclude", metavar="PATTERNS", help="to skip, as in .gitignore; comma-separated")
-    add_list("--ignore", metavar="CODES", help="codes to leave out; comma-separated")
-    command.add_argument("--force-exclude", action="store_true", help="exclude named files too")
+    switch, assumptions = argparse.BooleanOptionalAction, ", ".join(Assumption)
     releases = "the oldest release to write for, or a range; default: as the project declares"
-    command.add_argument("--megatron-version", metavar="X.Y", help=releases)
-    command.add_argument("--config", type=Path, metavar="FILE", help="the pyproject.toml to use")
+    for command in (check, fix):
+        add = command.add_argument
+        add("paths", nargs="*", default=["."], metavar="PATH", help="default: .")
+        add("--unsafe-fixes", action=switch, help="grant every assumption")
+        add("--respect-gitignore", action=switch, help="skip what git ignores (the default)")
+        add_list = functools.partial(add, action="extend", type=_split, default=[])
+        add_list("--assume", metavar="NAME", help=f"take for true; one of {assumptions}")
+        add_list("--exclude", metavar="PATTERNS", help="to skip, as in .gitignore; comma-separated")
+        add_list("--ignore", metavar="CODES", help="codes to leave out; comma-separated")
+        add("--force-exclude", action="store_true", help="exclude named files too")
+        add("--megatron-version", metavar="X.Y", help=releases)
+        add("--config", type=Path, metavar="FILE", help="the pyproject.toml to use")
 
-
-def _add_switch(command: argparse.ArgumentParser, flag: str, text: str) -> None:
-    command.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+    check.add_argument("--strict", action=switch, help="fail on guarded reads too")
+    check.add_argument("--statistics", action="store_true", help="count the reads by accessor")
+    check.add_argument("--output-format", choices=("text", "json", "github"), default="text")
+    check.add_argument("--allowlist", type=realpath, metavar="FILE", help="not the project's own")
+    check.add_argument("--update-allowlist", action="store_true", help="allow just what is found")
+    fix.add_argument("--diff", action="store_true", help="print the changes and write nothing")
+    return parser
 
 
 def _split(text: str) -> list[str]:

@@ -86,9 +86,11 @@ class Workspace:
                 continue
             if entry.is_file() and path.suffix in (".py", ".ipynb"):
                 yield path
-            elif entry.is_dir() and not _is_never_searched(path):
-                is_repository = (path / ".git").exists()
-                yield from self._walk(path, self._ignored(path) if is_repository else ignored)
+            elif entry.is_dir() and not entry.name.startswith("."):
+                is_foreign = entry.name in _NEVER_SEARCHED and not (path / "__init__.py").exists()
+                if not is_foreign and not os.path.exists(path / "pyvenv.cfg"):
+                    is_repository = (path / ".git").exists()
+                    yield from self._walk(path, self._ignored(path) if is_repository else ignored)
 
     def _ignored(self, folder: Path) -> set[Path]:
         """What git ignores under a folder. If that is the folder itself, it was named anyway."""
@@ -125,8 +127,3 @@ def _git(folder: Path, *arguments: str) -> bytes | None:
     environment = {k: v for k, v in os.environ.items() if k not in ("GIT_DIR", "GIT_INDEX_FILE")}
     result = subprocess.run(["git", *arguments], cwd=folder, env=environment, capture_output=True)
     return None if result.returncode else result.stdout
-
-
-def _is_never_searched(folder: Path) -> bool:
-    by_name = folder.name in _NEVER_SEARCHED and not (folder / "__init__.py").exists()
-    return by_name or folder.name.startswith(".") or os.path.exists(folder / "pyvenv.cfg")

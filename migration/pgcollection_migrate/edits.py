@@ -41,7 +41,7 @@ class InsertBefore:
 Edit: TypeAlias = Replace | AddArgument | InsertBefore
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Fix:
     edits: Sequence[Edit]
     #: Whether the old code raises without a global grid, as the helper does, and gives no stand-in.
@@ -49,12 +49,8 @@ class Fix:
     #: The ways in which the new code may differ from the old.
     hazards: Sequence[Reason] = ()
 
-    @property
-    def fields(self) -> list[str]:
+    def __post_init__(self) -> None:
         texts = " ".join(edit.text for edit in self.edits)
-        return list(dict.fromkeys(re.findall(r"\$groups\.(\w+)", texts)))
-
-    @property
-    def hands_on(self) -> bool:
-        """Whether the whole collection goes on to other code, which may ask for any field."""
-        return any("$given" in edit.text for edit in self.edits)
+        self.fields = list(dict.fromkeys(re.findall(r"\$groups\.(\w+)", texts)))
+        #: Whether the whole collection goes on to other code, which may ask for any field.
+        self.hands_on = "$given" in texts

@@ -1,5 +1,6 @@
 """What the command reports in one line: errors, with exit status 2, and warnings."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def warn(message: str, place: str = "") -> None:
 
 
 def relative(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    return str(path).removeprefix(os.path.join(os.getcwd(), ""))
 
 
 def shown(path: Path) -> str:

@@ -33,9 +33,10 @@ class Releases:
         span = oldest if oldest == newest else f"{oldest} to {newest}"
         return f"megatron-core {span} ({self.source})"
 
-    def all_have(self, field: str) -> bool:
-        """Whether Megatron's own collection has the field on each."""
-        return accessors.FIELDS[field] <= _minor(self.names[0])
+    def lack_some(self, fields: list[str]) -> bool:
+        """Whether the oldest lacks one of these fields, which only the helper then fills in."""
+        backported = set(fields).intersection(accessors.BACKPORTED_FIELDS)
+        return any(accessors.FIELDS[field] > _minor(self.names[0]) for field in backported)
 
     def plainest(self, field: str) -> str:
         """``dp`` for ``dp_gtp_remat``, if none of the releases has the axis that parts them."""
@@ -47,7 +48,7 @@ def choose(root: Path, setting: str) -> Releases:
     """By the setting, or else the project's requirements, or else the installed release."""
     declared = _declared(root)
     if setting:
-        names = _allowed_by(_specifier(f">={setting}" if setting[0].isdigit() else setting))
+        names = _allowed_by(f">={setting}" if setting[0].isdigit() else setting)
         if declared and setting[0].isdigit():  # It gives only the oldest.
             names = tuple(name for name in names if name <= declared.names[-1]) or names
         return Releases(names, "by `megatron-version`")
@@ -57,8 +58,7 @@ def choose(root: Path, setting: str) -> Releases:
         installed = importlib.metadata.version("megatron-core")
     except importlib.metadata.PackageNotFoundError:
         return Releases(tuple(megatron_tables.tables()), "the project declares no range")
-    names = _allowed_by(_specifier(f"=={installed}"))
-    return Releases(names, "as installed; the project declares no range")
+    return Releases(_allowed_by(f"=={installed}"), "as installed; the project declares no range")
 
 
 def _declared(root: Path) -> Releases | None:
@@ -69,25 +69,22 @@ def _declared(root: Path) -> Releases | None:
         for file in sorted(filter(Path.is_file, root.glob(pattern))):
             for text in _REQUIREMENT.findall(file.read_text("utf-8-sig", errors="replace")):
                 with contextlib.suppress(UsageError):  # It was prose, or another tool's syntax.
-                    names.update(_allowed_by(_specifier(text)))
+                    names.update(_allowed_by(text))
                     files.append(file.relative_to(root).as_posix())
     if not names:
         return None
     return Releases(tuple(sorted(names)), f"declared in {', '.join(dict.fromkeys(files))}")
 
 
-def _specifier(text: str) -> SpecifierSet:
+def _allowed_by(text: str) -> tuple[str, ...]:
+    """The releases with a table in a range. For a range beyond them all, the nearest."""
     try:
-        return SpecifierSet(text, prereleases=True)
+        specifier = SpecifierSet(text, prereleases=True)
     except InvalidSpecifier:
         raise UsageError(
             f"{text!r} is no range of megatron-core; give `megatron-version` a release such as "
             "0.16, or a range such as '>=0.16,<0.20'"
         ) from None
-
-
-def _allowed_by(specifier: SpecifierSet) -> tuple[str, ...]:
-    """The releases with a table in a range. For a range beyond them all, the nearest."""
     known = list(megatron_tables.tables())
     versions = [f"{name}.{patch}" for name in known for patch in range(10)]
     versions += [clause.version.removesuffix(".*") for clause in specifier]

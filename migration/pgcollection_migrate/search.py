@@ -1,33 +1,30 @@
 """What every analysis needs: a search of a graph, and a memo."""
 
 import functools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 _Item = TypeVar("_Item")
-_Method = TypeVar("_Method", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def reachable(starts: Iterable[_Item], step: Callable[[_Item], Iterable[_Item]]) -> Iterator[_Item]:
-    """The starts and all that steps lead to from them, each once, nearest first."""
-    queue, seen = deque(starts), set()
-    while queue:
-        item = queue.popleft()
+def each_once(pending: list[_Item]) -> Iterator[_Item]:
+    """The items of a list without repeats. A loop that adds to the list searches breadth first."""
+    seen = set()
+    for item in pending:
         if item not in seen:
             seen.add(item)
             yield item
-            queue.extend(step(item))
 
 
-def memoized(method: _Method) -> _Method:
-    """As ``functools.cache``, but the answers go when their object does."""
+def memoized(function: _Function) -> _Function:
+    """As ``functools.cache``, but the answers are kept on the first argument, and go with it."""
 
-    @functools.wraps(method)
-    def remembering(self: object, *arguments: object) -> object:
-        answers = vars(self).setdefault(f"{method.__name__} answers", {})
-        if arguments not in answers:
-            answers[arguments] = method(self, *arguments)
-        return answers[arguments]
+    @functools.wraps(function)
+    def remembering(owner: object, *arguments: object) -> object:
+        answers, key = vars(owner).setdefault("_answers", {}), (function, arguments)
+        if key not in answers:
+            answers[key] = function(owner, *arguments)
+        return answers[key]
 
-    return cast(_Method, remembering)
+    return cast(_Function, remembering)

@@ -39,22 +39,48 @@ class MigrateSettings:
         return releases.choose(self.root, self.megatron_version)
 
 
-def load(start: Path, config: Path | None = None) -> MigrateSettings:
-    """Look from ``start`` upwards, as far as the top of its repository."""
-    if config:
-        return _settings(config.resolve(), _table(config) or {})
+def load(start: Path, config: Path | None, flags: dict[str, Any]) -> MigrateSettings:
+    """Those of the project around ``start``, with the flags over them. A list grows by its flag."""
+    file = config.resolve() if config else _root(start) / "pyproject.toml"
+    table: dict[str, Any] = {}
+    if config or file.is_file():
+        table = _table(file) or {}
+    table.pop("line-length", None)  # Stored settings may have it. The formatter wraps the lines.
+    fields = {item.name.replace("_", "-"): item for item in dataclasses.fields(MigrateSettings)[1:]}
+    for key in sorted(table.keys() - fields):
+        known = ", ".join(fields)
+        raise UsageError(f"{file}: [tool.pgcollection] has no key {key!r}; it takes {known}")
+    values: dict[str, Any] = {}
+    for key, field in fields.items():
+        value, kind = table.get(key, field.default), type(field.default)
+        if isinstance(value, list) and set(map(type, value)) <= {str}:
+            value = tuple(value)
+        if type(value) is not kind:
+            wanted = "list of strings" if field.default == () else kind.__name__
+            raise UsageError(f"{file}: [tool.pgcollection] {key} must be a {wanted}, not {value!r}")
+        values[field.name] = value
+        flag = flags.get(field.name)
+        if isinstance(flag, list):
+            values[field.name] += tuple(flag)
+        elif flag is not None:
+            values[field.name] = flag
+    return MigrateSettings(file.parent, **values)
+
+
+def _root(start: Path) -> Path:
+    """The nearest folder with settings, up to the top of the repository; or else a project's."""
     roots = []
     for folder in (start, *start.parents):
         file = folder / "pyproject.toml"
         if file.is_file():
-            if (table := _table(file)) is not None:
-                return _settings(file, table)
+            if _table(file) is not None:
+                return folder
             roots.append(folder)
         if (folder / ".git").exists():
             roots.append(folder)
             break
     roots.append(Path.cwd() if start.is_relative_to(Path.cwd()) else start)
-    return MigrateSettings(roots[0])
+    return roots[0]
 
 
 def _table(file: Path) -> dict[str, Any] | None:
@@ -64,21 +90,3 @@ def _table(file: Path) -> dict[str, Any] | None:
         return None
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise UsageError(f"{file}: {error}") from None
-
-
-def _settings(file: Path, table: dict[str, Any]) -> MigrateSettings:
-    fields = dataclasses.fields(MigrateSettings)[1:]
-    kinds = {field.name.replace("_", "-"): type(field.default) for field in fields}
-    table.pop("line-length", None)  # Stored settings may have it. The formatter wraps the lines.
-    values: dict[str, Any] = {}
-    for key, value in table.items():
-        if key not in kinds:
-            known = ", ".join(kinds)
-            raise UsageError(f"{file}: [tool.pgcollection] has no key {key!r}; it takes {known}")
-        if isinstance(value, list) and set(map(type, value)) <= {str}:
-            value = tuple(value)
-        if type(value) is not kinds[key]:
-            kind = "list of strings" if kinds[key] is tuple else kinds[key].__name__
-            raise UsageError(f"{file}: [tool.pgcollection] {key} must be a {kind}, not {value!r}")
-        values[key.replace("-", "_")] = value
-    return MigrateSettings(file.parent, **values)

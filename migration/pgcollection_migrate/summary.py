@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from pgcollection_migrate.analysis.patches import patched
 from pgcollection_migrate.errors import shown
 from pgcollection_migrate.planning.function import Rewrite
 from pgcollection_migrate.planning.plan import ProjectPlan
@@ -100,8 +101,8 @@ def _mocks(plan: ProjectPlan, rewrites: list[Rewrite]) -> Iterator[str]:
     names = {rewrite.site.name for rewrite in rewrites if not rewrite.keep}
     places: dict[Path, tuple[int, str]] = {}
     for name in sorted(names and {*names, "mpu", "parallel_state"}):
-        for mock in plan.codebase.patches.under(name, True):
-            places.setdefault(scope_of(mock.node).module.path, (mock.node.lineno, name))
+        for mock in patched(plan.codebase.project, name, True):
+            places.setdefault(scope_of(mock).module.path, (mock.lineno, name))
     for path, (line, name) in sorted(places.items()):
         yield f"{shown(path)}:{line}: this test replaces `{name}`, whose users changed"
     if places:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from pgcollection_migrate import fix as fix_command
-from pgcollection_migrate import storage
+from pgcollection_migrate.syntax.source import SourceFile
 from tests.migrate.projects import MPU, contents, findings, fix, run, write
 
 pytestmark = pytest.mark.any_release
@@ -225,11 +225,11 @@ def test_a_run_that_is_killed_leaves_no_caller_ahead_of_its_callee(tmp_path):
     assert len(list((tmp_path / "killed").iterdir())) == 3
 
 
-@pytest.mark.parametrize("moment", ["migrate", "write_atomically"])
+@pytest.mark.parametrize("moment", ["migrate", "write"])
 def test_a_file_that_is_saved_meanwhile_keeps_the_edit(tmp_path, monkeypatch, moment):
     write(tmp_path, PROJECT)
     edited = contents(tmp_path) | {"c/top.py": b"EDITED = True\n"}
-    module = {"migrate": fix_command, "write_atomically": storage}[moment]
+    module = {"migrate": fix_command, "write": SourceFile}[moment]
     original = getattr(module, moment)
 
     def save_first(*arguments):

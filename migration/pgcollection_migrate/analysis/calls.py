@@ -9,13 +9,13 @@ from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.analysis import values
 from pgcollection_migrate.analysis.classes import Hierarchy
 from pgcollection_migrate.analysis.project import External, Value, as_external
-from pgcollection_migrate.search import memoized, reachable
+from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.nodes import argument, called_name, dotted, is_load, keyword
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Invocation:
     """A mention of ``callee``. Without ``call``, it is handed over as a value."""
 
@@ -36,32 +36,23 @@ class Invocation:
     #: Whether it is a method of an object that was made elsewhere.
     is_inferred: bool = False
 
-    @cached_property
-    def scope(self) -> Scope:
-        return scope_of(self.node)
+    def __post_init__(self) -> None:
+        self.scope, callee = scope_of(self.node), self.callee
+        #: What a reader calls the callee: its class, if it is ``__init__`` or ``forward``.
+        self.name = callee.name.rpartition(".")[2]
+        if isinstance(callee, Scope) and callee.cls and callee.name in ("__init__", "forward"):
+            self.name = callee.cls.name
+        self.unpacks_positions = self.forwards_own_kwargs = False
+        if self.call:
+            self.unpacks_positions = ast.Starred in map(type, self.call.args)
+            unpacked = [dotted(item.value) for item in self.call.keywords if not item.arg]
+            kwargs = self.scope.outermost.kwargs
+            self.forwards_own_kwargs = bool(kwargs) and unpacked == [kwargs]
 
     @property
     def function(self) -> Scope:
         assert isinstance(self.callee, Scope)
         return self.callee
-
-    @property
-    def name(self) -> str:
-        """What a reader calls the callee: its class, if it is ``__init__`` or ``forward``."""
-        callee = self.callee
-        if isinstance(callee, Scope) and callee.cls and callee.name in ("__init__", "forward"):
-            return callee.cls.name
-        return callee.name.rpartition(".")[2]
-
-    @property
-    def unpacks_positions(self) -> bool:
-        return bool(self.call and ast.Starred in map(type, self.call.args))
-
-    @property
-    def forwards_own_kwargs(self) -> bool:
-        kwargs, keywords = self.scope.outermost.kwargs, self.call.keywords if self.call else []
-        unpacked = [dotted(item.value) for item in keywords if not item.arg]
-        return bool(kwargs) and unpacked == [kwargs]
 
     def argument(self, name: str, position: int | None = None) -> ast.expr | None:
         """What the call passes for a parameter, which may have a position too."""
@@ -79,14 +70,6 @@ class Invocation:
         if values.UNKNOWN in keys or (position is not None and self.unpacks_positions):
             return None
         return False
-
-    def receiving(self, node: ast.expr) -> str | None:
-        """The parameter that gets an argument, if the callee is the project's."""
-        if isinstance(self.callee, Scope):
-            for name in self.callee.parameters:
-                if self.argument(name, self.callee.position(name)) is node:
-                    return name
-        return None
 
 
 class CallGraph:
@@ -190,8 +173,21 @@ class CallGraph:
     @memoized
     def callers(self, callee: Scope) -> list[Invocation]:
         """The calls of a function, and the places that hand it over."""
+        candidates: list[ast.expr] = []  # The names that may stand for it.
+        if callee.cls is None:
+            candidates += self.project.references(callee.name)
+        elif callee.name == "__init__":
+            candidates += self._constructors(callee.cls)
+        elif self.hierarchy.is_autograd_method(callee):
+            for node in self.project.references(callee.cls.name):
+                if isinstance(parent := tree.parent(node), ast.Attribute):
+                    candidates.append(parent)
+        else:  # An object of unknown class cannot be followed anyway.
+            for member in self.hierarchy.descendants(callee.cls):
+                for module in self.project.mentioning(member.name, callee.name):
+                    candidates += module.spelt(callee.name)
         found = []
-        for mention in self._mentions(self._candidates(callee)):
+        for mention in self._mentions(candidates):
             if mention.callee is callee:
                 indirect = self._indirect_calls(mention, into_functions=False)
                 is_in_table = indirect and not mention.scope.outermost.is_function
@@ -229,15 +225,16 @@ class CallGraph:
 
     def calls_of_value(self, start: ast.expr, *, into_functions: bool = False) -> list[ast.Call]:
         """The calls that may run a value, after it has gone through variables and tables."""
-
-        def following(node: ast.expr) -> Iterable[ast.expr]:
+        holders = [start]
+        for node in each_once(holders):
             call = tree.call_taking(node)
             taker = self.at(call.func) if call and into_functions else None
-            if taker and (parameter := taker.receiving(node)):
-                return taker.function.loads(parameter)
-            return values.flows_to(self.hierarchy, node)
-
-        return list(filter(None, map(tree.call_of, reachable([start], following))))
+            if taker and isinstance(callee := taker.callee, Scope):
+                for name in callee.parameters:
+                    if taker.argument(name, callee.position(name)) is node:
+                        holders += callee.loads(name)
+            holders += values.flows_to(self.hierarchy, node)
+        return list(filter(None, map(tree.call_of, each_once(holders))))
 
     def _indirect_calls(self, mention: Invocation, *, into_functions: bool) -> list[Invocation]:
         if mention.call:
@@ -259,21 +256,6 @@ class CallGraph:
 
     def _mentions(self, candidates: Iterable[ast.expr]) -> Iterator[Invocation]:
         return filter(None, map(self.at, filter(is_load, dict.fromkeys(candidates))))
-
-    def _candidates(self, callee: Scope) -> Iterator[ast.expr]:
-        """The names in the project that may stand for a function."""
-        if callee.cls is None:
-            yield from self.project.references(callee.name)
-        elif callee.name == "__init__":
-            yield from self._constructors(callee.cls)
-        elif self.hierarchy.is_autograd_method(callee):
-            for node in self.project.references(callee.cls.name):
-                if isinstance(parent := tree.parent(node), ast.Attribute):
-                    yield parent
-        else:  # An object of unknown class cannot be followed anyway.
-            for member in self.hierarchy.descendants(callee.cls):
-                for module in self.project.mentioning(member.name, callee.name):
-                    yield from module.spelt(callee.name)
 
     def _constructors(self, cls: Scope) -> Iterator[ast.expr]:
         for member in self.hierarchy.descendants(cls):

@@ -3,9 +3,9 @@
 import ast
 
 from pgcollection_migrate.analysis.project import External, Project, Value, as_external
-from pgcollection_migrate.search import memoized, reachable
+from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import called_name, constant, dotted, is_none, words_in
+from pgcollection_migrate.syntax.nodes import called_name, constant, is_none, words_in
 from pgcollection_migrate.syntax.scopes import Binding, Scope, opened_by, scope_of
 
 #: Outside bases that take no arguments and define nothing that concerns a collection.
@@ -56,13 +56,20 @@ class Hierarchy:
     def subclasses(self, cls: Scope) -> list[Scope]:
         return [item for item in self.derived_from(cls.name) if cls in self.project.bases(item)]
 
+    @memoized
     def descendants(self, cls: Scope) -> list[Scope]:
         """The class and all that derive from it."""
-        return list(reachable([cls], self.subclasses))
+        found = [cls]
+        for member in each_once(found):
+            found += self.subclasses(member)
+        return list(each_once(found))
 
     def family(self, cls: Scope) -> list[Scope]:
         """Every class whose methods may run on an instance of this one."""
-        return list(reachable(self.descendants(cls), self.ancestors))
+        found = list(self.descendants(cls))
+        for member in self.descendants(cls):
+            found += self.ancestors(member)
+        return list(each_once(found))
 
     def attribute(self, cls: Scope, name: str) -> list[Binding]:
         return [binding for base in self.ancestors(cls) for binding in base.attribute(name)]
@@ -88,33 +95,30 @@ class Hierarchy:
 
     def class_of(self, start: ast.AST) -> Scope | None:
         """The project's class that an object is made from, or annotated with."""
-        *_, source = reachable([start], self._source_of)
+        sources = [start]
+        for source in each_once(sources):  # Follow the one thing that gives each its value.
+            bindings = []
+            match source:
+                case ast.List(elts=[inner, *_]) | ast.Tuple(elts=[inner, *_]):
+                    sources.append(inner)  # A list stands for its members.
+                case ast.ListComp(elt=inner) | ast.Subscript(value=inner):
+                    sources.append(inner)
+                case ast.Name():
+                    bindings = scope_of(source).lookup(source.id, source)
+                case ast.Attribute(value=ast.Name(id="self")):
+                    if cls := scope_of(source).outermost.cls:
+                        bindings = self.attribute(cls, source.attr)
+            if len(bindings) == 1:
+                bound = bindings[0].node
+                sources.append(bindings[0].value or getattr(tree.parent(bound), "iter", bound))
         candidates = []
         if isinstance(source, ast.Call):
             candidates = [self.project.resolve(source.func)]
-        elif isinstance(source, ast.arg) and source.annotation:
-            scope = scope_of(source)
-            candidates = [self.project.named(scope, word) for word in words_in(source.annotation)]
+        elif isinstance(source, ast.arg):
+            for word in words_in(source.annotation):
+                candidates.append(self.project.named(scope_of(source), word))
         classes = [item for item in candidates if isinstance(item, Scope) and item.is_class]
         return classes[0] if len(classes) == 1 else None
-
-    def _source_of(self, node: ast.AST) -> list[ast.AST]:
-        """The one thing that gives an expression its value. A list stands for its members."""
-        bindings = []
-        match node:
-            case ast.List(elts=[first, *_]) | ast.Tuple(elts=[first, *_]):
-                return [first]
-            case ast.ListComp(elt=inner) | ast.Subscript(value=inner):
-                return [inner]
-            case ast.Name():
-                bindings = scope_of(node).lookup(node.id, node)
-            case ast.Attribute() if dotted(node.value) == "self":
-                if cls := scope_of(node).outermost.cls:
-                    bindings = self.attribute(cls, node.attr)
-        if len(bindings) != 1:
-            return []
-        bound = bindings[0].node
-        return [bindings[0].value or getattr(tree.parent(bound), "iter", bound)]
 
 
 def is_record(cls: Scope) -> bool:
@@ -132,7 +136,7 @@ def can_gain_input(cls: Scope) -> bool:
     for use in cls.spelt("needs_input_grad"):  # That tuple would grow.
         if constant(getattr(tree.parent(use), "slice", None)) is None:
             return False
-    return all(gradient_count(statement.value, forward) for statement in backward.returns)
+    return all(gradient_count(statement.value, forward) for statement in backward.own(ast.Return))
 
 
 def gradient_count(returned: ast.expr | None, forward: Scope) -> int:

@@ -1,29 +1,11 @@
 """Fallbacks: the reads that run only when no group was passed, and the collections they make."""
 
 import ast
-import dataclasses
 import re
-from collections.abc import Iterator
 
-from pgcollection.accessors import FIELDS
-from pgcollection_migrate.analysis.project import (
-    ATTRIBUTE,
-    COLLECTION,
-    PARAMETER,
-    RESOLVE,
-    SHIM,
-    Project,
-)
+from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER, RESOLVE, SHIM
 from pgcollection_migrate.syntax import flow, nodes, tree
-from pgcollection_migrate.syntax.nodes import (
-    argument,
-    called_name,
-    dotted,
-    is_none,
-    keyword,
-    last_name,
-    string,
-)
+from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none, last_name, string
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
 
 #: A collection named for a role, such as ``teacher_groups``, need not be of the grid that was read.
@@ -49,7 +31,11 @@ def missing_groups(read: ast.expr, *, gives_group: bool = False) -> list[ast.exp
     innermost: list[ast.expr] = []
     for test, truth in flow.conditions(read, scope_of(read).outermost.node):
         subjects = absent(test, truth)
-        if all(_is_passed_group(subject, read, gives_group) for subject in subjects):
+        for subject in subjects:
+            is_group = _is_named_as_group(subject) or (gives_group and _stands_in(read, subject))
+            if not is_group or _is_cache(subject, read):
+                break
+        else:
             if are_of_collection(subjects):
                 return subjects  # That says the most: no caller that passes one gets here.
             innermost = innermost or subjects
@@ -115,11 +101,6 @@ def tests_only(test: ast.expr, name: str) -> bool:
     return not others and dotted(fact) == name
 
 
-def _is_passed_group(subject: ast.expr, read: ast.expr, gives_group: bool) -> bool:
-    is_group = _is_named_as_group(subject) or (gives_group and _stands_in(read, subject))
-    return is_group and not _is_cache(subject, read)
-
-
 def _is_named_as_group(subject: ast.expr) -> bool:
     names = [last_name(subject)] if dotted(subject) else [""]
     match subject:
@@ -165,68 +146,33 @@ def _is_cache(subject: ast.expr, read: ast.expr) -> bool:
     return bool(bindings) and all(is_none(item.value) or item.value is read for item in bindings)
 
 
-@dataclasses.dataclass(frozen=True)
 class Fallback:
     """A call of ``use_mpu_process_groups`` or of ``resolve_process_groups``."""
 
-    call: ast.Call
+    def __init__(self, call: ast.Call) -> None:
+        self.call = call
+        #: The argument that names the fields. Without one, the shim gives them all.
+        self.listing = nodes.argument(call, 0) or nodes.keyword(call, "required_pgs")
+        self.listing = self.listing or nodes.keyword(call, None)
+        if called_name(call) == RESOLVE:
+            self.listing = nodes.keyword(call, "required") or call
+        elif is_none(self.listing):
+            self.listing = None
+        self.holds = tuple(nodes.strings(self.listing)) if self.listing else (ANY_FIELD,)
 
-    @property
-    def listing(self) -> ast.expr | None:
-        """The argument that names the fields. Without one, the shim gives them all."""
-        if called_name(self.call) == RESOLVE:
-            return keyword(self.call, "required") or self.call
-        given = argument(self.call, 0) or keyword(self.call, "required_pgs")
-        given = given or keyword(self.call, None)
-        return None if nodes.is_none(given) else given
-
-    @property
-    def holds(self) -> tuple[str, ...]:
-        return tuple(nodes.strings(self.listing)) if self.listing else (ANY_FIELD,)
-
-    @property
-    def variable(self) -> str:
-        """The name or attribute to which the result is assigned, or ""."""
-        node: ast.AST = self.call
-        while isinstance(tree.parent(node), ast.IfExp | ast.BoolOp):
-            node = tree.parent(node)
-        return dotted(tree.target_of(node))
-
-    @property
-    def statement(self) -> ast.stmt:
-        """The statement after which the variable holds a collection, whatever was given."""
-        assignment = tree.statement(self.call)
-        test = tree.parent(assignment)
-        is_own_test = isinstance(test, ast.If) and tests_only(test.test, self.variable)
-        return flow.head(test) if is_own_test else assignment
-
-    @property
-    def is_handed_on(self) -> bool:
-        """Whether other code may see the result whole, and not just its fields."""
-        scope, end = scope_of(self.call), tree.end(self.statement)
-        users: list[ast.expr] = [self.call]
-        if self.variable.isidentifier() and scope.is_function:
-            users = [use for use in scope.loads(self.variable) if tree.start(use) > end]
-        return any(nodes.last_name(tree.parent(use)) not in FIELDS for use in users)
+        value: ast.AST = call
+        while isinstance(tree.parent(value), ast.IfExp | ast.BoolOp):
+            value = tree.parent(value)
+        #: The name or attribute to which the result is assigned, or "".
+        self.variable = dotted(tree.target_of(value))
+        #: The statement after which the variable holds a collection, whatever was given.
+        self.statement = tree.statement(call)
+        test = tree.parent(self.statement)
+        if isinstance(test, ast.If) and tests_only(test.test, self.variable):
+            self.statement = flow.head(test)
 
 
 def fallbacks_in(function: Scope, variable: str) -> list[Fallback]:
     """Those that a function itself assigns to a variable."""
     found = map(Fallback, function.calls_of(SHIM, RESOLVE))
     return [item for item in found if item.variable == variable and scope_of(item.call) is function]
-
-
-def partial_collections(project: Project) -> Iterator[set[str]]:
-    """The fields of each collection that is at large in the project, and may not hold all.
-
-    Megatron builds its layers from specs, so where one of them ends up cannot be followed.
-    """
-    for call in project.calls_of(SHIM, RESOLVE, "ProcessGroupCollection"):
-        made, scope = Fallback(call), scope_of(call)
-        if scope.module.holds_tests:
-            continue
-        if project.external(call.func).name == COLLECTION:
-            later = {field for field in FIELDS if f"{made.variable}.{field}" in scope.bindings}
-            yield later | {item.arg for item in call.keywords if item.arg}
-        elif called_name(call) in (SHIM, RESOLVE) and made.listing and made.is_handed_on:
-            yield set(made.holds)

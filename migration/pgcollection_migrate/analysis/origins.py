@@ -2,19 +2,16 @@
 
 import ast
 import dataclasses
-from collections.abc import Iterator
 from functools import cached_property
 
 from pgcollection_migrate import megatron_tables, reasons
-from pgcollection_migrate.analysis import fallbacks
-from pgcollection_migrate.analysis.back_ends import BackEnds
-from pgcollection_migrate.analysis.calls import Invocation
+from pgcollection_migrate.analysis import back_ends, fallbacks, patches, signatures
+from pgcollection_migrate.analysis.calls import CallGraph, Invocation
 from pgcollection_migrate.analysis.classes import can_gain_input, is_record
 from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, collection_parameter, fallbacks_in
 from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER, RESOLVE, SHIM, External
-from pgcollection_migrate.analysis.signatures import Signatures
 from pgcollection_migrate.reasons import Reason
-from pgcollection_migrate.search import memoized, reachable
+from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import flow, nodes, tree
 from pgcollection_migrate.syntax.nodes import called_name, dotted, last_name
 from pgcollection_migrate.syntax.scopes import Binding, Scope, scope_of
@@ -48,9 +45,9 @@ class Origin:
 
 
 class Origins:
-    def __init__(self, signatures: Signatures, back_ends: BackEnds, releases: tuple[str, ...]):
-        self.signatures, self.back_ends, self.releases = signatures, back_ends, releases
-        self.hierarchy, self.project = signatures.hierarchy, signatures.project
+    def __init__(self, calls: CallGraph, releases: tuple[str, ...]) -> None:
+        self.calls, self.releases = calls, releases
+        self.hierarchy, self.project = calls.hierarchy, calls.project
 
     @memoized
     def at(self, node: ast.expr) -> Origin | Reason:
@@ -67,13 +64,12 @@ class Origins:
             return reasons.STORED_GLOBALLY
         if function.name in (SHIM, RESOLVE):  # The helper may rest on these.
             return reasons.FALLBACK
-        origin = self.existing(node)
-        if origin is None:
-            closures = scope.functions[: scope.functions.index(function)]
-            if any(map(self.signatures.patches.is_installed, closures)):
+        if origin := self.existing(node):
+            return origin
+        for closure in scope.functions[: scope.functions.index(function)]:
+            if patches.is_installed(self.project, closure):
                 return reasons.FIXED_SIGNATURE  # A patch serves every grid in the process.
-            origin = _as_seen_at(node, self._new(function), function)
-        return origin
+        return _as_seen_at(node, self._new(function), function)
 
     def may_arrive_twice(self, call: Invocation, position: int | None) -> bool:
         """Whether what a call unpacks may hold the collection. A function's own kwargs do not."""
@@ -182,12 +178,12 @@ class Origins:
 
     def runs_init(self, cls: Scope, wanted: Scope | External) -> bool:
         """Whether making an object runs an ``__init__``. Some subclasses skip their base's."""
-        inits: list[object] = [self.hierarchy.provider(cls, "__init__")]
-        return wanted in reachable(inits, self._inits_called_by)
-
-    def _inits_called_by(self, init: object) -> Iterator[object]:
-        for call in init.calls_of("__init__") if isinstance(init, Scope) else ():
-            yield from self.signatures.calls.callees(call)
+        inits = [self.hierarchy.provider(cls, "__init__")]
+        for init in each_once(inits):
+            if isinstance(init, Scope):
+                for call in init.calls_of("__init__"):
+                    inits += self.calls.callees(call)
+        return wanted in inits
 
     def may_call_back(self, init: Scope, call: ast.Call) -> bool:
         """Whether a call in ``__init__`` may run one of the object's other methods."""
@@ -239,7 +235,7 @@ class Origins:
     def _new_parameter(self, function: Scope) -> Origin | Reason:
         if _builds_collection(function, PARAMETER):
             return reasons.BUILDS_COLLECTION
-        doubt = self.signatures.obstacle(function)
+        doubt = signatures.obstacle(self.calls, function)
         if doubt and not doubt.assumption:
             return doubt
         # Callers may have been passing it a collection all along, through its ``**kwargs``.
@@ -247,10 +243,10 @@ class Origins:
         return Origin(PARAMETER, function, True, is_as_passed=not swallows, doubt=doubt)
 
     def _new_attribute(self, cls: Scope, method: Scope) -> Origin | Reason:
-        if self.back_ends.is_shared(cls) and self.hierarchy.subclasses(cls):
+        if back_ends.is_shared(self.project, cls) and self.hierarchy.subclasses(cls):
             return reasons.SHARED_CODE
         init = self.hierarchy.provider(cls, "__init__")
-        if not isinstance(init, Scope) or not self._can_store(cls) or self._is_lent(cls, method):
+        if not isinstance(init, Scope) or not self._can_store(cls, method):
             return self._new_parameter(method)
         if name := collection_parameter(init):
             argument = self._parameter(init, name)
@@ -263,7 +259,8 @@ class Origins:
         text, is_borrowed = f"{method.receiver}.{ATTRIBUTE}", init.cls is not cls
         return dataclasses.replace(argument, text=text, needs_store=True, is_borrowed=is_borrowed)
 
-    def _can_store(self, cls: Scope) -> bool:
+    def _can_store(self, cls: Scope, method: Scope) -> bool:
+        """Whether the object can have a further attribute, and the method is sure to find it."""
         for base in self.hierarchy.outside_bases(cls):
             if base.endswith(("BaseModel", "Enum", "NamedTuple", "Config")):
                 return False
@@ -271,6 +268,11 @@ class Origins:
             guards_state = _GUARDS_ITS_STATE & member.bindings.keys()
             if guards_state or is_record(member) or member in self._exposed:
                 return False
+        for node in self.project.references(cls.name):  # ``Other.forward = Class.forward``
+            if last_name(tree.parent(node)) == method.name:
+                user = scope_of(node).outermost.cls
+                if not user or cls not in self.hierarchy.ancestors(user):
+                    return False
         return True
 
     @cached_property
@@ -283,15 +285,6 @@ class Origins:
             is_own = dotted(node) == "self"
             found.add(scope_of(node).outermost.cls if is_own else self.hierarchy.class_of(node))
         return found
-
-    def _is_lent(self, cls: Scope, method: Scope) -> bool:
-        """As by ``Other.forward = Class.forward``: its ``self`` may then lack a new attribute."""
-        for node in self.project.references(cls.name):
-            if last_name(tree.parent(node)) == method.name:
-                user = scope_of(node).outermost.cls
-                if not user or cls not in self.hierarchy.ancestors(user):
-                    return True
-        return False
 
 
 def _as_seen_at(node: ast.expr, origin: Origin | Reason, function: Scope) -> Origin | Reason:

@@ -1,7 +1,9 @@
 """The files of a project, and what a name in one of them stands for."""
 
 import ast
+import contextlib
 import dataclasses
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -10,7 +12,7 @@ from typing import TypeAlias
 from pgcollection.accessors import ACCESSORS, INITIALIZATION_TESTS, NOT_READS, SETTERS
 from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.errors import FileError
-from pgcollection_migrate.search import memoized, reachable
+from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import nodes, tree
 from pgcollection_migrate.syntax.nodes import Function, argument, dotted, is_none, string
 from pgcollection_migrate.syntax.scopes import Binding, Module, Scope, opened_by, scope_of
@@ -79,10 +81,12 @@ class Project:
         except FileError:
             return False
 
+    @memoized
     def serves_tests(self, module: Module) -> bool:
         """Whether it holds tests, or lies in a folder of them."""
-        folders = {item.name for item in module.path.parents if self.roots[0] in item.parents}
-        return module.holds_tests or bool(folders & {"test", "tests"})
+        if module.holds_tests or not module.path.is_relative_to(self.roots[0]):
+            return module.holds_tests
+        return not {"test", "tests"}.isdisjoint(module.path.relative_to(self.roots[0]).parts)
 
     def mentioning(self, word: str, *others: str) -> list[Module]:
         """The files that have all these words. No other is parsed in search of them."""
@@ -93,23 +97,20 @@ class Project:
     def references(self, name: str) -> list[ast.expr]:
         """Every name or attribute that is spelt as ``name`` or as one of its aliases."""
         found = []
-        starts = [(module, name) for module in self.mentioning(name)]
-        for module, word in reachable(starts, lambda pair: self._aliases(*pair)):
+        spellings = [(module, name) for module in self.mentioning(name)]
+        for module, word in each_once(spellings):
             found += module.spelt(word)
+            renamed: list[tuple[ast.AST, str | None]] = []
+            for alias in module.imports_of(word):  # ``import word as other``
+                renamed.append((alias, alias.asname))
+            for use in module.spelt(word):  # ``other = word``
+                renamed.append((use, getattr(tree.target_of(use), "id", None)))
+            for node, other in renamed:
+                if other and scope_of(node).is_function:
+                    spellings.append((module, other))
+                elif other:
+                    spellings += [(user, other) for user in self.mentioning(other)]
         return found
-
-    def _aliases(self, module: Module, word: str) -> Iterator[tuple[Module, str]]:
-        """Each name that ``import word as name`` or ``name = word`` binds, with its users."""
-        renamed: list[tuple[ast.AST, str | None]]
-        renamed = [(alias, alias.asname) for alias in module.imports_of(word)]
-        renamed += [
-            (node, getattr(tree.target_of(node), "id", None)) for node in module.spelt(word)
-        ]
-        for node, name in renamed:
-            if name and scope_of(node).is_function:
-                yield module, name
-            elif name:
-                yield from ((user, name) for user in self.mentioning(name))
 
     def calls_of(self, *names: str) -> Iterator[ast.Call]:
         """Every call of anything that is spelt as one of ``names``."""
@@ -219,11 +220,9 @@ class Project:
             return self.imported(call, first if is_whole else first.partition(".")[0])
         if dotted(call.func) == "getattr" and (name := string(argument(call, 1))):
             return self.member(self.resolve(call.args[0]), name)
-        if not (call.args or call.keywords) and isinstance(
-            callee := self.resolve(call.func), Scope
-        ):
-            returned = [self.resolve(statement.value) for statement in callee.returns]
-            return _if_state(_merge(returned))  # a lazy import: ``_mpu().get_...``
+        callee = None if call.args or call.keywords else self.resolve(call.func)
+        if isinstance(callee, Scope):  # a lazy import: ``_mpu().get_...``
+            return _if_state(_merge([self.resolve(item.value) for item in callee.own(ast.Return)]))
         return None
 
     def _class_member(self, cls: Scope, name: str) -> Value:
@@ -243,17 +242,16 @@ class Project:
                 return value
         if self.load(path / name) or (path / name).is_dir():
             return path / name
-        if module and "__getattr__" in module.words and self.parses(module):
-            return self._forwarded(self.named(module.top, "__getattr__"), name)
-        return None
-
-    def _forwarded(self, hook: Value, name: str) -> Value:
-        """Follow a module's ``__getattr__`` that returns ``getattr(other, name)``."""
+        if not (module and "__getattr__" in module.words and self.parses(module)):
+            return None
+        # Follow a module's ``__getattr__`` that returns ``getattr(other, name)``.
+        hook = self.named(module.top, "__getattr__")
         if not isinstance(hook, Scope) or not (calls := hook.calls_of("getattr")):
             return None
         target = self.member(self.resolve(argument(calls[0], 0)), name)
-        does_more = nodes.code_of(hook.node) != hook.returns
-        return External(target.name, True) if does_more and isinstance(target, External) else target
+        if isinstance(target, External) and nodes.code_of(hook.node) != hook.own(ast.Return):
+            return External(target.name, indirect=True)
+        return target
 
     def _starred(self, star: Binding, name: str, is_bound: bool) -> Value:
         origin = self.origin(tree.statement(star.node))
@@ -309,10 +307,9 @@ class Project:
     @memoized
     def load(self, path: Path) -> Module | None:
         for file in (path / "__init__.py", path.parent / f"{path.name}.py"):
-            try:
-                return self.modules.get(file) or Module.read(file)
-            except FileError:
-                continue
+            if os.path.isfile(file):
+                with contextlib.suppress(FileError):
+                    return self.modules.get(file) or Module.read(file)
         return None
 
 

@@ -2,16 +2,13 @@
 
 import ast
 import re
-from collections.abc import Iterator
-from functools import cached_property
 
 from pgcollection_migrate import megatron_tables, reasons
-from pgcollection_migrate.analysis import values
+from pgcollection_migrate.analysis import patches, values
 from pgcollection_migrate.analysis.calls import CallGraph, Invocation
 from pgcollection_migrate.analysis.fallbacks import collection_parameter
-from pgcollection_migrate.analysis.patches import Patches
-from pgcollection_migrate.analysis.project import PARAMETER, External, Value
-from pgcollection_migrate.search import reachable
+from pgcollection_migrate.analysis.project import PARAMETER, External, Project, Value
+from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.nodes import is_none, keyword, last_name, string
 from pgcollection_migrate.syntax.scopes import Scope, opened_by, scope_of
@@ -62,85 +59,52 @@ def given_kwargs(function: Scope) -> list[ast.Call]:
     return list(filter(None, map(tree.call_taking, unpacked)))
 
 
-class Signatures:
-    def __init__(self, calls: CallGraph, patches: Patches) -> None:
-        self.calls, self.patches = calls, patches
-        self.hierarchy, self.project = calls.hierarchy, calls.project
+@memoized
+def takers(calls: CallGraph) -> list[Scope]:
+    """The project's functions that take a collection, and let a call leave it out.
 
-    @cached_property
-    def takers(self) -> list[Scope]:
-        """The project's functions that take a collection, and let a call leave it out.
-
-        An ``__init__`` counts that takes it within ``**kwargs``, for a base that is a taker.
-        """
-        found: list[Scope] = []
-        for word in (PARAMETER, "ProcessGroupCollection"):
-            for module in self.project.mentioning(word):
-                functions = [*module.every(ast.FunctionDef), *module.every(ast.AsyncFunctionDef)]
-                found += filter(optional_collection, map(opened_by, functions))
-        for call in filter(forwards_to_base, self.calls.into_megatron):
-            if optional_collection(call.callee):
-                found.append(call.scope)
-        return list(reachable(found, self._heirs))
-
-    def _heirs(self, taker: Scope) -> list[Scope]:
-        return [call.scope for call in self.calls.callers(taker) if forwards_to_base(call)]
-
-    def obstacle(self, function: Scope) -> reasons.Reason | None:
-        """Why it cannot gain the parameter; of several reasons, one that no assumption lifts."""
-        is_main = function.name == "main" and not function.cls
-        if is_main or any(_SETS_UP.fullmatch(last_name(call.func)) for call in function.calls):
-            return reasons.SETS_UP_GRID
-        if _is_fixed(function) or self._is_called_by_others(function):
-            return reasons.FIXED_SIGNATURE
-        if _uses_the_name(function):
-            return reasons.NAME_TAKEN
-        if self.is_obscured(function):
-            return reasons.DECORATOR
-        if any(map(self._forwards_out_of_sight, reachable([function], self._forwards_to))):
-            return reasons.FORWARDED_KWARGS
-        return None
-
-    def is_obscured(self, definition: Scope) -> bool:
-        """Whether a decorator of this function or class may turn a keyword argument away."""
-        for decorator in definition.node.decorator_list:
-            name = decorator.func if isinstance(decorator, ast.Call) else decorator
-            is_the_projects = isinstance(self.project.resolve(name), Scope)
-            if is_the_projects or not _TRANSPARENT.fullmatch(last_name(name)):
-                return True
-        return False
-
-    def _is_called_by_others(self, function: Scope) -> bool:
-        """Callers of a patch or an override know only the signature that it stands in for."""
-        cls = function.cls
-        if cls is None:
-            return self.patches.is_installed(function)
-        if function.name == "__init__":
-            return any(map(_makes_its_instances, self.hierarchy.ancestors(cls)))
-        relatives = set(self.hierarchy.family(cls)) - {cls}
-        return any(function.name in relative.bindings for relative in relatives)
-
-    def _forwards_to(self, function: Scope) -> Iterator[Scope]:
-        """The project's functions that get its ``**kwargs``, and name no collection."""
-        for call in given_kwargs(function):
-            callee = getattr(self.calls.at(call.func), "callee", None)
-            if isinstance(callee, Scope) and not collection_parameter(callee):
-                yield callee
-
-    def _forwards_out_of_sight(self, function: Scope) -> bool:
-        """A callee out of sight, as a wrapper's is, may well take a collection."""
-        for call in given_kwargs(function):
-            callee = getattr(self.calls.at(call.func), "callee", None)
-            if isinstance(callee, External):
-                if not (callee.name.startswith("torch.") or optional_collection(callee)):
-                    return True
-            elif callee is None and last_name(call.func) != "__init__":  # A plain base takes none.
-                return True
-        return _keeps_kwargs(function)
+    An ``__init__`` counts that takes it within ``**kwargs``, for a base that is a taker.
+    """
+    found: list[Scope] = []
+    for word in (PARAMETER, "ProcessGroupCollection"):
+        for module in calls.project.mentioning(word):
+            functions = [*module.every(ast.FunctionDef), *module.every(ast.AsyncFunctionDef)]
+            found += filter(optional_collection, map(opened_by, functions))
+    for call in filter(forwards_to_base, calls.into_megatron):
+        if optional_collection(call.callee):
+            found.append(call.scope)
+    for taker in each_once(found):
+        found += [call.scope for call in calls.callers(taker) if forwards_to_base(call)]
+    return list(each_once(found))
 
 
-def _is_fixed(function: Scope) -> bool:
-    name = function.name
+def obstacle(calls: CallGraph, function: Scope) -> reasons.Reason | None:
+    """Why it cannot gain the parameter; of several reasons, one that no assumption lifts."""
+    is_main = function.name == "main" and not function.cls
+    if is_main or any(_SETS_UP.fullmatch(last_name(call.func)) for call in function.calls):
+        return reasons.SETS_UP_GRID
+    if _is_fixed(calls, function):
+        return reasons.FIXED_SIGNATURE
+    if _uses_the_name(function):
+        return reasons.NAME_TAKEN
+    if is_obscured(calls.project, function):
+        return reasons.DECORATOR
+    if _forwards_out_of_sight(calls, function):
+        return reasons.FORWARDED_KWARGS
+    return None
+
+
+def is_obscured(project: Project, definition: Scope) -> bool:
+    """Whether a decorator of this function or class may turn a keyword argument away."""
+    for decorator in definition.node.decorator_list:
+        name = decorator.func if isinstance(decorator, ast.Call) else decorator
+        if isinstance(project.resolve(name), Scope) or not _TRANSPARENT.fullmatch(last_name(name)):
+            return True
+    return False
+
+
+def _is_fixed(calls: CallGraph, function: Scope) -> bool:
+    name, cls = function.name, function.cls
     is_special = name.startswith("__") and name.endswith("__")
     if is_special and name not in ("__init__", "__call__"):
         return True
@@ -148,13 +112,37 @@ def _is_fixed(function: Scope) -> bool:
         if last_name(call.func) != "vars" or not call.args:
             return True  # It would see the new variable.
     has_twin = function.parent and len(function.parent.bindings[name]) > 1
-    return bool(has_twin or any(map(_FIXING.fullmatch, function.decorators)))
+    if has_twin or any(map(_FIXING.fullmatch, function.decorators)):
+        return True
+    # Callers of a patch or an override know only the signature that it stands in for.
+    if cls is None:
+        return patches.is_installed(calls.project, function)
+    if name != "__init__":
+        return any(name in other.bindings for other in {*calls.hierarchy.family(cls)} - {cls})
+    for base in calls.hierarchy.ancestors(cls):  # These get the arguments before ``__init__``.
+        metaclass = keyword(base.node, "metaclass")
+        if "__new__" in base.bindings or (metaclass and last_name(metaclass) != "ABCMeta"):
+            return True
+    return False
 
 
-def _makes_its_instances(cls: Scope) -> bool:
-    """Whether ``__new__`` or a metaclass gets the arguments before ``__init__`` does."""
-    metaclass = keyword(cls.node, "metaclass")
-    return "__new__" in cls.bindings or bool(metaclass and last_name(metaclass) != "ABCMeta")
+def _forwards_out_of_sight(calls: CallGraph, start: Scope) -> bool:
+    """Whether its ``**kwargs`` reach code out of sight, which may well take a collection."""
+    receivers = [start]
+    for function in each_once(receivers):
+        if _keeps_kwargs(function):
+            return True
+        for call in given_kwargs(function):
+            callee = getattr(calls.at(call.func), "callee", None)
+            if isinstance(callee, Scope):
+                if not collection_parameter(callee):
+                    receivers.append(callee)
+            elif isinstance(callee, External):
+                if not (callee.name.startswith("torch.") or optional_collection(callee)):
+                    return True
+            elif last_name(call.func) != "__init__":  # A plain base takes none.
+                return True
+    return False
 
 
 def _keeps_kwargs(function: Scope) -> bool:

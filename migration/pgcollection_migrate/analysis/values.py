@@ -28,14 +28,8 @@ def _keys(mapping: ast.expr) -> set[str]:
             return {item.arg or UNKNOWN for item in mapping.keywords}
         case ast.IfExp():
             return _keys(mapping.body) | _keys(mapping.orelse)
-        case ast.Name():
-            return _keys_of_variable(mapping)
-    return {UNKNOWN}
-
-
-def _keys_of_variable(variable: ast.Name) -> set[str]:
-    function, name = scope_of(variable).named, variable.id
-    if not function.is_function or name not in function.bindings:
+    function, name = scope_of(mapping).named, dotted(mapping)
+    if not (isinstance(mapping, ast.Name) and function.is_function and name in function.bindings):
         return {UNKNOWN}
     keys = {UNKNOWN} if name in function.parameters else set()
     for use in function.uses(name):
@@ -78,11 +72,8 @@ def flows_to(hierarchy: Hierarchy, node: ast.expr) -> Iterator[ast.expr]:
             for name, default in function.defaults.items():
                 if default is node:
                     yield from function.loads(name)
-    if target := tree.target_of(node):
-        yield from _loads_of(hierarchy, target)
-
-
-def _loads_of(hierarchy: Hierarchy, target: ast.expr) -> Iterator[ast.expr]:
+    if not (target := tree.target_of(node)):
+        return
     while isinstance(target, ast.Subscript):
         target = target.value
     scope, name = scope_of(target), nodes.last_name(target)
@@ -93,7 +84,7 @@ def _loads_of(hierarchy: Hierarchy, target: ast.expr) -> Iterator[ast.expr]:
     elif scope.is_function and dotted(target):
         yield from scope.loads(dotted(target))
     elif isinstance(target, ast.Name):
-        for node in filter(nodes.is_load, hierarchy.project.references(name)):
-            user = scope_of(node).module
+        for use in filter(nodes.is_load, hierarchy.project.references(name)):
+            user = scope_of(use).module
             if user is scope.module or scope.module.import_path.name in user.words:
-                yield node
+                yield use

@@ -5,13 +5,13 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from pgcollection.accessors import BACKPORTED_FIELDS
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis.fallbacks import is_under_binding
 from pgcollection_migrate.analysis.origins import Origin
 from pgcollection_migrate.analysis.project import PARAMETER
 from pgcollection_migrate.analysis.signatures import given_kwargs, optional_collection
 from pgcollection_migrate.edits import Fix, InsertBefore
+from pgcollection_migrate.planning.differences import differences
 from pgcollection_migrate.planning.sites import Sites
 from pgcollection_migrate.reasons import Assumption, Reason
 from pgcollection_migrate.rules.base import Violation
@@ -68,7 +68,10 @@ class FunctionPlan:
                 else:
                     self.rewrites.append(outcome)
         self._place_helpers()
-        self._limit_conditionals()
+        kept = [rewrite for rewrite in self.rewrites if rewrite.keep]
+        if sum(not rewrite.site.is_guarded_by_collection for rewrite in kept) <= MAX_KEPT:
+            kept = [rewrite for rewrite in kept if not _can_be_conditional(rewrite)]
+        self._leave(kept)
 
     def blockers(self) -> Iterator[tuple[Reason, ast.expr]]:
         """A function must not obey its collection on one line and the globals on the next."""
@@ -107,8 +110,7 @@ class FunctionPlan:
             uses = self._sites.callers(origin.holder)
             if not all(map(self._sites.call_rule.can_be_given_one, uses)):
                 return reasons.CALLBACK
-        differences = self._sites.differences.at(site, fix, origin)
-        reason = self._objection(origin.doubt, *fix.hazards, *differences)
+        reason = self._objection(origin.doubt, *fix.hazards, *differences(site, fix, origin))
         if reason and not (reason.allows_conditional and origin.is_optional):
             return reason
         return Rewrite(site, fix, origin, reason) if self._is_concerned else reasons.FALLBACK
@@ -120,19 +122,22 @@ class FunctionPlan:
 
     def _place_helpers(self) -> None:
         """Each scope calls the helper once. Where it cannot, a lone read keeps its accessor."""
-        raising: list[ast.expr | ast.stmt] = []
+        # The helper raises without a grid, so it may stand only where the old code did too.
+        raising: set[ast.stmt] = set()
         users: dict[tuple[Scope, str], list[Rewrite]] = defaultdict(list)
         for rewrite in self.rewrites:
             fix, origin = rewrite.fix, rewrite.origin
-            if fix.fields and fix.needs_grid:
-                raising.append(rewrite.anchor)
-            if fix.fields and not rewrite.keep and (origin.is_optional or self._is_backported(fix)):
+            if fix.fields and fix.needs_grid and flow.always_runs(rewrite.anchor):
+                raising.add(tree.statement(rewrite.anchor))
+            needs_helper = origin.is_optional or self._codebase.releases.lack_some(fix.fields)
+            if fix.fields and needs_helper and not rewrite.keep:
                 users[rewrite.site.scope.named, origin.text].append(rewrite)
         for (scope, given), rewrites in users.items():
             statement = _place(scope, [rewrite.anchor for rewrite in rewrites])
             is_optional = any(rewrite.origin.is_optional for rewrite in rewrites)
             has_grid = Assumption.GRID_INITIALIZED in self._assumed or not is_optional
-            if statement and (has_grid or _fails_without_grid(scope, statement, raising)):
+            pauses = set(map(tree.statement, scope.pauses))
+            if statement and (has_grid or flow.always_reaches(statement, raising, pauses)):
                 self.helpers.append(HelperCall(scope, given, statement, rewrites))
                 continue
             reason = reasons.EARLY_ANSWER if statement else reasons.EARLY_ANSWER.unliftable
@@ -140,17 +145,6 @@ class FunctionPlan:
                 rewrite.keep = reason
             if sum(rewrite.site.rule.is_read for rewrite in rewrites) > 1:
                 self._leave(rewrites)
-
-    def _is_backported(self, fix: Fix) -> bool:
-        """Only the helper fills in the fields that older releases lack."""
-        backported = set(fix.fields).intersection(BACKPORTED_FIELDS)
-        return not all(map(self._codebase.releases.all_have, backported))
-
-    def _limit_conditionals(self) -> None:
-        kept = [rewrite for rewrite in self.rewrites if rewrite.keep]
-        if sum(not rewrite.site.is_guarded_by_collection for rewrite in kept) <= MAX_KEPT:
-            kept = [item for item in kept if self._is_backported(item.fix) or not _reads_well(item)]
-        self._leave(kept)
 
     def _leave(self, kept: list[Rewrite]) -> None:
         for rewrite in kept:
@@ -182,19 +176,11 @@ def _is_unbroken(function: Scope, statement: ast.stmt, reads: _Reads) -> bool:
     return not any(since < tree.end(pause) <= until for pause in function.pauses)
 
 
-def _fails_without_grid(function: Scope, statement: ast.stmt, raising: _Reads) -> bool:
-    """Whether one of the ``raising`` reads is sure to run after a statement's start.
-
-    The helper raises without a grid, so it may stand only where the old code did too.
-    """
-    proofs = {tree.statement(read) for read in raising if flow.always_runs(read)}
-    return flow.always_reaches(statement, proofs, set(map(tree.statement, function.pauses)))
-
-
-def _reads_well(conditional: Rewrite) -> bool:
+def _can_be_conditional(rewrite: Rewrite) -> bool:
     """Only as a whole value or argument: never within another expression or another fallback."""
-    site, fix = conditional.site, conditional.fix
-    if site.guarded or InsertBefore in map(type, fix.edits):
+    site, fix = rewrite.site, rewrite.fix
+    needs_helper = site.rule.codebase.releases.lack_some(fix.fields)
+    if needs_helper or site.guarded or InsertBefore in map(type, fix.edits):
         return False
     whole = ast.Assign | ast.AnnAssign | ast.Return | ast.keyword | ast.Call
     return not (site.rule.is_read and fix.fields) or isinstance(tree.parent(site.node), whole)

@@ -83,17 +83,14 @@ class ProjectPlan:
                 yield scope.cls
         elif scope.is_class:
             yield from hierarchy.subclasses(scope)
-            yield from filter(self._promises_for_its_object, scope.methods)
+            for method in scope.methods:  # Those that take the object's collection, or use it.
+                rewrites = self._plans[method].rewrites if method in self._plans else []
+                uses_it = any(item.origin.text.endswith(f".{ATTRIBUTE}") for item in rewrites)
+                if uses_it or method.name == "__init__" or hierarchy.is_autograd_method(method):
+                    yield method
             for call in project.calls_of(scope.name):
                 if project.resolve(call.func) is scope and not is_under_binding(call):
                     yield scope_of(call).outermost
-
-    def _promises_for_its_object(self, method: Scope) -> bool:
-        """Whether it takes the collection for the whole object, or uses the one so taken."""
-        if method.name == "__init__" or self.codebase.hierarchy.is_autograd_method(method):
-            return True
-        rewrites = self._plans[method].rewrites if method in self._plans else []
-        return any(rewrite.origin.text.endswith(f".{ATTRIBUTE}") for rewrite in rewrites)
 
     def _accept(self, plan: FunctionPlan) -> None:
         self.functions[plan.function] = plan

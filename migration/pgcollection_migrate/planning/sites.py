@@ -2,32 +2,28 @@
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterator
 
 from pgcollection_migrate import reasons
+from pgcollection_migrate.analysis import back_ends, signatures
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.fallbacks import is_under_binding
 from pgcollection_migrate.analysis.origins import Origin
 from pgcollection_migrate.analysis.project import PARAMETER
 from pgcollection_migrate.analysis.signatures import forwards_to_base, optional_collection
 from pgcollection_migrate.edits import Fix
-from pgcollection_migrate.planning.differences import Differences
 from pgcollection_migrate.rules import megatron_calls, project_calls
-from pgcollection_migrate.rules.base import Violation
-from pgcollection_migrate.scanner import Scanner
-from pgcollection_migrate.search import memoized, reachable
+from pgcollection_migrate.rules.base import Codebase, Violation
+from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax.scopes import Scope
 
 
 class Sites:
     """Climbs from the violations through their callers, as if every function could be migrated."""
 
-    def __init__(self, scanner: Scanner) -> None:
-        self.scanner = scanner
-        self.codebase = codebase = scanner.codebase
-        self.differences = Differences(codebase)
+    def __init__(self, codebase: Codebase, violations: list[Violation]) -> None:
+        self.codebase = codebase
         self.call_rule = project_calls.OmittedCollection(codebase)
-        self.reported = set(scanner.violations)
+        self.reported = set(violations)
         #: By outermost function: its violations, and its calls that would have to pass it on.
         self.of: dict[Scope, dict[ast.expr, Violation]] = defaultdict(dict)
         #: The functions that need a collection. Others follow one only if they have it anyway.
@@ -35,18 +31,22 @@ class Sites:
         #: Each ``__init__`` that would store it for the methods of its own class.
         self.storing: set[Scope] = set()
 
-        for violation in scanner.violations:
+        declared = signatures.takers(codebase.calls)
+        for violation in violations:
             if not violation.rule.is_note:
                 self._add(violation)
         for call in filter(forwards_to_base, codebase.calls.into_megatron):
-            if call.scope in codebase.signatures.takers:
+            if call.scope in declared:
                 self._add(megatron_calls.UnprovenGroup(codebase).at_call(call))
-        starts = list(filter(self.call_rule.falls_back, codebase.signatures.takers))
-        for violation in filter(self._calls_for_collection, scanner.violations):
-            starts += self._need(violation)
+        takers = list(filter(self.call_rule.falls_back, declared))
+        for violation in filter(self._calls_for_collection, violations):
+            takers += self._need(violation)
+        for taker in each_once(takers):
+            for site in self._add_calls(taker):
+                takers += self._need(site)
         #: The functions that take a collection in place of the global grid, or would.
-        self.takers = set(reachable(starts, self._climb))
-        for taker in codebase.signatures.takers:
+        self.takers = set(takers)
+        for taker in declared:
             self._add_calls(taker)
 
     @memoized
@@ -67,9 +67,7 @@ class Sites:
     def callers(self, function: Scope) -> list[Invocation]:
         """Those whose grid it must follow."""
         calls = filter(project_calls.is_meant_to_follow, self.codebase.calls.callers(function))
-        return [
-            call for call in calls if not self.scanner.is_silenced(self.call_rule.at_call(call))
-        ]
+        return [call for call in calls if not self.call_rule.at_call(call).is_silenced]
 
     def is_forwarding(self, site: Violation) -> bool:
         """A ``super().__init__(**kwargs)`` needs no change, until its own ``__init__`` does."""
@@ -82,10 +80,6 @@ class Sites:
     def _add_calls(self, taker: Scope) -> list[Violation]:
         omitting = [call for call in self.callers(taker) if not self.call_rule.passes(call)]
         return [self._add(self.call_rule.at_call(call)) for call in omitting]
-
-    def _climb(self, taker: Scope) -> Iterator[Scope]:
-        for site in self._add_calls(taker):
-            yield from self._need(site)
 
     def _calls_for_collection(self, violation: Violation) -> bool:
         if _is_project_call(violation):
@@ -115,7 +109,7 @@ class Sites:
         if self.codebase.origins.existing(site.reference.node):
             return False
         only_passes = all(map(_is_project_call, self.of[site.scope.outermost].values()))
-        return only_passes and self.codebase.back_ends.is_shared(site.scope)
+        return only_passes and back_ends.is_shared(self.codebase.project, site.scope)
 
 
 def _is_project_call(site: Violation) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from pgcollection_migrate.analysis.classes import gradient_count
 from pgcollection_migrate.analysis.fallbacks import collection_parameter
 from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER, RESOLVE
-from pgcollection_migrate.edits import IMPORT, AddArgument, Edit, InsertBefore, Replace
+from pgcollection_migrate.edits import IMPORT, AddArgument, InsertBefore, Replace
 from pgcollection_migrate.errors import FileError
 from pgcollection_migrate.planning.function import FunctionPlan, HelperCall, Rewrite
 from pgcollection_migrate.planning.plan import ProjectPlan
@@ -24,25 +24,24 @@ def rewrite_files(plan: ProjectPlan) -> dict[Path, Module]:
     editors: dict[Module, ImportEditor] = {}
     for scope in {*plan.functions, *plan.gaining, *plan.storing}:
         if scope.module not in editors:
-            editors[scope.module] = ImportEditor(scope.module, plan.codebase)
+            editors[scope.module] = ImportEditor(scope.module, plan.codebase.project)
     for function in plan.gaining:
         _add_parameter(plan, editors[function.module], function)
     for init in plan.storing:
         _add_store(plan, editors[init.module], init)
     for function, own in plan.functions.items():
         _write_function(own, editors[function.module], stores=function in plan.storing)
-    return {module.path: _compiled(editor) for module, editor in editors.items()}
 
-
-def _compiled(editor: ImportEditor) -> Module:
-    path = editor.module.path
-    result = Module(path, editor.result(), editor.module.encoding)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            compile(result.encoded(), path.name, "exec", dont_inherit=True)
-    except (SyntaxError, UnicodeError) as error:
-        raise FileError(path, f"would not compile once rewritten ({error}); exclude it") from None
-    return result
+    changed = {}
+    for module, editor in editors.items():
+        changed[module.path] = Module(module.path, editor.result(), module.encoding)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                compile(changed[module.path].encoded(), module.path.name, "exec", dont_inherit=True)
+        except (SyntaxError, UnicodeError) as error:
+            message = f"would not compile once rewritten ({error}); exclude it"
+            raise FileError(module.path, message) from None
+    return changed
 
 
 def _add_parameter(plan: ProjectPlan, editor: ImportEditor, function: Scope) -> None:
@@ -51,7 +50,7 @@ def _add_parameter(plan: ProjectPlan, editor: ImportEditor, function: Scope) -> 
     if function.cls and plan.codebase.hierarchy.is_autograd_method(function):
         # torch ignores a trailing None, so callers that pass no collection are unaffected.
         backward = function.cls.method("backward")
-        for statement in backward.returns if backward else ():
+        for statement in backward.own(ast.Return) if backward else ():
             missing = len(function.positional) - gradient_count(statement.value, function)
             editor.append_results(statement, ["None"] * missing)
     elif not arguments.vararg and not arguments.kwonlyargs:
@@ -105,24 +104,19 @@ def _write_function(plan: FunctionPlan, editor: ImportEditor, stores: bool) -> N
     for rewrite in plan.rewrites:
         given = rewrite.origin.text
         for edit in rewrite.fix.edits:
-            text = _template(rewrite, edit)
+            text = edit.text
+            if rewrite.keep and "$groups" in text:  # With no collection, it does what it did.
+                old = editor.module.text(edit.node) if isinstance(edit, Replace) else "None"
+                text += f" if $given is not None else {old}"
             for target in IMPORT.findall(text):
                 text = text.replace(f"$<{target}>", editor.name(target, edit.node, rewrite.site))
             text = text.replace("$groups", variables.get(rewrite, given)).replace("$given", given)
             if isinstance(edit, AddArgument):
-                editor.append_argument(edit.node, f"{edit.name}={text}" if edit.name else text)
+                editor.arguments[edit.node].append(f"{edit.name}={text}" if edit.name else text)
             elif isinstance(edit, InsertBefore):
                 editor.before(edit.node, text)
             else:
                 editor.replace(*_fitted(edit.node, text))
-
-
-def _template(rewrite: Rewrite, edit: Edit) -> str:
-    """A kept read asks the collection if there is one, and otherwise does what it did before."""
-    if not rewrite.keep or "$groups" not in edit.text:
-        return edit.text
-    old = rewrite.site.module.text(edit.node) if isinstance(edit, Replace) else "None"
-    return f"{edit.text} if $given is not None else {old}"
 
 
 def _fitted(node: ast.expr, text: str) -> tuple[ast.expr, str]:

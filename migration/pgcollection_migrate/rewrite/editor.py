@@ -15,7 +15,8 @@ class Editor:
     def __init__(self, module: Module) -> None:
         self.module = module
         self._edits: list[tuple[int, int, str]] = []
-        self._arguments: dict[ast.Call, list[str]] = defaultdict(list)
+        #: The arguments to add to each call.
+        self.arguments: dict[ast.Call, list[str]] = defaultdict(list)
         self._preludes: dict[ast.stmt, list[str]] = defaultdict(list)
         line_ending = re.search(rb"\r\n|\r|\n", module.data)
         self._newline = line_ending[0].decode() if line_ending else "\n"
@@ -50,9 +51,6 @@ class Editor:
             self.insert(end, f"\n{module.indent(statement.lineno)}{text}")
         else:
             self.insert(module.end(statement), f"; {text}")
-
-    def append_argument(self, call: ast.Call, text: str) -> None:
-        self._arguments[call].append(text)
 
     def _place_arguments(self, call: ast.Call, texts: list[str]) -> None:
         module, text = self.module, ", ".join(texts)
@@ -124,7 +122,7 @@ class Editor:
         return re.sub(rb"#[^\r\n]*", lambda comment: b" " * len(comment[0]), text)
 
     def result(self) -> bytes:
-        for call, texts in self._arguments.items():
+        for call, texts in self.arguments.items():
             self._place_arguments(call, texts)
         for statement, texts in self._preludes.items():
             self._place_prelude(statement, texts)

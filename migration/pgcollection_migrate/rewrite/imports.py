@@ -7,8 +7,8 @@ The project's linter sorts it, and removes those that are now unused.
 import ast
 from collections import defaultdict
 
-from pgcollection_migrate.analysis.codebase import Codebase
-from pgcollection_migrate.analysis.project import COLLECTION, External, as_external
+from pgcollection_migrate.analysis.back_ends import is_shared, may_import_more
+from pgcollection_migrate.analysis.project import COLLECTION, External, Project, as_external
 from pgcollection_migrate.rewrite.editor import Editor
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.syntax import flow, tree
@@ -20,9 +20,9 @@ _TYPE_IMPORT = f"from {_TYPE_MODULE} import {_TYPE}"
 
 
 class ImportEditor(Editor):
-    def __init__(self, module: Module, codebase: Codebase) -> None:
+    def __init__(self, module: Module, project: Project) -> None:
         super().__init__(module)
-        self.project, self.back_ends = codebase.project, codebase.back_ends
+        self.project = project
         #: The new lines, by the statement that they stand with. None is the top of the file.
         self._wanted: dict[ast.stmt | None, set[str]] = defaultdict(set)
         self._is_type_checked = False
@@ -32,9 +32,7 @@ class ImportEditor(Editor):
                 break
             if isinstance(statement, Import):
                 self._leading.append(statement)
-        self._of_megatron = [
-            item for item in self._leading if " megatron.core" in ast.unparse(item)
-        ]
+        self._of_core = [item for item in self._leading if " megatron.core" in ast.unparse(item)]
 
     def name(self, target: str, place: ast.expr | ast.stmt, site: Violation) -> str:
         """How ``target`` is spelt at ``place``, once the imports are added."""
@@ -43,7 +41,7 @@ class ImportEditor(Editor):
         for spelling in spellings:
             if self._means(spelling, target, place):
                 return spelling
-        is_eager = package == "functools" or (package == "pgcollection" and self._of_megatron)
+        is_eager = package == "functools" or (package == "pgcollection" and self._of_core)
         lines = self._wanted[None if is_eager else self._lazy_import(site, place)]
         scope = scope_of(place)
         if package == "torch" and not scope.lookup("torch"):
@@ -62,7 +60,7 @@ class ImportEditor(Editor):
         bindings, is_real = self.module.top.bindings, False
         if _TYPE in bindings:
             is_real = tree.parent(bindings[_TYPE][0].node) in self._leading
-        elif self._of_megatron and self.back_ends.may_import_more(self.module):
+        elif self._of_core and may_import_more(self.project, self.module):
             self._wanted[None].add(_TYPE_IMPORT)
             is_real = True
         else:
@@ -82,7 +80,7 @@ class ImportEditor(Editor):
                 else:
                     self.before(statement, line, first=True)
         for line in sorted(at_top):
-            self._add_at_top(line, self._of_megatron or self._leading)
+            self._add_at_top(line, self._of_core or self._leading)
         if self._is_type_checked:
             self._add_for_type_checkers()
         return super().result()
@@ -113,7 +111,7 @@ class ImportEditor(Editor):
                 return None
             if bindings[0].scope is self.module.top or flow.precedes(statement, place):
                 return statement
-        return flow.head(place) if self.back_ends.is_shared(self.module.top) else None
+        return flow.head(place) if is_shared(self.project, self.module.top) else None
 
     def _add_for_type_checkers(self) -> None:
         for block in self.module.tree.body:

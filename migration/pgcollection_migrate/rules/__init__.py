@@ -6,7 +6,6 @@ import pkgutil
 
 from pgcollection_migrate.errors import UsageError
 from pgcollection_migrate.rules.base import MigrationRule
-from pgcollection_migrate.search import reachable
 
 
 @functools.cache
@@ -14,8 +13,10 @@ def all_rules() -> list[type[MigrationRule]]:
     """In the order of their codes."""
     for module in pkgutil.iter_modules(__path__):
         importlib.import_module(f"{__name__}.{module.name}")
-    classes = reachable(MigrationRule.__subclasses__(), lambda rule: rule.__subclasses__())
-    return sorted((rule for rule in classes if "code" in vars(rule)), key=lambda rule: rule.code)
+    classes = [MigrationRule]
+    for rule in classes:  # The list grows.
+        classes += rule.__subclasses__()
+    return sorted((rule for rule in {*classes} if "code" in vars(rule)), key=lambda rule: rule.code)
 
 
 def find_rule(code: str) -> type[MigrationRule]:

@@ -6,6 +6,7 @@ import re
 from pgcollection import accessors
 from pgcollection.accessors import ACCESSORS, STAGE_PREDICATES, Reads
 from pgcollection_migrate import reasons
+from pgcollection_migrate.analysis.back_ends import may_import_more
 from pgcollection_migrate.analysis.classes import Hierarchy
 from pgcollection_migrate.analysis.fallbacks import tests_only
 from pgcollection_migrate.edits import IMPORT, Fix, Replace
@@ -56,14 +57,17 @@ class AccessorRule(MigrationRule):
     def fix(self, violation: Violation) -> Fix | Reason:
         if obstacle := _obstacle(violation):
             return obstacle
-        if _is_compared_with_its_group(violation):
-            return reasons.MEANS_THE_GLOBALS
+        parent, field = tree.parent(violation.node), violation.field
+        if isinstance(parent, ast.Compare):
+            own = re.compile(rf"(.*\.)?(_?pg_collection\.{field}|{field}_group)")
+            if any(own.fullmatch(dotted(node)) for node in ast.walk(parent)):
+                return reasons.MEANS_THE_GLOBALS  # The comparison would become a tautology.
         edit = _replacement(violation, self.expression(violation))
         if edit is None:
             return reasons.FALLBACK
         is_group = ACCESSORS[violation.name].reads is Reads.GROUP
         asserts = _is_on(violation, "check_initialized")
-        if not asserts or (is_group and violation.field in accessors.ASSERTED_OPTIONAL_FIELDS):
+        if not asserts or (is_group and field in accessors.ASSERTED_OPTIONAL_FIELDS):
             return Fix([edit], needs_grid=asserts, hazards=[reasons.USED_AS_TEST])
         return Fix([edit], needs_grid=violation.name not in _ANSWER_EARLY)
 
@@ -71,7 +75,7 @@ class AccessorRule(MigrationRule):
         """What equals the call, on a collection."""
         reads, group = ACCESSORS[violation.name].reads, f"$groups.{violation.field}"
         has_util = violation.field == "pp" and reads in _PIPELINE_UTILS
-        if has_util and self.codebase.back_ends.may_import_more(violation.module):
+        if has_util and may_import_more(self.codebase.project, violation.module):
             return f"$<megatron.core.pipeline_parallel.utils.{_PIPELINE_UTILS[reads]}>({group})"
         return _TEMPLATES[reads].format(group=group)
 
@@ -262,14 +266,6 @@ def _is_on(violation: Violation, flag: str) -> bool:
     """For the flags that are on by default."""
     arguments = _named_arguments(violation.reference) or {}
     return flag not in arguments or bool(constant(arguments[flag]))
-
-
-def _is_compared_with_its_group(violation: Violation) -> bool:
-    """``assert pg_collection.tp is get_...()`` would become a tautology."""
-    parent, field = tree.parent(violation.node), violation.field
-    own = re.compile(rf"(.*\.)?(_?pg_collection\.{field}|{field}_group)")
-    compared = map(dotted, ast.walk(parent)) if isinstance(parent, ast.Compare) else ()
-    return any(map(own.fullmatch, compared))
 
 
 def _virtual_size(hierarchy: Hierarchy, scope: Scope) -> str | None:

@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import ClassVar
 
 from pgcollection_migrate.analysis import fallbacks, values
-from pgcollection_migrate.analysis.calls import Invocation
-from pgcollection_migrate.analysis.codebase import Codebase
-from pgcollection_migrate.analysis.project import External
+from pgcollection_migrate.analysis.calls import CallGraph, Invocation
+from pgcollection_migrate.analysis.classes import Hierarchy
+from pgcollection_migrate.analysis.origins import Origins
+from pgcollection_migrate.analysis.project import STATE, External, Project
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.reasons import Reason
+from pgcollection_migrate.releases import Releases
+from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.nodes import argument, dotted
-from pgcollection_migrate.syntax.scopes import Module, Scope, scope_of
+from pgcollection_migrate.syntax.scopes import scope_of
+
+_IGNORE = re.compile(r"#\s*pgcollection:\s*ignore(?:\[([^\]]*)\])?(?![\w\[])")
+
+
+class Codebase:
+    """The analyses of one state of a project, which share their caches."""
+
+    def __init__(self, project: Project, releases: Releases, ignore: Collection[str] = ()) -> None:
+        self.project, self.releases, self.ignore = project, releases, ignore
+        self.hierarchy = Hierarchy(project)
+        self.calls = CallGraph(self.hierarchy)
+        self.origins = Origins(self.calls, releases.names)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +52,7 @@ class Reference:
         return External(self.target).member
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class Violation:
     rule: MigrationRule
     reference: Reference
@@ -52,43 +67,42 @@ class Violation:
     #: For a call, the function's own optional parameters that it hands on as the group.
     handed_on: Sequence[ast.expr] = ()
 
-    @cached_property
-    def scope(self) -> Scope:
-        return scope_of(self.reference.node)
+    def __post_init__(self) -> None:
+        rule = self.rule
+        self.field = self.field and rule.codebase.releases.plainest(self.field)
+        self.scope = scope_of(self.reference.node)
+        self.module = self.scope.module
+        #: The call, or else the name.
+        self.node = self.reference.call or self.reference.node
+        #: What stays the same while its lines move.
+        self.key = self.module.path, self.scope.qualname, self.name
+
+        tested = self.handed_on
+        if rule.is_read:
+            tested = fallbacks.missing_groups(self.node, gives_group=rule.gives_group)
+        #: The groups, one of which is missing whenever the read runs.
+        self.guards = [] if any(map(fallbacks.is_flag, tested)) else list(tested)
+        self.guarded = rule.is_guarded or bool(self.guards)
+        #: Whether it never runs for a caller that passes a whole collection.
+        self.is_guarded_by_collection = rule.is_guarded or fallbacks.are_of_collection(self.guards)
+        #: Whether it needs an entry on the allowlist.
+        self.counts = not (self.guarded or rule.is_note)
+        #: Until version 3 of the allowlist, a flag such as ``is_expert_group`` guarded a read.
+        self.since = 3 if self.is_newer or tested else rule.since
 
     @property
-    def module(self) -> Module:
-        return self.scope.module
-
-    @property
-    def node(self) -> ast.expr:
-        """The call, or else the name."""
-        return self.reference.call or self.reference.node
-
-    @property
-    def key(self) -> tuple[Path, str, str]:
-        """What stays the same while its lines move."""
-        return self.module.path, self.scope.qualname, self.name
-
-    @cached_property
-    def _tested(self) -> list[ast.expr]:
-        if self.rule.is_read:
-            return fallbacks.missing_groups(self.node, gives_group=self.rule.gives_group)
-        return list(self.handed_on)
-
-    @cached_property
-    def guards(self) -> list[ast.expr]:
-        """The groups, one of which is missing whenever the read runs."""
-        return [] if any(map(fallbacks.is_flag, self._tested)) else self._tested
-
-    @property
-    def guarded(self) -> bool:
-        return self.rule.is_guarded or bool(self.guards)
-
-    @property
-    def is_guarded_by_collection(self) -> bool:
-        """Whether it never runs for a caller that passes a whole collection."""
-        return self.rule.is_guarded or fallbacks.are_of_collection(self.guards)
+    def is_silenced(self) -> bool:
+        """By the settings, or a comment on a line of the call or on the first of its statement."""
+        module, node, code = self.module, self.node, self.rule.code
+        if code in self.rule.codebase.ignore or ".".join(module.import_path.parts[-3:]) == STATE:
+            return True
+        if b"pgcollection:" not in module.data:
+            return False
+        for line in {tree.statement(node).lineno, *range(node.lineno, tree.last_line(node) + 1)}:
+            for match in _IGNORE.finditer(module.comments.get(line, "")):
+                if match[1] is None or code in re.split(r"[\s,]+", match[1].upper()):
+                    return True
+        return False
 
     @property
     def triggers(self) -> list[Invocation]:
@@ -103,16 +117,6 @@ class Violation:
                 if is_omitted or values.may_be_none(caller.argument(name, position)):
                     found.append(caller)
         return found
-
-    @property
-    def counts(self) -> bool:
-        """Whether it needs an entry on the allowlist."""
-        return not (self.guarded or self.rule.is_note)
-
-    @property
-    def since(self) -> int:
-        """Until version 3 of the allowlist, a flag such as ``is_expert_group`` guarded a read."""
-        return 3 if self.is_newer or self._tested else self.rule.since
 
     @cached_property
     def place(self) -> tuple[int, int]:

@@ -2,13 +2,13 @@
 
 import ast
 import dataclasses
-import functools
 import json
 from collections.abc import Iterator
 from pathlib import Path
 
 from pgcollection_migrate import megatron_tables, reasons
-from pgcollection_migrate.analysis import values
+from pgcollection_migrate.analysis import patches, values
+from pgcollection_migrate.analysis.back_ends import is_shared
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.fallbacks import is_group_name, is_under_binding
 from pgcollection_migrate.analysis.project import PARAMETER, as_external
@@ -24,6 +24,8 @@ from pgcollection_migrate.syntax.scopes import scope_of
 _GLOO, _GLOO_POSITION = "use_gloo_process_groups", 3
 #: The methods by which the bridges to Hugging Face build a model.
 _MODEL_BUILDERS = ("get_model", "provide_distributed_model")
+#: For each callee, the parameters whose omission an allowlist of that version lists.
+_IN_VERSION_2 = json.loads((Path(__file__).parents[1] / "allowlist_2_callees.json").read_bytes())
 
 
 class MegatronCallRule(MigrationRule):
@@ -64,7 +66,7 @@ class MegatronCallRule(MigrationRule):
         entries, function = _entries(invocation), invocation.scope.outermost
         if not any(entry.is_understood for entry in entries):
             return reasons.READS_ANYWAY
-        if self.codebase.patches.replaces(invocation.callee):
+        if patches.is_replaced(self.codebase.project, invocation.callee):
             return reasons.OTHER_CALLEES.unliftable
         for probe in function.calls_of("signature"):
             if invocation.name in map(last_name, probe.args):
@@ -102,7 +104,7 @@ class OmittedGroup(MegatronCallRule):
     def search(self, earlier: list[Violation]) -> Iterator[Violation]:
         for invocation in self.codebase.calls.into_megatron:
             if omitted := _surely_omitted(invocation):
-                known = _known_to_version_2().get(invocation.name, ())
+                known = _IN_VERSION_2.get(invocation.name, ())
                 was_listed = all(any(item.name in known for item in each) for each in omitted)
                 if invocation.call and keyword(invocation.call, None):
                     was_listed &= invocation.scope is invocation.scope.named
@@ -133,16 +135,16 @@ class UnprovenGroup(MegatronCallRule):
     since = 3
 
     def search(self, earlier: list[Violation]) -> Iterator[Violation]:
-        for violation in [*self._builders(), *self._by_table()]:
-            if not is_under_binding(violation.node):
-                yield violation
-
-    def _by_table(self) -> Iterator[Violation]:
+        yield from self._builders()
         for invocation in self.codebase.calls.into_megatron:
-            if _surely_omitted(invocation):
+            if _surely_omitted(invocation) or is_under_binding(invocation.node):
                 continue
             if _is_unproven(invocation):
-                if not _only_forwards(invocation):
+                lacking = set()
+                for entry in _entries(invocation):
+                    lacking |= {item.name for item in _lacking(invocation, entry)}
+                # A subclass that hands on its ``**kwargs`` takes the collection as its base does.
+                if lacking - {PARAMETER} or not forwards_to_base(invocation):
                     yield self.at_call(invocation)
             elif nones := _given_none(invocation):
                 # To hand on an optional parameter is a fallback, as `group or get_group()` is.
@@ -152,19 +154,21 @@ class UnprovenGroup(MegatronCallRule):
 
     def _builders(self) -> Iterator[Violation]:
         """The calls that build what no table tells of, and name no group."""
-        from_specs = self.codebase.calls.calls_of_megatrons("build_module")
-        names = {item.call: item.name for item in from_specs if item.call}
-        for call in filter(self._is_for_megatron, self.codebase.project.calls_of(*_MODEL_BUILDERS)):
-            names[call] = last_name(call.func)
+        calls, project = self.codebase.calls, self.codebase.project
+        names = {item.call: item.name for item in calls.calls_of_megatrons("build_module")}
+        for candidate in project.calls_of(*_MODEL_BUILDERS):
+            if known := calls.at(candidate.func):  # as another library's `megatron_utils`
+                is_for_megatron = "megatron" in as_external(known.callee).name
+            else:
+                is_method = isinstance(candidate.func, ast.Attribute)
+                is_for_megatron = is_method and not is_shared(project, scope_of(candidate))
+            if is_for_megatron:
+                names[candidate] = last_name(candidate.func)
         for call, name in names.items():
-            if not any(key == PARAMETER or is_group_name(key) for key in values.keywords(call)):
+            assert call
+            is_given = any(key == PARAMETER or is_group_name(key) for key in values.keywords(call))
+            if not is_given and not is_under_binding(call):
                 yield Violation(self, Reference(call.func, call), name)
-
-    def _is_for_megatron(self, call: ast.Call) -> bool:
-        if known := self.codebase.calls.at(call.func):  # as another library's `megatron_utils`
-            return "megatron" in as_external(known.callee).name
-        is_on_object = isinstance(call.func, ast.Attribute)
-        return is_on_object and not self.codebase.back_ends.is_shared(scope_of(call))
 
     def fix(self, violation: Violation) -> Fix | Reason:
         if violation.invocation is None:
@@ -174,12 +178,6 @@ class UnprovenGroup(MegatronCallRule):
         if violation.invocation.is_indirect:
             return reasons.OTHER_CALLEES.unliftable
         return super().fix(violation)
-
-
-@functools.cache
-def _known_to_version_2() -> dict[str, list[str]]:
-    """The parameters whose omission an allowlist of that version lists."""
-    return dict(json.loads((Path(__file__).parents[1] / "allowlist_2_callees.json").read_bytes()))
 
 
 def _entries(invocation: Invocation) -> list[MegatronCallable]:
@@ -216,12 +214,6 @@ def _surely_omitted(invocation: Invocation) -> list[list[GroupParameter]]:
 def _is_unproven(invocation: Invocation) -> bool:
     entries = _entries(invocation)
     return bool(entries) and all(_lacking(invocation, item) for item in entries if item.parameters)
-
-
-def _only_forwards(invocation: Invocation) -> bool:
-    """A subclass that hands on its ``**kwargs`` takes the collection as its base does."""
-    lacking = {item.name for entry in _entries(invocation) for item in _lacking(invocation, entry)}
-    return lacking <= {PARAMETER} and forwards_to_base(invocation)
 
 
 def _given_none(invocation: Invocation) -> list[ast.expr]:

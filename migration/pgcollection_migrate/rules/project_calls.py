@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from pgcollection.accessors import ACCESSORS
 from pgcollection_migrate import megatron_tables, reasons
+from pgcollection_migrate.analysis import patches, signatures
 from pgcollection_migrate.analysis.calls import Invocation
 from pgcollection_migrate.analysis.fallbacks import fallbacks_in, is_under_binding
 from pgcollection_migrate.analysis.origins import Origin
@@ -14,7 +15,7 @@ from pgcollection_migrate.edits import AddArgument, Edit, Fix, Replace
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules import schedules
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
-from pgcollection_migrate.search import reachable
+from pgcollection_migrate.search import each_once
 from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.nodes import dotted, keyword
 from pgcollection_migrate.syntax.scopes import Scope
@@ -32,7 +33,7 @@ class ProjectCallRule(MigrationRule):
 
     def omissions(self) -> Iterator[Invocation]:
         """Where a function that takes a collection is not seen to get one, outside the tests."""
-        for taker in self.codebase.signatures.takers:
+        for taker in signatures.takers(self.codebase.calls):
             for call in self.codebase.calls.callers(taker):
                 is_exempt = call.scope.module.holds_tests or forwards_to_base(call)
                 if not is_exempt and not self.passes(call):
@@ -58,25 +59,33 @@ class ProjectCallRule(MigrationRule):
 
     def falls_back(self, taker: Scope) -> bool:
         """Whether None for a function's collection is seen to mean the global grid."""
-        start: list[Scope | External] = [taker]
-        return any(map(_reads_globals, reachable(start, self._receivers)))
-
-    def _receivers(self, function: Scope | External) -> Iterator[Scope | External]:
-        """What a function hands its collection on to, by name or within ``**kwargs``."""
-        if isinstance(function, External) or _has_another_default(function):
-            return
-        name = optional_collection(function) or PARAMETER
-        for use in function.uses(name) + function.uses(function.kwargs):
-            for call in tree.parents(use, tree.statement(use)):
-                if isinstance(call, ast.Call):
-                    yield from self.codebase.calls.callees(call)
+        receivers: list[Scope | External] = [taker]
+        for function in each_once(receivers):
+            if isinstance(function, External):
+                if megatron_tables.in_any_release(function.name):
+                    return True
+                continue
+            name, bindings = optional_collection(function) or PARAMETER, function.bindings
+            if len(bindings.get(name, ())) > 1 + len(fallbacks_in(function, name)):
+                continue  # It has another default than a fallback.
+            # It reads the globals itself, or keeps its collection for a class that does.
+            stored = [key for key in bindings if dotted(bindings[key][0].value) == name]
+            owner = function.cls if stored and function.cls else function
+            if owner.calls_of(*_FALLING_BACK) or any(key.endswith(ATTRIBUTE) for key in stored):
+                return True
+            # Or it hands the collection on, by name or within ``**kwargs``.
+            for use in function.uses(name) + function.uses(function.kwargs):
+                for call in tree.parents(use, tree.statement(use)):
+                    if isinstance(call, ast.Call):
+                        receivers += self.codebase.calls.callees(call)
+        return False
 
     def fix(self, violation: Violation) -> Fix | Reason:
         codebase, call = self.codebase, violation.invocation
         assert call
         callee, named = call.function, codebase.project.resolve(call.node)
         definitions = [callee, named] if isinstance(named, Scope) else [callee]
-        if any(map(codebase.patches.replaces, definitions)):
+        if any(patches.is_replaced(codebase.project, item) for item in definitions):
             return reasons.OTHER_CALLEES.unliftable
         name = optional_collection(callee) or PARAMETER
         edit = self._edit(call, name)
@@ -86,7 +95,7 @@ class ProjectCallRule(MigrationRule):
         hazards, origins = [], codebase.origins
         if call.is_overridable:
             hazards.append(reasons.OTHER_CALLEES)
-        if any(map(codebase.signatures.is_obscured, definitions)):
+        if any(signatures.is_obscured(codebase.project, item) for item in definitions):
             hazards.append(reasons.DECORATOR)
         if self.passes(call) is None and origins.may_arrive_twice(call, callee.position(name)):
             hazards.append(reasons.UNPACKED)
@@ -161,14 +170,19 @@ class DroppedCollection(ProjectCallRule):
                 is_dropped = self.passes(call) is None or not self.can_be_given_one(call)
             else:
                 is_heir = not optional_collection(call.callee)  # It stands for its base.
-                above = reachable([call], self._callers_of_caller)
-                is_dropped = is_heir or any(has_collection(item.node) for item in above)
+                is_dropped = is_heir or self._is_below_collection(call)
             if is_dropped and self.falls_back(call.function):
                 yield self.violation(call)
 
-    def _callers_of_caller(self, call: Invocation) -> Iterator[Invocation]:
-        if call.scope.outermost.is_function:
-            yield from filter(is_meant_to_follow, self.codebase.calls.callers(call.scope.outermost))
+    def _is_below_collection(self, start: Invocation) -> bool:
+        """Whether some caller of its caller, at any height, has a collection."""
+        above = [start]
+        for call in each_once(above):
+            if self.codebase.origins.has_collection(call.node):
+                return True
+            if (function := call.scope.outermost).is_function:
+                above += filter(is_meant_to_follow, self.codebase.calls.callers(function))
+        return False
 
 
 class NeverPassed(ProjectCallRule):
@@ -183,34 +197,15 @@ class NeverPassed(ProjectCallRule):
     is_note = True
 
     def search(self, earlier: list[Violation]) -> Iterator[Violation]:
-        for taker in self.codebase.signatures.takers:
+        for taker in signatures.takers(self.codebase.calls):
             name = optional_collection(taker) or ""
             default = taker.defaults.get(name)
-            if default and not taker.module.holds_tests and not self._is_passed(taker, name):
+            if not default or taker.module.holds_tests:
+                continue
+            is_passed = any(map(self.passes, self.codebase.calls.callers(taker)))
+            if not is_passed and taker.cls and taker.name != "__init__":
+                # A method is mostly called on an object whose class cannot be seen.
+                calls = self.codebase.project.calls_of(taker.name)
+                is_passed = any(keyword(call, name) for call in calls)
+            if not is_passed:
                 yield Violation(self, Reference(default, None), taker.qualname)
-
-    def _is_passed(self, taker: Scope, name: str) -> bool:
-        if any(map(self.passes, self.codebase.calls.callers(taker))):
-            return True
-        if taker.cls is None or taker.name == "__init__":
-            return False
-        # A method is mostly called on an object whose class cannot be seen.
-        return any(keyword(call, name) for call in self.codebase.project.calls_of(taker.name))
-
-
-def _has_another_default(function: Scope) -> bool:
-    """Whether it assigns anything but a fallback to its parameter."""
-    name = optional_collection(function) or PARAMETER
-    return len(function.bindings.get(name, ())) > 1 + len(fallbacks_in(function, name))
-
-
-def _reads_globals(function: Scope | External) -> bool:
-    """Whether it does so itself, or keeps its collection for a class that does."""
-    if isinstance(function, External):
-        return bool(megatron_tables.in_any_release(function.name))
-    if _has_another_default(function):
-        return False
-    name = optional_collection(function) or PARAMETER
-    stored = [key for key, found in function.bindings.items() if dotted(found[0].value) == name]
-    owner = function.cls if stored and function.cls else function
-    return bool(owner.calls_of(*_FALLING_BACK)) or any(key.endswith(ATTRIBUTE) for key in stored)

@@ -4,11 +4,10 @@ import ast
 
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis import values
-from pgcollection_migrate.analysis.codebase import Codebase
 from pgcollection_migrate.analysis.project import PARAMETER
 from pgcollection_migrate.edits import AddArgument, Edit, Fix, InsertBefore
 from pgcollection_migrate.rules.accessors import VIRTUAL_SIZE
-from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
+from pgcollection_migrate.rules.base import Codebase, MigrationRule, Reference, Violation
 from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.nodes import dotted, is_load, keyword
 from pgcollection_migrate.syntax.scopes import scope_of

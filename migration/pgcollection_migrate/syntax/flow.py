@@ -4,12 +4,11 @@ import ast
 from collections.abc import Container, Iterator
 
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import Comprehension, Function, called_name, dotted
+from pgcollection_migrate.syntax.nodes import Comprehension, Function, dotted
 
 #: A test, and the truth value that it is known to have had.
 Condition = tuple[ast.expr, bool]
 
-_CATCHING_MANAGERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
 _CONSUMERS = ("all", "any", "dict", "list", "max", "min", "set", "sorted", "sum", "tuple")
 _JUMPS = ast.Return | ast.Raise | ast.Continue | ast.Break
 
@@ -111,22 +110,6 @@ def split(test: ast.expr, truth: bool) -> Iterator[Condition]:
             yield from split(value, truth)
     else:
         yield test, truth
-
-
-def caught(node: ast.AST, top: ast.AST) -> Iterator[set[str]]:
-    """For each block around ``node``, innermost first, the exceptions that it catches."""
-    for child, parent in tree.ancestry(node, top):
-        kinds: list[ast.expr | None] = []
-        if isinstance(parent, ast.Try | ast.TryStar) and child in parent.body:
-            kinds = [handler.type for handler in parent.handlers]
-        elif isinstance(parent, ast.With) and child in parent.body:
-            for item in parent.items:
-                if called_name(item.context_expr) in _CATCHING_MANAGERS:
-                    kinds += getattr(item.context_expr, "args", [])
-        names = set()
-        for kind in kinds:
-            names |= {dotted(item) or "BaseException" for item in getattr(kind, "elts", [kind])}
-        yield names
 
 
 def always_reaches(start: ast.stmt, goals: Container[ast.stmt], stops: Container[ast.stmt]) -> bool:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, cast, get_args
+from typing import Any, TypeVar, get_args
 
 from pgcollection_migrate.syntax import flow, nodes, tree
 from pgcollection_migrate.syntax.nodes import Comprehension, Function, Import, dotted, last_name
 from pgcollection_migrate.syntax.source import SourceFile
 
 _Node = TypeVar("_Node", bound=ast.AST)
-_OPENS_SCOPE = ast.Module | Function | ast.ClassDef | ast.Lambda | Comprehension
+_OPENS_SCOPE = {ast.Module, ast.ClassDef, ast.Lambda, *get_args(Function | Comprehension)}
 #: The further nodes that bind a name, with the field that holds it.
 _BINDING_FIELDS: dict[type, str] = {
     **dict.fromkeys((ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), "name"),
@@ -26,6 +24,7 @@ _BINDING_FIELDS: dict[type, str] = {
     ast.MatchMapping: "rest",
 }
 _ALWAYS_BINDS = ast.Assign | ast.AnnAssign | Import | ast.ClassDef | Function
+_NO_ARGUMENTS = ast.arguments([], [], None, [], [], None, [])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,13 +39,21 @@ class Binding:
 class Module(SourceFile):
     """A file whose nodes know their parents and their scopes."""
 
+    def __init__(self, path: Path, data: bytes, encoding: str = "utf-8") -> None:
+        super().__init__(path, data, encoding)
+        self.holds_tests = bool(re.fullmatch(r"test_\w*|\w*_test|conftest", path.stem))
+        self.is_in_megatron = "/megatron/core/" in path.as_posix()
+        #: Its path as an import spells it: without the suffix, or ``__init__``.
+        self.import_path = path.parent if path.stem == "__init__" else path.with_suffix("")
+
     @cached_property
     def _by_type(self) -> dict[type, list[Any]]:
-        found = tree.link(self.tree)
-        for kind in get_args(_OPENS_SCOPE):
-            for node in found[kind]:
-                node.scope = Scope(self, node)
-        return found
+        vars(self.tree)["scope"] = Scope(self, self.tree, None)
+        return tree.link(self.tree)
+
+    @cached_property
+    def top(self) -> Scope:
+        return opened_by(self.every(ast.Module)[0])
 
     @cached_property
     def _by_name(self) -> dict[str, list[ast.expr]]:
@@ -69,157 +76,107 @@ class Module(SourceFile):
 
     @cached_property
     def bindings(self) -> dict[Scope, dict[str, list[Binding]]]:
+        every = self._by_type
+        binders: list[tuple[str, Any]] = []
+        for node in every[ast.Name] + every[ast.Attribute]:
+            if isinstance(node.ctx, ast.Store):
+                binders.append((dotted(node), node))
+        for node in every[ast.alias]:
+            binders.append((node.asname or node.name.partition(".")[0], node))
+        for node in every[ast.Global] + every[ast.Nonlocal]:
+            binders += [(name, node) for name in node.names]
+        for kind, field in _BINDING_FIELDS.items():
+            binders += [(getattr(node, field), node) for node in every[kind]]
+
         found: dict[Scope, dict[str, list[Binding]]] = defaultdict(dict)
-        for name, node in sorted(self._binders(), key=lambda pair: tree.start(pair[1])):
+        for name, node in sorted(binders, key=lambda pair: tree.start(pair[1])):
             parent = tree.parent(node)
             scope = opened_by(tree.parent(parent)) if isinstance(node, ast.arg) else scope_of(node)
             if isinstance(parent, ast.NamedExpr):
                 scope = scope.named
-            found[scope].setdefault(name, []).append(Binding(scope, node, _assigned_value(node)))
+            if name:
+                binding = Binding(scope, node, _assigned_value(node))
+                found[scope].setdefault(name, []).append(binding)
         return found
-
-    def _binders(self) -> Iterator[tuple[str, Any]]:
-        every = self._by_type
-        for node in every[ast.Name] + every[ast.Attribute]:
-            if isinstance(node.ctx, ast.Store) and dotted(node):
-                yield dotted(node), node
-        for node in every[ast.alias]:
-            yield node.asname or node.name.partition(".")[0], node
-        for node in every[ast.Global] + every[ast.Nonlocal]:
-            yield from zip(node.names, itertools.repeat(node))
-        for kind, field in _BINDING_FIELDS.items():
-            for node in every[kind]:
-                if name := getattr(node, field):
-                    yield name, node
-
-    @cached_property
-    def top(self) -> Scope:
-        return opened_by(self.every(ast.Module)[0])
-
-    @cached_property
-    def holds_tests(self) -> bool:
-        return bool(re.fullmatch(r"test_\w*|\w*_test|conftest", self.path.stem))
-
-    @property
-    def is_in_megatron(self) -> bool:
-        return "/megatron/core/" in self.path.as_posix()
-
-    @property
-    def import_path(self) -> Path:
-        """Its path as an import spells it: without the suffix, or ``__init__``."""
-        return self.path.parent if self.path.stem == "__init__" else self.path.with_suffix("")
 
 
 def opened_by(owner: ast.AST) -> Scope:
     """The scope of a module, function, class, lambda or comprehension."""
-    return cast(Scope, vars(owner)["scope"])
+    scope: Scope | None = vars(owner).get("scope")
+    if scope is None:
+        parent = scope_of(owner)
+        scope = vars(owner)["scope"] = Scope(parent.module, owner, parent)
+    return scope
 
 
 def scope_of(node: ast.AST) -> Scope:
     """Where a node is evaluated: decorators, defaults, bases and first iterables are outside."""
     below = None
     for child, parent in tree.ancestry(node):
-        if isinstance(parent, Comprehension):
-            is_inside = below is not parent.generators[0].iter
-        elif isinstance(parent, ast.Lambda):
-            is_inside = child is parent.body
-        else:
-            is_inside = isinstance(child, ast.stmt) and isinstance(parent, _OPENS_SCOPE)
-        if is_inside:
-            return opened_by(parent)
+        if type(parent) in _OPENS_SCOPE:
+            is_inside = isinstance(child, ast.stmt)
+            if isinstance(parent, Comprehension):
+                is_inside = below is not parent.generators[0].iter
+            elif isinstance(parent, ast.Lambda):
+                is_inside = child is parent.body
+            if is_inside:
+                return opened_by(parent)
         below = child
     raise AssertionError("every node is in a module")
 
 
 class Scope:
-    def __init__(self, module: Module, node: Any) -> None:
-        self.module = module
-        self.node = node
+    """A module, a class, a function, a lambda or a comprehension."""
+
+    def __init__(self, module: Module, node: Any, parent: Scope | None) -> None:
+        self.module, self.node, self.parent = module, node, parent
         self.name: str = getattr(node, "name", "")
         self.is_function = isinstance(node, Function)
         self.is_class = isinstance(node, ast.ClassDef)
+        listed = getattr(node, "decorator_list", [])
+        self.decorators = {last_name(item) or nodes.called_name(item) for item in listed}
+
+        #: This scope and those around it.
+        self.outwards: list[Scope] = [self]
+        #: This scope, or the nearest around it that is not a lambda or a comprehension.
+        self.named: Scope = self
+        #: The function or method that holds this one; itself unless it is a closure.
+        self.outermost: Scope = self
+        #: The class of which this function is a method.
+        self.cls: Scope | None = None
+        if parent:
+            self.outwards += parent.outwards
+            if not self.name:
+                self.named, self.outermost = parent.named, parent.outermost
+            elif self.is_function and parent.is_function:
+                self.outermost = parent.outermost
+            elif self.is_function and parent.is_class:
+                self.cls = parent
+        self.functions = [scope for scope in self.outwards if scope.is_function]
+        self._read_signature(getattr(node, "args", _NO_ARGUMENTS))
+
+    def _read_signature(self, args: ast.arguments) -> None:
+        self.positional = [parameter.arg for parameter in args.posonlyargs + args.args]
+        every = [*args.posonlyargs, *args.args, args.vararg, *args.kwonlyargs, args.kwarg]
+        self.parameters = {parameter.arg: parameter for parameter in every if parameter}
+        self.defaults = dict(zip(reversed(self.positional), reversed(args.defaults), strict=False))
+        for parameter, default in zip(args.kwonlyargs, args.kw_defaults, strict=True):
+            if default:
+                self.defaults[parameter.arg] = default
+        #: What a function calls its ``**kwargs``, or "".
+        self.kwargs: str = getattr(args.kwarg, "arg", "")
+        self.first_parameter = next(iter(self.positional), None)
+        #: What an instance method calls ``self``.
+        self.receiver: str | None = None
+        on_class = self.name in ("__new__", "__init_subclass__", "__class_getitem__")
+        if self.cls and not on_class and not self.decorators & {"staticmethod", "classmethod"}:
+            self.receiver = self.first_parameter
 
     @cached_property
-    def parent(self) -> Scope | None:
-        return None if isinstance(self.node, ast.Module) else scope_of(self.node)
-
-    @cached_property
-    def outwards(self) -> list[Scope]:
-        """This scope and those around it."""
-        return [self, *self.parent.outwards] if self.parent else [self]
-
-    @property
-    def functions(self) -> list[Scope]:
-        return [scope for scope in self.outwards if scope.is_function]
-
-    @property
-    def named(self) -> Scope:
-        """This scope, or the nearest around it that is not a lambda or a comprehension."""
-        return self.parent.named if self.parent and not self.name else self
-
-    @cached_property
-    def outermost(self) -> Scope:
-        """The function or method that holds this one; itself unless it is a closure."""
-        scope = self.named
-        while scope.is_function and scope.parent and scope.parent.is_function:
-            scope = scope.parent
-        return scope
-
-    @property
     def qualname(self) -> str:
         return ".".join(scope.name for scope in reversed(self.outwards) if scope.name) or "<module>"
 
-    @cached_property
-    def decorators(self) -> set[str]:
-        listed = getattr(self.node, "decorator_list", [])
-        return {last_name(item) or nodes.called_name(item) for item in listed}
-
     # Functions
-
-    @property
-    def cls(self) -> Scope | None:
-        """The class of which this function is a method."""
-        return self.parent if self.is_function and self.parent and self.parent.is_class else None
-
-    @cached_property
-    def positional(self) -> list[str]:
-        return [parameter.arg for parameter in self.node.args.posonlyargs + self.node.args.args]
-
-    @property
-    def first_parameter(self) -> str | None:
-        return next(iter(self.positional), None)
-
-    @property
-    def receiver(self) -> str | None:
-        """What an instance method calls ``self``."""
-        on_class = self.name in ("__new__", "__init_subclass__", "__class_getitem__")
-        if not self.cls or on_class or self.decorators & {"staticmethod", "classmethod"}:
-            return None
-        return self.first_parameter
-
-    @property
-    def kwargs(self) -> str:
-        """What a function calls its ``**kwargs``, or ""."""
-        return getattr(self.node.args.kwarg, "arg", "") if self.is_function else ""
-
-    @cached_property
-    def parameters(self) -> dict[str, ast.arg]:
-        if not isinstance(self.node, Function | ast.Lambda):
-            return {}
-        args = self.node.args
-        every = [*args.posonlyargs, *args.args, args.vararg, *args.kwonlyargs, args.kwarg]
-        return {parameter.arg: parameter for parameter in every if parameter}
-
-    @cached_property
-    def defaults(self) -> dict[str, ast.expr]:
-        if not self.parameters:
-            return {}
-        args = self.node.args
-        found = dict(zip(reversed(self.positional), reversed(args.defaults), strict=False))
-        for parameter, default in zip(args.kwonlyargs, args.kw_defaults, strict=True):
-            if default:
-                found[parameter.arg] = default
-        return found
 
     def position(self, name: str) -> int | None:
         """A parameter's index, if it can be passed by position."""
@@ -228,10 +185,6 @@ class Scope:
     def types(self, name: str) -> set[str]:
         """The names in a parameter's annotation."""
         return nodes.words_in(getattr(self.parameters.get(name), "annotation", None))
-
-    @property
-    def returns(self) -> list[ast.Return]:
-        return self.own(ast.Return)
 
     @cached_property
     def pauses(self) -> list[ast.expr]:
@@ -242,7 +195,7 @@ class Scope:
 
     @cached_property
     def methods(self) -> list[Scope]:
-        return list(map(opened_by, self.own(*get_args(Function))))
+        return list(map(opened_by, self.own(ast.FunctionDef, ast.AsyncFunctionDef)))
 
     def method(self, name: str) -> Scope | None:
         """The one function that the class's own body defines under a name."""
@@ -290,7 +243,10 @@ class Scope:
         return self._within(self.module.every(ast.Call))
 
     def calls_of(self, *names: str) -> list[ast.Call]:
-        return [call for call in self.calls if last_name(call.func) in names]
+        found: list[ast.Call] = []
+        for name in names:
+            found += filter(None, map(tree.call_of, self.spelt(name)))
+        return found
 
     # Bindings
 

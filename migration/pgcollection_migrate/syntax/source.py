@@ -4,6 +4,7 @@ import ast
 import bisect
 import io
 import itertools
+import shutil
 import tokenize
 import warnings
 from functools import cached_property
@@ -41,6 +42,21 @@ class SourceFile:
             line = raw.count(b"\n", 0, getattr(error, "start", 0)) + 1
             remedy = "save it as UTF-8, or declare its encoding"
             raise FileError(path, f"cannot be decoded ({error}); {remedy}", line) from None
+
+    def write(self) -> None:
+        """A reader sees the old content or the new, and never a part."""
+        target = self.path.resolve()  # A symbolic link stays one.
+        # The name is the same on each run, so that the next one takes over what a killed run left.
+        draft = target.with_name(f".{target.name}.pgcollection.tmp")
+        try:
+            draft.write_bytes(self.encoded())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        except OSError as error:
+            raise FileError(self.path, f"cannot be written: {error.strerror}") from None
+        finally:
+            draft.unlink(missing_ok=True)
 
     def encoded(self) -> bytes:
         """The content as it is stored, with its BOM if it had one."""
@@ -91,7 +107,7 @@ class SourceFile:
         return min(bisect.bisect_right(self._line_starts, offset), len(self._line_starts) - 1)
 
     def line(self, line: int) -> str:
-        return self.slice(self.line_start(line), self.line_start(line + 1)).rstrip("\r\n")
+        return self.data[self.line_start(line) : self.line_start(line + 1)].decode().rstrip("\r\n")
 
     def indent(self, line: int) -> str:
         text = self.line(line)
@@ -103,16 +119,13 @@ class SourceFile:
     def end(self, node: Placed) -> int:
         return self.line_start(last_line(node)) + (node.end_col_offset or 0)
 
-    def slice(self, start: int, end: int) -> str:
-        return self.data[start:end].decode(errors="replace")
-
     def text(self, node: Placed) -> str:
-        return self.slice(self.start(node), self.end(node))
+        return self.data[self.start(node) : self.end(node)].decode(errors="replace")
 
     def place(self, offset: int) -> tuple[int, int]:
         """The line and the column, in characters, both counted from 1."""
         line = self.line_of(offset)
-        return line, len(self.slice(self.line_start(line), offset)) + 1
+        return line, len(self.data[self.line_start(line) : offset].decode(errors="replace")) + 1
 
     def begins_line(self, node: Placed) -> bool:
         continued = node.lineno > 1 and self.line(node.lineno - 1).endswith("\\")

@@ -14,6 +14,8 @@ def link(root: ast.Module) -> dict[type, list[Any]]:
     by_type = defaultdict(list)
     for node in nodes:  # The list grows. ``ast.walk`` would take three times as long.
         by_type[type(node)].append(node)
+        if type(node) is ast.Name or type(node) is ast.Constant:  # These are half of all nodes.
+            continue
         for field in node._fields:
             value = getattr(node, field)
             if isinstance(value, list):
