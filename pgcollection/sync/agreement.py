@@ -1,5 +1,6 @@
-"""What the ranks of a transfer tell each other. Every function here is collective."""
+"""What the ranks of a transfer tell each other. Every public function here is collective."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -7,13 +8,15 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
+from pgcollection import __version__
 from pgcollection.compat.torch import c10d
+from pgcollection.grid.ranges import name_ranks
 from pgcollection.ranks.agreement import Peers, Votes
 from pgcollection.sync.config import HuggingFaceConfig, read_config, read_given_config
-from pgcollection.sync.errors import LayoutError, SyncError, listing, with_ranks
+from pgcollection.sync.errors import LayoutError, SyncError, listing
 from pgcollection.sync.layout.inventory import Inventory
 from pgcollection.sync.models import LocalModel, collection
-from pgcollection.sync.settings import SyncSettings, differences
+from pgcollection.sync.settings import SyncSettings, usable_timeout
 
 # Each group's members learn what the others know, so one pass over these spans a grid.
 _GRID_GROUPS = ("tp", "cp", "dp", "dp_cp", "ep", "expt_tp", "expt_dp", "pp")
@@ -34,7 +37,7 @@ def peers_of_grid(argument: str, groups: object, timeout: timedelta) -> Peers:
             f"{argument} has no group on this rank. Only the ranks that hold the model make this "
             "call, each with its own ProcessGroupCollection."
         )
-    known = {dist.get_rank()}
+    timeout, known = usable_timeout(timeout), {dist.get_rank()}
     for field in _GRID_GROUPS:
         group = getattr(groups, field, None)
         members = c10d.ranks_of(group) if isinstance(group, dist.ProcessGroup) else []
@@ -45,11 +48,7 @@ def peers_of_grid(argument: str, groups: object, timeout: timedelta) -> Peers:
 
 def collect(peers: Peers, text: str | None) -> list[str]:
     """Each distinct text that a rank gives, followed by those ranks."""
-
-    def judge(votes: Votes) -> list[str]:
-        return with_ranks((rank, text) for text, ranks in votes for rank in ranks)
-
-    return peers.decide(text, judge)
+    return [f"{own} ({name_ranks(ranks)})" for own, ranks in votes_for(peers, text or None)]
 
 
 def refuse_together(peers: Peers, problem: str | None) -> None:
@@ -79,8 +78,9 @@ def votes_for(peers: Peers, value: object) -> Votes:
 
 def agree_on_settings(peers: Peers, settings: SyncSettings) -> None:
     refuse_together(peers, "; ".join(settings.problems()))
-    if lines := peers.decide(settings.shared(), differences):
-        raise LayoutError(listing("The ranks' arguments differ:", lines))
+    # Separate jobs may even have different releases installed.
+    votes = votes_for(peers, settings.as_json() | {"pgcollection's version": __version__})
+    _refuse_differences("arguments", votes)
 
 
 def exchange_models(
@@ -89,26 +89,33 @@ def exchange_models(
     """``config`` is the argument. If no rank passes one, the target's own counts."""
     with refusing_together(peers):
         given = None if config is None else read_given_config(config)
-    agreed = _one_config(peers, given)
-    if agreed is None:
+    if not (votes := votes_for(peers, given)):
         with refusing_together(peers):
             own = read_config(target and target.config)
-        agreed = _one_config(peers, None if own == HuggingFaceConfig() else own)
-    sources, targets = (_inventories(peers, model) for model in (source, target))
-    return JobModels(sources, targets, agreed or HuggingFaceConfig())
+        votes = votes_for(peers, None if own == HuggingFaceConfig() else own)
+    agreed, stated = HuggingFaceConfig(), []
+    for fields, ranks in votes:
+        agreed = HuggingFaceConfig.from_json(fields)
+        stated.append((agreed._asdict(), ranks))
+    _refuse_differences("configs", stated)
+
+    job = JobModels({}, {}, agreed)
+    for model, inventories in ((source, job.sources), (target, job.targets)):
+        for fields, ranks in votes_for(peers, model and model.inventory.to_json()):
+            inventories |= dict.fromkeys(ranks, Inventory.from_json(fields))
+    return job
 
 
-def _one_config(peers: Peers, config: HuggingFaceConfig | None) -> HuggingFaceConfig | None:
-    votes = votes_for(peers, config)
-    configs = [(HuggingFaceConfig.from_json(fields), ranks) for fields, ranks in votes]
-    if len(configs) > 1:
-        texts = [({k: repr(v) for k, v in c._asdict().items()}, ranks) for c, ranks in configs]
-        raise LayoutError(listing("The ranks' configs differ:", differences(texts)))
-    return configs[0][0] if configs else None
-
-
-def _inventories(peers: Peers, model: LocalModel | None) -> dict[int, Inventory]:
-    inventories: dict[int, Inventory] = {}
-    for fields, ranks in votes_for(peers, model and model.inventory.to_json()):
-        inventories |= dict.fromkeys(ranks, Inventory.from_json(fields))
-    return inventories
+def _refuse_differences(what: str, votes: Votes) -> None:
+    """Each vote is a dict."""
+    if len(votes) < 2:
+        return
+    lines = []
+    for name in votes[0][0]:
+        ranks: dict[str, list[int]] = defaultdict(list)
+        for fields, where in votes:
+            ranks[repr(fields.get(name))] += where
+        if len(ranks) > 1:
+            seen = "; ".join(f"{value} on {name_ranks(where)}" for value, where in ranks.items())
+            lines.append(f"{name} must be the same on every rank, but is {seen}")
+    raise LayoutError(listing(f"The ranks' {what} differ:", lines))

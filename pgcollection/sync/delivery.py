@@ -1,15 +1,16 @@
 """The last step of each stage on a target rank: quantise its bucket, or give it to the callable."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from types import MappingProxyType
 
 import torch
 
 from pgcollection.sync.backends.copies import Tensors, torch_dtype
+from pgcollection.sync.backends.protocol import RankContext
 from pgcollection.sync.config import SCALE_SUFFIX, BlockScaling
 from pgcollection.sync.fp8 import FP8, quantise
-from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.layout.pieces import Layout
 from pgcollection.sync.layout.values import write
 from pgcollection.sync.models import Loader, NamedTensors
@@ -18,70 +19,66 @@ _MOST_NAMES = 8
 
 
 class Delivery:
-    """One run's. If the callable fails, the error is kept and the rank goes on receiving."""
+    """One run's. ``tensors`` are the target's, with their scales last; a callable has none."""
 
     def __init__(
-        self,
-        layout: Layout,
-        tensors: Sequence[torch.Tensor],
-        loader: Loader | None,
-        scaling: BlockScaling | None,
+        self, layout: Layout | None, tensors: Sequence[torch.Tensor], scaling: BlockScaling | None
     ) -> None:
-        self._layout, self._tensors, self._loader, self._scaling = layout, tensors, loader, scaling
-        scales = tensors[len(layout.inventory.tensors) :]
-        scaled = [number for number, info in layout.buffered.items() if info.scale_shape]
-        self._scales = dict(zip(scaled, scales, strict=False))
-        self.error: Exception | None = None
-        self._loaded_any = False
+        self._tensors, self._scaling = tensors, scaling
+        self._buffered = layout.buffered if layout else {}
+        scaled = [number for number, info in self._buffered.items() if info.scale_shape]
+        self._scales = dict(zip(reversed(scaled), reversed(tensors), strict=False))
 
-    def deliver(self, received: Tensors) -> None:
-        for number, tensor in received.items():
-            if self._layout.buffered[number].plus_one:
-                tensor.add_(1)
-        if self._loader is None:
-            self._write(received)
-        elif received and self.error is None:
-            try:
-                self._loaded_any |= not _reports_nothing(self._loader(self._named(received)))
-            except Exception as error:
-                self.error = error
-
-    def final_error(self) -> Exception | None:
-        """At the end of the run. One bucket may rightly have nothing for a rank of an engine."""
-        if self._loader and self.error is None and not self._loaded_any:
-            example = self._layout.inventory.tensors[0].name
-            return ValueError(
-                f"it reported having loaded none of the tensors, such as {example}. If it expects "
-                "other names, pass the model's config="
-            )
-        return self.error
-
-    def _write(self, received: Tensors) -> None:
-        for number, tensor in received.items():
-            if self._scaling and number in self._scales:
-                tensor, scales = quantise(tensor, self._scaling)
-                self._scales[number].copy_(scales)
-            write(self._tensors[number], tensor)
-
-    def _named(self, received: Tensors) -> NamedTensors:
+    def deliver(self, received: Tensors) -> NamedTensors:
+        """Write a bucket into a model, or return it under the names that a callable gets."""
         named = []
         for number, tensor in received.items():
-            info = self._layout.buffered[number]
+            info, scales = self._buffered[number], None
+            if info.plus_one:
+                tensor.add_(1)
             if info.scale_shape and self._scaling:
-                values, scales = quantise(tensor, self._scaling)
-                named += [(info.name, values), (info.name + SCALE_SUFFIX, scales)]
+                tensor, scales = quantise(tensor, self._scaling)
+            if self._tensors:
+                write(self._tensors[number], tensor)
+                if scales is not None:
+                    self._scales[number].copy_(scales)
             else:
                 named.append((info.name, tensor))
+                if scales is not None:
+                    named.append((info.name + SCALE_SUFFIX, scales))
         return named
 
 
-def delivered_as(info: TensorInfo) -> Iterator[tuple[str, tuple[torch.Size, torch.dtype]]]:
-    """The name, shape and dtype of each tensor that a callable gets for one of a bucket."""
-    if info.scale_shape:
-        yield info.name, (torch.Size(info.shape), FP8)
-        yield info.name + SCALE_SUFFIX, (torch.Size(info.scale_shape), torch.float32)
-    else:
-        yield info.name, (torch.Size(info.shape), torch_dtype(info.dtype))
+def delivered(context: RankContext) -> Mapping[str, tuple[torch.Size, torch.dtype]]:
+    """The name, shape and dtype of each tensor that this rank's callable gets, in that order."""
+    assert context.target is not None
+    described = {}
+    for stage in context.plan.stages:
+        for info in context.target.bucket(stage.weights).values():
+            dtype = FP8 if info.scale_shape else torch_dtype(info.dtype)
+            described[info.name] = torch.Size(info.shape), dtype
+            if info.scale_shape:
+                described[info.name + SCALE_SUFFIX] = torch.Size(info.scale_shape), torch.float32
+    return MappingProxyType(described)
+
+
+def load_all(loader: Loader | None, buckets: Iterable[NamedTensors]) -> Exception | None:
+    """Returns the callable's error, after which this rank goes on receiving."""
+    failure, example, loaded_any = None, None, False
+    for named in buckets:
+        if loader is not None and named and failure is None:
+            example = example or named[0][0]
+            try:  # one bucket may rightly have nothing for a rank of an engine
+                loaded_any |= not _reports_nothing(loader(named))
+            except Exception as error:
+                failure = error
+        del named  # or its bucket would be held while the next is filled
+    if loader is not None and failure is None and not loaded_any:
+        return ValueError(
+            f"it reported having loaded none of the tensors, such as {example}. If it expects "
+            "other names, pass the model's config="
+        )
+    return failure
 
 
 def _reports_nothing(result: object) -> bool:

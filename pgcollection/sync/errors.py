@@ -1,9 +1,6 @@
 """What a weight sync raises."""
 
-from collections import defaultdict
 from collections.abc import Iterable
-
-from pgcollection.grid.ranges import name_ranks
 
 _MOST_LINES = 20
 
@@ -23,12 +20,3 @@ def listing(headline: str, lines: Iterable[str]) -> str:
     if len(distinct) > len(shown):
         shown.append(f"and {len(distinct) - len(shown)} more")
     return "\n  ".join([headline, *shown])
-
-
-def with_ranks(texts: Iterable[tuple[int, str | None]]) -> list[str]:
-    """Each distinct text, followed by the ranks that gave it."""
-    ranks = defaultdict(list)
-    for rank, text in texts:
-        if text:
-            ranks[text].append(rank)
-    return [f"{text} ({name_ranks(where)})" for text, where in ranks.items()]

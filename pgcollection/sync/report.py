@@ -1,13 +1,14 @@
 """What a sync tells its user: the report of a run, and a warning for each slow path."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from pgcollection.sync.errors import listing
 from pgcollection.sync.layout.boxes import volume
 from pgcollection.sync.layout.inventory import Ranks
+from pgcollection.sync.planning.placement import Placement
 from pgcollection.sync.planning.plan import TransferPlan
 from pgcollection.sync.planning.routes import Routing, narrower
 
@@ -26,6 +27,8 @@ class SyncReport:
             the trainer's ranks first, and then the workers of each engine in turn.
         model_bytes: The size of the whole model, to compare these with.
         bytes_moved: What all ranks together received over the network.
+        stale_drafts: The engines, by their positions in a `VllmSync`, whose draft models for
+            speculative decoding have kept their weights. That costs speed, and changes no output.
         seconds: How long the run took on this rank.
     """
 
@@ -35,16 +38,20 @@ class SyncReport:
     bytes_received: Mapping[int, int] = field(repr=False)
     model_bytes: int
     bytes_moved: int
+    stale_drafts: tuple[int, ...] = ()
     seconds: float = 0
 
     def __str__(self) -> str:
         counts = Counter(self.backends.values())
         tensors = ", ".join(f"{count} tensors by {name}" for name, count in counts.items())
         share = max(self.bytes_received.values()) / self.model_bytes
-        return (
+        text = (
             f"{tensors}; {self.bytes_moved:,} bytes moved in {self.seconds:.3f} s; "
             f"at most {share:.0%} of the model to a rank"
         )
+        if self.stale_drafts:
+            text += f"; the draft models of engines {list(self.stale_drafts)} are not updated"
+        return text
 
 
 def report_on(routing: Routing, plan: TransferPlan, whole_reasons: dict[str, str]) -> SyncReport:
@@ -68,6 +75,20 @@ def report_on(routing: Routing, plan: TransferPlan, whole_reasons: dict[str, str
         model_bytes=sum(route.nbytes for route in routing.routes.values()),
         bytes_moved=plan.bytes_moved,
     )
+
+
+def slow_paths(
+    report: SyncReport, network: Ranks, placement: Placement, ipc_obstacle: str | None
+) -> Iterator[str]:
+    if report.fallback_reasons:
+        yield by_reason(report.fallback_reasons, "fall back from nccl-m2n to another backend")
+    if report.whole_reasons:
+        yield by_reason(report.whole_reasons, "go whole to every worker of an engine")
+    nccl_obstacle = placement.nccl_obstacle(network)
+    if ipc_obstacle:
+        yield f"CUDA IPC failed, so Gloo carries the weights: {ipc_obstacle}"
+    elif nccl_obstacle and any(placement.locations[rank].gpu for rank in network):
+        yield f"Gloo carries the weights, many times slower than NCCL, because {nccl_obstacle}."
 
 
 def by_reason(reasons: Mapping[str, str], verdict: str) -> str:

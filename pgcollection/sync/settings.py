@@ -1,12 +1,9 @@
-"""The arguments that every rank must give alike, and the agreement that they do."""
+"""The arguments that every rank must give alike."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from pgcollection import __version__
-from pgcollection.grid.ranges import name_ranks
 from pgcollection.sync.config_keys import named_by, problems_of
 from pgcollection.sync.families import family_problem
 from pgcollection.sync.family import Family, family_from_json, family_to_json
@@ -36,9 +33,8 @@ class SyncSettings(NamedTuple):
                 f"bucket_bytes must be an integer of at least {_SMALLEST_BUCKET}, "
                 f"not {self.bucket_bytes!r}"
             )
-        if self.vocab_size is not None and (
-            type(self.vocab_size) is not int or self.vocab_size < 1
-        ):
+        is_size = type(self.vocab_size) is int and self.vocab_size > 0
+        if not (is_size or self.vocab_size is None):
             yield f"vocab_size must be a positive integer, not {self.vocab_size!r}"
         if problem := family_problem(self.family):
             yield problem
@@ -47,7 +43,7 @@ class SyncSettings(NamedTuple):
         yield from problems_of(self.allow_different)
 
     def as_json(self) -> dict[str, Any]:
-        """For an engine's workers, which get their arguments from the trainer."""
+        """What the ranks compare, and what an engine's workers get from the trainer."""
         family = family_to_json(self.family)
         allowed = sorted(named_by(self.allow_different))
         return self._asdict() | {"family": family, "timeout": None, "allow_different": allowed}
@@ -57,26 +53,7 @@ class SyncSettings(NamedTuple):
         family = family_from_json(fields["family"])
         return cls(**fields)._replace(family=family, timeout=timeout)
 
-    def shared(self) -> dict[str, str]:
-        """What the ranks compare. Separate jobs may even have different releases installed."""
-        texts = {name: repr(value) for name, value in self._asdict().items() if name != "timeout"}
-        texts["allow_different"] = repr(sorted(named_by(self.allow_different)))
-        return texts | {"pgcollection's version": __version__}
-
 
 def usable_timeout(timeout: object) -> timedelta:
     """A bad timeout is refused on every rank, and until then the default holds."""
     return timeout if isinstance(timeout, timedelta) and timeout > timedelta(0) else TIMEOUT
-
-
-def differences(votes: Sequence[tuple[dict[str, str], list[int]]]) -> list[str]:
-    """``votes`` has each distinct `SyncSettings.shared`, with its ranks."""
-    lines = []
-    for name in votes[0][0]:
-        ranks: dict[str | None, list[int]] = defaultdict(list)
-        for settings, where in votes:
-            ranks[settings.get(name)] += where
-        if len(ranks) > 1:
-            seen = "; ".join(f"{value} on {name_ranks(where)}" for value, where in ranks.items())
-            lines.append(f"{name} must be the same on every rank, but is {seen}")
-    return lines

@@ -1,27 +1,37 @@
-"""One rank's part in a transfer: agree on a plan, keep it up to date, and carry it out."""
+"""One rank's part in a transfer: agree on a plan, keep it up to date, and carry it out.
+
+Every rank works the plan out from the same facts, so all of them refuse or none does.
+"""
 
 import traceback
 import warnings
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 import torch
 
+from pgcollection.collector import without_collector
 from pgcollection.sync import agreement
 from pgcollection.sync.backends.connections import Connections
 from pgcollection.sync.backends.copies import geometry_of
 from pgcollection.sync.backends.protocol import RankContext, Unavailable
 from pgcollection.sync.backends.tensor_memory import gpu_identity
-from pgcollection.sync.delivery import Delivery
+from pgcollection.sync.comparison.differences import same_model
+from pgcollection.sync.config import HuggingFaceConfig
+from pgcollection.sync.delivery import Delivery, load_all
 from pgcollection.sync.errors import LayoutError, SyncError, listing
 from pgcollection.sync.layout.converter import Converter
+from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.layout.presumed import check_copies
-from pgcollection.sync.negotiation import NeedsFinder, agree_on_plan
-from pgcollection.sync.offloaded import Weights
-from pgcollection.sync.planning.placement import Location
+from pgcollection.sync.models import NamedTensors
+from pgcollection.sync.planning.narrowing import Need, narrow, own_layout
+from pgcollection.sync.planning.placement import Location, place
+from pgcollection.sync.planning.plan import CUDA_IPC, plan_transfer
+from pgcollection.sync.planning.routes import Routing, route_weights
+from pgcollection.sync.report import by_reason, report_on, slow_paths
 from pgcollection.sync.settings import SyncSettings
-from pgcollection.sync.watch import WatchedModel
+from pgcollection.sync.watch import WatchedModel, Weights
 from pgcollection.sync.watchdog import Watchdog
 
 _CPU = torch.device("cpu")
@@ -32,10 +42,12 @@ _NOT_PINNED = (
 )
 
 _LocalTensors = tuple[list[torch.Tensor], list[torch.Tensor]]  # the source's and the target's
+#: Says what an engine's worker reads of a checkpoint's tensors. Raises LayoutError on this rank.
+_NeedsFinder = Callable[[Mapping[int, TensorInfo], HuggingFaceConfig], list[Need]]
 
 
 class Transfer:
-    """Making one is collective, as are `connect`, `begin`, `move` and `steps`.
+    """Making one is collective, as are `connect`, `begin`, `move` and `buckets`.
 
     ``nccl`` says whether this rank may use NCCL; None means if the process uses a GPU.
     """
@@ -48,7 +60,7 @@ class Transfer:
         settings: SyncSettings,
         config: object,
         nccl: bool | None,
-        find_needs: NeedsFinder | None = None,
+        find_needs: _NeedsFinder | None = None,
     ) -> None:
         self.watchdog, self._peers = watchdog, watchdog.peers(watchdog.ranks)
         self._source, self._target, self._settings = source, target, settings
@@ -85,35 +97,29 @@ class Transfer:
 
     def move(self, source: list[torch.Tensor], target: list[torch.Tensor]) -> None:
         """Returns once every target holds the weights."""
-        with self._ending_on_failure(_PARTLY_WRITTEN):
-            delivery = self._delivery(target)
-            with self._target.writing():
-                for _ in self._stages(source, target, delivery):
-                    pass
-            error = delivery.final_error() if delivery else None
+        with self._ending_on_failure(_PARTLY_WRITTEN), self._target.writing():
+            loader = self._target.model.loader if self._target.model else None
+            error = load_all(loader, self._stages(source, target))
             failures = agreement.collect(self._peers, repr(error) if error else None)
         self.watchdog.leave()
         if failures:
             headline = f"The target's callable failed. {_PARTLY_WRITTEN}"
             raise SyncError(listing(headline, failures)) from error
 
-    def steps(self) -> Generator[None]:
-        """Carry out the plan, and pause after each stage. No rank waits for the others' end."""
-        source, target = self._prepare(None)
-        delivery = self._delivery(target)
-        stages = self._stages(source, target, delivery)
-        while True:
+    def buckets(self) -> Iterator[NamedTensors]:
+        """Yield what a callable would get in each stage. No rank waits for the others' end."""
+        stages = self._stages(*self._prepare(None))
+
+        def next_bucket() -> NamedTensors | None:
             with self._ending_on_failure(_PARTLY_WRITTEN), self._target.writing():
-                if not next(stages, False):
-                    return
-                if delivery and delivery.error:
-                    raise delivery.error
-            yield
+                return next(stages, None)
+
+        return iter(next_bucket, None)
 
     def warn_of_slow_paths(self) -> None:
         """Once for each. The warning points at the line that called this one's caller."""
-        texts = list(self.agreed.slow_paths)
-        is_lender = self._peers.rank in self.agreed.placement.readers
+        texts = list(self._slow_paths)
+        is_lender = self._peers.rank in self.context.placement.readers
         if self._source.is_pageable and (is_lender or self.context.message_device != _CPU):
             texts.append(_NOT_PINNED)
         for text in texts:
@@ -145,9 +151,9 @@ class Transfer:
                 self._make_plan()
                 self.connect()
                 self._peers.barrier()  # heartbeats are expected from here, and planning takes long
-            if sources := self.agreed.presuming:
+            if self._presuming:
                 self._source.finish_parameter_gather()
-                check_copies(self._peers, sources, tensors[0], self.agreed.has_callables)
+                check_copies(self._peers, self._presuming, tensors[0], self._has_callables)
         self.connect()
         return tensors
 
@@ -160,51 +166,79 @@ class Transfer:
         return source, target
 
     def _make_plan(self) -> None:
-        peers, device = self._peers, self._device()
         self._connections.close()
         self._planned_for: object = None
         self._converter = Converter(self._source.model, self._settings.family)
         models = self._converter.model, self._target.model
-        job = agreement.exchange_models(peers, *models, self._given_config)
-        self.agreed = agreed = agree_on_plan(
-            peers, job, self._settings, self._location(), self._obstacles, self._find_needs
+        job = agreement.exchange_models(self._peers, *models, self._given_config)
+        with without_collector():
+            self._plan(*self._route(job))
+        self._planned_for = self._description()
+
+    def _route(self, job: agreement.JobModels) -> tuple[Routing, dict[str, str]]:
+        """An engine's workers get only what they read. Also returns why some of that is whole."""
+        peers, settings = self._peers, self._settings
+        with same_model(*job, settings.family, settings.allow_different):
+            routing = route_weights(*job, settings.family, settings.vocab_size)
+        self._scaling, self._has_callables = job.config.fp8, routing.checkpoint is not None
+        self._presuming = {rank: own for rank, own in routing.sources.items() if own.presumed}
+        if routing.checkpoint is None:
+            return routing, {}
+        tensors = routing.checkpoint.buffered
+        with agreement.refusing_together(peers):
+            own_needs = self._find_needs(tensors, job.config) if self._find_needs else None
+        if own_needs is not None:
+            routing.targets[peers.rank] = own_layout(routing.checkpoint, own_needs)
+        workers = []
+        for fields, ranks in agreement.votes_for(peers, own_needs):
+            workers.append((list(map(Need.from_json, fields)), tuple(ranks)))
+        return narrow(routing, workers) if workers else (routing, {})
+
+    def _plan(self, routing: Routing, whole_reasons: dict[str, str]) -> None:
+        """Keep this rank's share of the job's plan."""
+        peers, settings, rank = self._peers, self._settings, self._peers.rank
+        gathered = zip(peers.ranks, peers.gather(self._location()), strict=True)
+        locations = {other: Location(*fields) for other, fields in gathered}
+        ipc_obstacle, m2n_obstacle = map(self._obstacles.get, (CUDA_IPC, "nccl-m2n"))
+        may_read = () if ipc_obstacle else routing.targets
+        placement = place(locations, may_read, routing.has_buckets, settings.bucket_bytes)
+        readers, on_gpus = placement.readers, all(own.uses_nccl for own in locations.values())
+        plan = plan_transfer(
+            routing, settings.backend, placement.plan_bytes, m2n_obstacle, readers, on_gpus, rank
         )
-        network = agreed.plan.network_ranks
-        by_gloo = agreed.placement.nccl_obstacle(network if peers.rank in network else [peers.rank])
+        if plan.fallback_reasons and not settings.fallback:
+            verdict = "cannot go by nccl-m2n, and fallback=False"
+            raise LayoutError(by_reason(plan.fallback_reasons, verdict))
+
+        network, device = plan.network_ranks, self._device()
+        self.report = report_on(routing, plan, whole_reasons)
+        self._slow_paths = list(slow_paths(self.report, network, placement, ipc_obstacle))
+        by_gloo = placement.nccl_obstacle(network if rank in network else [rank])
         self._plans += 1
         self.context = RankContext(
-            agreed.plan,
-            agreed.placement,
-            agreed.source,
-            agreed.targets,
+            plan.for_ranks(readers.get(rank, [rank])),
+            placement,
+            routing.sources.get(rank),
+            routing.targets,
             device,
             _CPU if by_gloo else device,
             f"plan {self._plans}",
             self.watchdog,
             peers,
         )
-        self._planned_for = self._description()
-
-    def _delivery(self, target: list[torch.Tensor]) -> Delivery | None:
-        model, layout = self._target.model, self.context.target
-        if model is None or layout is None:
-            return None
-        return Delivery(layout, target, model.loader, self.agreed.config.fp8)
 
     def _stages(
-        self, source: list[torch.Tensor], target: list[torch.Tensor], delivery: Delivery | None
-    ) -> Iterator[bool]:
+        self, source: list[torch.Tensor], target: list[torch.Tensor]
+    ) -> Iterator[NamedTensors]:
         self._source.finish_parameter_gather()
         self._target.finish_parameter_gather()
         computed = self._converter.compute(source, self._source.groups, self.watchdog.poll)
         geometry = [*self._source.geometry, *map(geometry_of, computed)]
         self._connections.bind(geometry, self._target.geometry)
         readable = self._source.readable([*source, *computed])
-        for received in self._connections.run(readable, dict(enumerate(target))):
-            if delivery:
-                delivery.deliver(received)
-            del received  # or its bucket would be held while the next is filled
-            yield True
+        delivery = Delivery(self.context.target, target, self._scaling)
+        # A loop's variable would hold each bucket while the next is filled.
+        yield from map(delivery.deliver, self._connections.run(readable, dict(enumerate(target))))
         self._target.make_stay(target)
         self.watchdog.wait_for_stream(self.context.device)
 

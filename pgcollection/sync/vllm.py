@@ -23,11 +23,10 @@ from pgcollection.sync.engines.vllm_control import Engine, faults_after, number_
 from pgcollection.sync.errors import LayoutError, SyncError, listing
 from pgcollection.sync.family import Family
 from pgcollection.sync.models import Model
-from pgcollection.sync.offloaded import Weights
 from pgcollection.sync.report import SyncReport
-from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
+from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings
 from pgcollection.sync.transfer import Transfer
-from pgcollection.sync.watch import WatchedModel
+from pgcollection.sync.watch import WatchedModel, Weights
 from pgcollection.sync.watchdog import Watchdog, sound_alarm
 
 try:
@@ -134,7 +133,7 @@ class VllmSync:
         config: object = None,
         allow_different: str | Sequence[str] = (),
     ) -> None:
-        self._job = peers_of_grid("source_groups", source_groups, usable_timeout(timeout))
+        self._job = peers_of_grid("source_groups", source_groups, timeout)
         settings = SyncSettings(backend, True, bucket_bytes, None, family, timeout, allow_different)
         agree_on_settings(self._job, settings)
         trainers, rank = len(self._job.ranks), self._job.ranks.index(self._job.rank)
@@ -144,11 +143,11 @@ class VllmSync:
             invitation = None
             with self._job.all_or_none("Reaching vLLM"):
                 if rank == 0:
-                    store = _serve_store(host, timeout)
-                    self._greet(engines, host, store, timeout)
+                    store = self._greet(engines, host, timeout)
                     ranks = number_workers(store, self._engines, trainers, workers)
-                    invitation = host, store.port, ranks
-            host, port, ranks = self._job.gather(invitation)[0]
+                    drafts = [engine.number for engine in self._engines if engine.has_draft]
+                    invitation = host, store.port, ranks, drafts
+            host, port, ranks, self._drafts = self._job.gather(invitation)[0]
             if rank != 0:
                 store = dist.TCPStore(host, port, timeout=timeout)
             self._watchdog = Watchdog(store, rank, range(trainers + len(ranks)), timeout)
@@ -195,7 +194,8 @@ class VllmSync:
                 transfer.move(*tensors)
             self._after_engines(Engine.finish)
         transfer.warn_of_slow_paths()
-        return replace(transfer.agreed.report, seconds=time.perf_counter() - started)
+        seconds = time.perf_counter() - started
+        return replace(transfer.report, stale_drafts=tuple(self._drafts), seconds=seconds)
 
     def close(self) -> None:
         """Free both ends of the sync. Every rank calls it; a second call does nothing."""
@@ -206,9 +206,14 @@ class VllmSync:
         for holder_of_the_store in ("_watchdog", "_trainers"):
             vars(self).pop(holder_of_the_store, None)
 
-    def _greet(self, clients: object, host: str, store: dist.TCPStore, timeout: timedelta) -> None:
+    def _greet(self, clients: object, host: str, timeout: timedelta) -> dist.TCPStore:
+        """Returns a new store, in which each engine's workers have left their greetings."""
         if isinstance(clients, str) or not (isinstance(clients, Sequence) and clients):
             raise TypeError(f"engines must be a list of URLs or of vLLM's clients, not {clients!r}")
+        # It listens on this address alone, whereas torch would listen on every interface.
+        family = socket.getaddrinfo(host, 0)[0][0]
+        store = serve_store(socket.create_server((host, 0), family=family))
+        store.set_timeout(timeout)
         sync, seconds = uuid4().hex, timeout.total_seconds()
         for number, client in enumerate(clients):
             if isinstance(client, str):
@@ -219,6 +224,7 @@ class VllmSync:
             option = """--weight-transfer-config '{"backend": "pgcollection"}'"""
             rule = f"Each engine must be running with VLLM_SERVER_DEV_MODE=1 and {option}, but:"
             raise RuntimeError(listing(rule, faults))
+        return store
 
     @contextmanager
     def _while_engines(self, call: Callable[[Engine], None]) -> Iterator[None]:
@@ -273,11 +279,3 @@ def register() -> None:
     """vLLM calls this in its processes, through the ``vllm.general_plugins`` entry point."""
     worker = "pgcollection.sync.engines.vllm_worker"
     WeightTransferEngineFactory.register_engine("pgcollection", worker, "WorkerEngine")
-
-
-def _serve_store(host: str, timeout: timedelta) -> dist.TCPStore:
-    """Listens on ``host`` alone, whereas torch would listen on every interface."""
-    family = socket.getaddrinfo(host, 0)[0][0]
-    store = serve_store(socket.create_server((host, 0), family=family))
-    store.set_timeout(timeout)
-    return store

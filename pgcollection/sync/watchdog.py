@@ -53,10 +53,10 @@ class Watchdog:
         self.restart()
 
     @classmethod
-    def among(cls, peers: Peers, store: dist.Store, timeout: timedelta) -> "Watchdog":
+    def among(cls, peers: Peers, store: dist.Store) -> "Watchdog":
         """Collective: for a new transfer in a store that others may use too."""
         prefix = peers.decide(None, lambda _: f"pgcollection/sync/{uuid4().hex}")
-        return cls(dist.PrefixStore(prefix, store), peers.rank, peers.ranks, timeout)
+        return cls(dist.PrefixStore(prefix, store), peers.rank, peers.ranks, peers.timeout)
 
     def peers(self, ranks: Sequence[int]) -> Peers:
         """Some of the ranks, whose agreements the alarm interrupts."""

@@ -14,11 +14,10 @@ from pgcollection.ranks.agreement import Peers
 from pgcollection.sync.errors import SyncError
 from pgcollection.sync.family import Family
 from pgcollection.sync.models import Loader, Model
-from pgcollection.sync.offloaded import Weights
 from pgcollection.sync.report import SyncReport
 from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
 from pgcollection.sync.transfer import Transfer
-from pgcollection.sync.watch import WatchedModel
+from pgcollection.sync.watch import WatchedModel, Weights
 from pgcollection.sync.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -103,27 +102,23 @@ class WeightSync:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if store is None and rank is None and world_size is None:
-            if not dist.is_initialized():
-                raise RuntimeError(
-                    "Call torch.distributed.init_process_group before WeightSync, or pass store, "
-                    "rank and world_size."
-                )
-            peers, store = Peers.of_job(usable_timeout(timeout), SyncError), c10d.default_store()
-            nccl: bool | None = job_uses_nccl()
-        else:
-            peers, store = _peers_across_jobs(store, rank, world_size, usable_timeout(timeout))
-            nccl = None
-        self._transfer = Transfer(
-            Watchdog.among(peers, store, usable_timeout(timeout)),
-            WatchedModel("source", source, source_groups, skip),
-            WatchedModel("target", target, target_groups, skip),
-            SyncSettings(
-                backend, fallback, bucket_bytes, vocab_size, family, timeout, allow_different
-            ),
-            config,
-            nccl,
+        settings = SyncSettings(
+            backend, fallback, bucket_bytes, vocab_size, family, timeout, allow_different
         )
+        timeout, nccl = usable_timeout(timeout), None
+        if (store, rank, world_size) != (None, None, None):
+            watchdog = _meet_across_jobs(store, rank, world_size, timeout)
+        elif dist.is_initialized():
+            watchdog = Watchdog.among(Peers.of_job(timeout, SyncError), c10d.default_store())
+            nccl = job_uses_nccl()
+        else:
+            raise RuntimeError(
+                "Call torch.distributed.init_process_group before WeightSync, or pass store, rank "
+                "and world_size."
+            )
+        sending = WatchedModel("source", source, source_groups, skip)
+        receiving = WatchedModel("target", target, target_groups, skip)
+        self._transfer = Transfer(watchdog, sending, receiving, settings, config, nccl)
         self._transfer.connect()
         self._transfer.warn_of_slow_paths()
 
@@ -147,28 +142,24 @@ class WeightSync:
         started = time.perf_counter()
         self._transfer.move(*self._transfer.begin(weights))
         self._transfer.warn_of_slow_paths()
-        return replace(self._transfer.agreed.report, seconds=time.perf_counter() - started)
+        return replace(self._transfer.report, seconds=time.perf_counter() - started)
 
     def close(self) -> None:
         """Free the sync's connections. Every rank calls it; a second call does nothing."""
         self._transfer.close()
 
 
-def _peers_across_jobs(
-    store: object, rank: object, world_size: object, timeout: timedelta
-) -> tuple[Peers, dist.Store]:
-    if not (
-        isinstance(store, dist.Store) and isinstance(rank, int) and isinstance(world_size, int)
-    ):
+def _meet_across_jobs(store: object, rank: object, size: object, timeout: timedelta) -> Watchdog:
+    if not (isinstance(store, dist.Store) and isinstance(rank, int) and isinstance(size, int)):
         raise ValueError(
             "Pass store, rank and world_size together: a torch.distributed.Store and two integers. "
-            f"Got {type(store).__name__}, {rank!r} and {world_size!r}."
+            f"Got {type(store).__name__}, {rank!r} and {size!r}."
         )
-    if not 0 <= rank < world_size:
-        raise ValueError(f"rank must be from 0 to world_size - 1 = {world_size - 1}, not {rank}.")
+    if not 0 <= rank < size:
+        raise ValueError(f"rank must be from 0 to world_size - 1 = {size - 1}, not {rank}.")
     # The store may be a job's own, in which that job's ranks agree on other things.
     own = dist.PrefixStore("pgcollection/across jobs", store)
-    return Peers(own, rank, world_size, timeout, SyncError), own
+    return Watchdog.among(Peers(own, rank, size, timeout, SyncError), own)
 
 
 def job_uses_nccl() -> bool:

@@ -97,8 +97,9 @@ def test_an_engine_dies_and_a_new_sync_reaches_its_replacement(when, tmp_path):
         sync = join(tmp_path, source, bucket_bytes=8192)
         sync.run()
         sync._transfer.watchdog.timeout = timedelta(seconds=2)  # setting up may need longer
+        dist.barrier()
         started = time.monotonic()
-        with pytest.raises(SyncError, match=r"rank 2 had not arrived|within 2 s"):
+        with pytest.raises(SyncError, match=r"ranks? (\d[-,] ?)?2 had not arrived|within 2 s"):
             sync.run()
         assert time.monotonic() - started < 30
         sync.close()
@@ -150,7 +151,8 @@ def test_a_receiver_that_dies_in_its_last_bucket_is_named_long_before_the_timeou
 
     def train():
         sync = join(tmp_path, Grid(range(2), tp=2).with_gpt())
-        quick = patch("pgcollection.sync.watchdog._BEAT_SECONDS", 0.1)
+        # Only the rank that listens for the engine is impatient, so that no slow rank is blamed.
+        quick = patch("pgcollection.sync.watchdog._BEAT_SECONDS", (0.5, 0.1)[dist.get_rank()])
         with quick, pytest.raises(SyncError, match="rank 2 is lost"):
             sync.run()
 

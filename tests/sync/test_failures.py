@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import threading
 import time
 import traceback
 from datetime import timedelta
@@ -105,7 +106,7 @@ def test_tensors_may_be_replaced_or_freed_between_runs():
     source = Grid(tp=4).with_gpt()
     expected = checkpoint_of(source)
     target = zeros_like(expected)
-    with patch("pgcollection.sync.negotiation.route_weights", wraps=route_weights) as planner:
+    with patch("pgcollection.sync.transfer.route_weights", wraps=route_weights) as planner:
         sync = make_sync(source, target, backend="direct")
         sync.run()
         for tensor in tensors(source.model[0]).values():
@@ -172,18 +173,27 @@ def lose_a_rank(backend, victim, die, seconds):
     sockets = open_sockets()
     sync = make_sync(source, target, backend=backend, bucket_bytes=8192)
     sync.run()
-    sync._transfer.watchdog.timeout = timedelta(
-        seconds=seconds
-    )  # a loaded machine needs longer to set up
+    watchdog, move = sync._transfer.watchdog, sync._transfer.move
     exchange, calls = Communicator.exchange, iter(range(1000))
+
+    def move_in_a_hurry(*tensors):
+        """The timeout is short only from here, however late a rank has begun the run."""
+        watchdog.timeout = timedelta(seconds=seconds)
+        watchdog.restart()
+        move(*tensors)
 
     def exchange_until_death(*arguments):
         if dist.get_rank() == victim and next(calls) == 2:
+            watchdog.stop_heartbeat()  # or it could freeze with the lock of the store's file
+            for thread in threading.enumerate():
+                if thread.name.endswith("(_beat)"):
+                    thread.join()
             die()
         return exchange(*arguments)
 
     started = time.monotonic()
     with (
+        patch.object(sync._transfer, "move", move_in_a_hurry),
         patch.object(Communicator, "exchange", exchange_until_death),
         pytest.raises(SyncError, match="target may be partly written"),
     ):

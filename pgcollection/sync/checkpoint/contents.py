@@ -55,8 +55,18 @@ class SaveContents:
         Raises LayoutError if the save would be incomplete, or mix two models.
         """
         tidy(folder)
-        _refuse_other_formats(folder)
-        donors = [Checkpoint(path) for path in (base, has_weights(folder) and folder) if path]
+        # vLLM prefers Mistral's files to ours, and no tensor could be kept from a pickle.
+        others = list(folder.glob("consolidated*.safetensors"))
+        if not has_weights(folder):
+            others += folder.glob("pytorch_model*.bin")
+        if others:
+            raise LayoutError(
+                f"{min(others)} holds weights in another format, which a loader could take for the "
+                "saved ones. Move it away, or save to another folder"
+            )
+        donors = [Checkpoint(base)] if base else []
+        if has_weights(folder):
+            donors.append(Checkpoint(folder))
         for donor in donors:
             self._check_same_model(donor)
             self._keep_from(donor)
@@ -181,18 +191,6 @@ class SaveContents:
 
     def _weights_of(self, names: Iterable[str]) -> set[str]:
         return {weight for name in names for weight in self._source.naming.weights_of(name)}
-
-
-def _refuse_other_formats(folder: Path) -> None:
-    """vLLM prefers Mistral's files to ours, and no tensor could be kept from a pickle."""
-    others = list(folder.glob("consolidated*.safetensors"))
-    if not has_weights(folder):
-        others += folder.glob("pytorch_model*.bin")
-    if others:
-        raise LayoutError(
-            f"{min(others)} holds weights in another format, which a loader could take for the "
-            "saved ones. Move it away, or save to another folder"
-        )
 
 
 def _merged(stored: Settings, given: Settings) -> Settings:

@@ -2,13 +2,11 @@
 
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import torch
@@ -18,12 +16,12 @@ from pgcollection.sync.agreement import exchange_models, peers_of_grid, refusing
 from pgcollection.sync.checkpoint.contents import SaveContents
 from pgcollection.sync.checkpoint.folder import CheckpointWriter
 from pgcollection.sync.config import read_given_config
-from pgcollection.sync.delivery import delivered_as
+from pgcollection.sync.delivery import delivered
 from pgcollection.sync.family import Family
 from pgcollection.sync.layout.converter import Converter
-from pgcollection.sync.models import Loader, Model, NamedTensors, read_model
+from pgcollection.sync.models import Model, read_model
 from pgcollection.sync.planning.plan import TransferPlan
-from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings, usable_timeout
+from pgcollection.sync.settings import BUCKET_BYTES, TIMEOUT, SyncSettings
 from pgcollection.sync.transfer import Transfer
 from pgcollection.sync.watch import WatchedModel
 from pgcollection.sync.watchdog import Watchdog
@@ -112,7 +110,7 @@ class ExportedWeights:
         skip: str | Sequence[str],
         settings: SyncSettings,
     ) -> None:
-        self._peers = peers_of_grid("source_groups", groups, usable_timeout(settings.timeout))
+        self._peers = peers_of_grid("source_groups", groups, settings.timeout)
         with refusing_together(self._peers):
             read_given_config(config)
         self._source = WatchedModel("source", source, groups, skip)
@@ -120,17 +118,16 @@ class ExportedWeights:
         if len(self._peers.ranks) > _MOST_RANKS_FOR_DIRECT:
             settings = settings._replace(backend="broadcast")
         self._config, self._settings = config, settings
-        self._arrived: deque[tuple[str, torch.Tensor]] = deque()
-        self._transfer = self._transfer_to(self._arrived.extend)
+        self._transfer = self._make_transfer(receives=True)
         self._described_plan: TransferPlan | None = None
         self._last_pass: weakref.ref[Generator[tuple[str, torch.Tensor]]] | None = None
 
     @property
     def metadata(self) -> Mapping[str, tuple[torch.Size, torch.dtype]]:
         """Each tensor's shape and dtype, in the order in which they are yielded. Not collective."""
-        if self._transfer.context.plan is not self._described_plan:
-            self._described_plan = self._transfer.context.plan
-            self._metadata = MappingProxyType(_described(self._transfer))
+        context = self._transfer.context
+        if context.plan is not self._described_plan:
+            self._described_plan, self._metadata = context.plan, delivered(context)
         return self._metadata
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -170,8 +167,7 @@ class ExportedWeights:
             SyncError: On every rank, if a file cannot be written or a rank is lost.
         """
         peers, writes = self._peers, self._peers.rank == self._peers.ranks[0]
-        arrived: NamedTensors = []
-        transfer = self._transfer_to(arrived.extend if writes else None)
+        transfer = self._make_transfer(receives=writes)
 
         def on_first_rank(step: Callable[[], object]) -> None:
             """Agreeing on each file keeps every wait short, however long the whole save takes."""
@@ -186,47 +182,36 @@ class ExportedWeights:
             job = exchange_models(peers, whole, None, self._config)
             with refusing_together(peers):
                 if writes:
-                    contents = SaveContents(_described(transfer), job, self._config, self._settings)
+                    exported = delivered(transfer.context)
+                    contents = SaveContents(exported, job, self._config, self._settings)
                     config = contents.gather(Path(folder), None if base is None else Path(base))
             writer = CheckpointWriter(Path(folder))
             on_first_rank(lambda: stack.enter_context(writer))
             while any(peers.gather(writes and bool(contents.kept))):
                 on_first_rank(lambda: writer.add(contents.take_kept()))
-            for _ in transfer.steps():
-                on_first_rank(lambda: writer.add(arrived))
-                arrived.clear()
+            for named in transfer.buckets():
+                on_first_rank(partial(writer.add, named))
+                named.clear()
             on_first_rank(lambda: writer.commit(config))
 
     def close(self) -> None:
         """Free the export's communicator. Every rank calls it; a second call does nothing."""
         self._transfer.close()
 
-    def _transfer_to(self, loader: Loader | None) -> Transfer:
-        target, store = WatchedModel("target", loader, None, ()), c10d.default_store()
-        watchdog = Watchdog.among(self._peers, store, usable_timeout(self._settings.timeout))
-        return Transfer(
-            watchdog, self._source, target, self._settings, self._config, job_uses_nccl()
-        )
+    def _make_transfer(self, receives: bool) -> Transfer:
+        """It is planned as for a callable, whose buckets are then taken one by one."""
+        target = WatchedModel("target", (lambda named: None) if receives else None)
+        watchdog, nccl = Watchdog.among(self._peers, c10d.default_store()), job_uses_nccl()
+        return Transfer(watchdog, self._source, target, self._settings, self._config, nccl)
 
     def _tensors(self) -> Generator[tuple[str, torch.Tensor]]:
         stream = _catch_up(None)
-        try:
-            for _ in self._transfer.steps():
-                while self._arrived:
-                    yield self._arrived.popleft()
-                    stream = _catch_up(stream)
-                self._transfer.watchdog.restart()  # the caller may have taken its time
-        finally:
-            self._arrived.clear()
-
-
-def _described(transfer: Transfer) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    assert transfer.context.target is not None
-    described: dict[str, tuple[torch.Size, torch.dtype]] = {}
-    for stage in transfer.context.plan.stages:
-        for info in transfer.context.target.bucket(stage.weights).values():
-            described.update(delivered_as(info))
-    return described
+        for named in self._transfer.buckets():
+            named.reverse()
+            while named:  # it must be empty before the next bucket is filled
+                yield named.pop()
+                stream = _catch_up(stream)
+            self._transfer.watchdog.restart()  # the caller may have taken its time
 
 
 def _catch_up(previous: torch.Stream | None) -> torch.Stream | None:

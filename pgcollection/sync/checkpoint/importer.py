@@ -23,7 +23,7 @@ from pgcollection.sync.layout.pieces import EMBEDDING, OUTPUT, Layout, Piece, Ro
 from pgcollection.sync.layout.values import dtype_of, read, view_of, write
 from pgcollection.sync.models import Model, without_skipped
 from pgcollection.sync.planning.routes import Routing, route_weights
-from pgcollection.sync.settings import TIMEOUT, SyncSettings, usable_timeout
+from pgcollection.sync.settings import TIMEOUT, SyncSettings
 from pgcollection.sync.watch import WatchedModel
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def import_weights(
         import_weights(second.model, groups, "checkpoint")
         ```
     """
-    peers = agreement.peers_of_grid("target_groups", target_groups, usable_timeout(timeout))
+    peers = agreement.peers_of_grid("target_groups", target_groups, timeout)
     settings = SyncSettings(
         vocab_size=vocab_size, family=family, timeout=timeout, allow_different=allow_different
     )

@@ -40,6 +40,7 @@ class Greeting(NamedTuple):
     is_partial: bool  # other servers have the rest of the engine's data-parallel replicas
     is_updating: bool  # an earlier trainer has not ended its update
     resume_is_owed: bool  # an earlier sync paused the engine, and failed
+    has_draft: bool = False  # a model of its own for speculative decoding
     version: str = __version__
 
 
@@ -49,12 +50,13 @@ class Engine:
     def __init__(
         self, client: Any, number: int, store: dist.Store, sync: str, timeout: timedelta
     ) -> None:
-        self._client, self._number, self._store, self._sync = client, number, store, sync
+        self._client, self.number, self._store, self._sync = client, number, store, sync
         self._seconds, self._fault_key = timeout.total_seconds(), FAULT.format(number)
         self.name = f"engine {number} ({getattr(client, 'base_url', type(client).__name__)})"
         self._last_call: Thread | None = None
         self.fault: str | None = None
         self.is_silent = False  # so it is not waited for again
+        self.has_draft = False
         self.workers = self.expected_workers = self._answers = 0
         self._is_updating = self._resume_is_owed = self._is_written = False
 
@@ -82,7 +84,7 @@ class Engine:
     def greet(self, host: str, port: int) -> None:
         if not self._receivers("reset_prefix_cache"):
             raise TypeError("it is neither a URL nor a client that has reset_prefix_cache")
-        self._request("greet", host=host, port=port, engine=self._number, seconds=self._seconds)
+        self._request("greet", host=host, port=port, engine=self.number, seconds=self._seconds)
         self.expected_workers = sum(self._ask("get_world_size"))
 
     def add_worker(self, greeting: Greeting) -> None:
@@ -94,6 +96,7 @@ class Engine:
         in_whole_replicas = self.workers + -self.workers % greeting.replica_size
         declared = 0 if greeting.is_partial else self.expected_workers
         self.expected_workers = max(declared, in_whole_replicas)
+        self.has_draft |= greeting.has_draft
         self._is_updating |= greeting.is_updating
         self._resume_is_owed |= greeting.resume_is_owed
         self._is_written |= greeting.resume_is_owed
@@ -164,7 +167,7 @@ class Engine:
 
     def _count_answers(self) -> None:
         self._answers += self.workers
-        if self._store.add(ANSWERS.format(self._number), 0) != self._answers:
+        if self._store.add(ANSWERS.format(self.number), 0) != self._answers:
             raise RuntimeError("it has been restarted, or has joined another sync")
 
     def _receivers(self, method: str) -> list[Any]:

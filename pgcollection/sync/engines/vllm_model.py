@@ -15,7 +15,7 @@ from pgcollection.sync.config import BlockScaling, HuggingFaceConfig, read_confi
 from pgcollection.sync.engines.tracing import Trace, trace_loader
 from pgcollection.sync.errors import LayoutError
 from pgcollection.sync.fp8 import FP8
-from pgcollection.sync.layout.boxes import Box, whole
+from pgcollection.sync.layout.boxes import whole
 from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.models import NamedTensors
 from pgcollection.sync.planning.narrowing import Need
@@ -130,19 +130,17 @@ def _config_to_send_for(hf_config: Any) -> object:
 def _need(index: int, info: TensorInfo, trace: Trace, fp8: BlockScaling | None) -> Need:
     """The engine's own parameters say what it quantises, whatever its ignore list is made of."""
     boxes, stored_as = trace.reads[info.name], trace.stored_as.get(info.name)
-    if fp8 is None or not (stored_as == FP8 if stored_as else info.scale_shape):
+    is_quantised = stored_as == FP8 if stored_as else info.scale_shape is not None
+    if fp8 is None or not is_quantised:
         return Need(index, tuple(boxes), None)
-    blocks = dict.fromkeys(_in_whole_blocks(box, info, fp8) for box in boxes)
-    return Need(index, tuple(blocks), fp8.scale_shape(info.shape))
-
-
-def _in_whole_blocks(box: Box, info: TensorInfo, fp8: BlockScaling) -> Box:
-    """A scale depends on every element of its block."""
-    spans = list(box)
-    for dim, step in ((-2, fp8.rows), (-1, fp8.columns)):
-        start, stop = box[dim]
-        spans[dim] = start - start % step, min(stop + -stop % step, info.shape[dim])
-    return tuple(spans)
+    blocks = []
+    for box in boxes:  # a scale depends on every element of its block
+        spans = list(box)
+        for dim, step in ((-2, fp8.rows), (-1, fp8.columns)):
+            start, stop = box[dim]
+            spans[dim] = start - start % step, min(stop + -stop % step, info.shape[dim])
+        blocks.append(tuple(spans))
+    return Need(index, tuple(dict.fromkeys(blocks)), fp8.scale_shape(info.shape))
 
 
 def _refuse_plain_casts(model: torch.nn.Module, fp8: BlockScaling | None) -> None:
@@ -152,11 +150,8 @@ def _refuse_plain_casts(model: torch.nn.Module, fp8: BlockScaling | None) -> Non
             continue
         for name, tensor in _loadable(module):
             is_plain = tensor.is_floating_point() and tensor.itemsize > 1
-            if (
-                "weight" in name
-                and tensor.ndim > 1
-                and not (is_plain or (fp8 and tensor.dtype == FP8))
-            ):
+            can_be_sent = is_plain or (fp8 and tensor.dtype == FP8)
+            if "weight" in name and tensor.ndim > 1 and not can_be_sent:
                 raise LayoutError(
                     f"the engine takes {path}.{name} already quantised, as {tensor.dtype}, and "
                     "only block-scaled fp8 can be produced. Start it on an unquantised checkpoint "

@@ -101,7 +101,9 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
         self.shutdown()
         self._store, self._sync = dist.TCPStore(host, port, timeout=_CONNECT_TIMEOUT), sync
         self._store.set_timeout(self._timeout)
-        parallel = self.parallel_config
+        parallel, speculation = self.parallel_config, self.vllm_config.speculative_config
+        # A method that has no weights, such as n-grams, names the served model as its draft.
+        draft = speculation.draft_model_config if speculation else None
         greeting = Greeting(
             engine,
             place=parallel.data_parallel_index * parallel.world_size + parallel.rank,
@@ -109,6 +111,7 @@ class WorkerEngine(base.WeightTransferEngine):  # type: ignore[misc]
             is_partial=parallel.local_engines_only,
             is_updating=self._is_updating,
             resume_is_owed=self._resume_is_owed,
+            has_draft=draft is not None and draft is not speculation.target_model_config,
         )
         self._ticket = self._store.add(TICKETS, 1) - 1
         self._store.set(GREETING.format(self._ticket), json.dumps(greeting))

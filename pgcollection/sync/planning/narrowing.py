@@ -30,13 +30,18 @@ class Need(NamedTuple):
         return cls(tensor, boxes, scale_shape and tuple(scale_shape), reason)
 
 
-def narrow(routing: Routing, workers: Sequence[tuple[Sequence[Need], Ranks]]) -> Routing:
-    """The routing, with what the workers need in place of whole weights. They are all targets."""
+def narrow(
+    routing: Routing, workers: Sequence[tuple[Sequence[Need], Ranks]]
+) -> tuple[Routing, dict[str, str]]:
+    """The routing to what the workers need, and why some tensors go whole. All targets are such."""
     checkpoint = routing.checkpoint
     assert checkpoint is not None
     readers: dict[int, dict[Box, list[int]]] = defaultdict(lambda: defaultdict(list))
+    whole_reasons = {}
     for needs, ranks in workers:
         for need in needs:
+            if need.whole_because:
+                whole_reasons[checkpoint.buffered[need.tensor].name] = need.whole_because
             for box in need.boxes:
                 readers[need.tensor][box] += ranks
     routes = {}
@@ -50,13 +55,11 @@ def narrow(routing: Routing, workers: Sequence[tuple[Sequence[Need], Ranks]]) ->
         shards = [Shard(box, dtype, tuple(sorted(own))) for box, own in holders.items()]
         routes[name] = route._replace(targets=shards)
     # An engine may rightly have no use for a tied output layer, or for multi-token prediction.
-    unread = [name for name in checkpoint.pieces if name in routes and not routes[name].targets]
-    if unread := [name for name in unread if name != OUTPUT and "mtp." not in name]:
-        headline = (
-            "No worker's loader reads these. Check their names, or leave them out with skip=:"
-        )
+    wanted = [name for name in routes if name != OUTPUT and "mtp." not in name]
+    if unread := [name for name in wanted if not routes[name].targets]:
+        headline = "No worker's loader reads these. Check their names, or leave them out by skip=:"
         raise LayoutError(listing(headline, map(checkpoint.name_of, unread)))
-    return replace(routing, routes=routes)
+    return replace(routing, routes=routes), whole_reasons
 
 
 def own_layout(checkpoint: Layout, needs: Iterable[Need]) -> Layout:

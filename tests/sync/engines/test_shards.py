@@ -109,7 +109,7 @@ def test_each_backend_brings_a_worker_what_it_reads():
     def connect(backend):
         store = dist.distributed_c10d._get_default_store()
         return Transfer(
-            Watchdog.among(Peers.of_job(), store, timedelta(seconds=120)),
+            Watchdog.among(Peers.of_job(timedelta(seconds=120)), store),
             WatchedModel("source", source.model, source.groups),
             WatchedModel("target", None if source.here else load),
             SyncSettings(backend, fallback=False),
@@ -126,7 +126,7 @@ def test_each_backend_brings_a_worker_what_it_reads():
             transfer = connect(backend)
             got.clear()
             transfer.move(*transfer.begin())
-        report = transfer.agreed.report
+        report = transfer.report
         assert set(report.backends.values()) == {backend}
         assert report.bytes_moved <= (2 * most + 0.01) * report.model_bytes
         assert all(0.5 <= n / report.model_bytes <= most for n in report.bytes_received.values())

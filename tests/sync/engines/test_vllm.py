@@ -16,7 +16,15 @@ from transformers import AutoModelForCausalLM
 from pgcollection.sync import LayoutError, export_weights, import_weights
 from pgcollection.testing import megatron_on_cpu, run_on_ranks
 from tests.sync.families import tiny_config
-from tests.sync.ranks import EXPERTS, Grid, assert_same_bits, checkpoint_of, on_ranks, tokens
+from tests.sync.ranks import (
+    EXPERTS,
+    Grid,
+    assert_same_bits,
+    checkpoint_of,
+    on_ranks,
+    sync_once,
+    tokens,
+)
 
 vllm = pytest.importorskip("vllm")
 base = import_module("vllm.distributed.weight_transfer.base")
@@ -126,6 +134,30 @@ def test_whole_and_partial_updates_follow_each_other(tmp_path):
     config = tiny_config("llama", hidden_size=128, head_dim=32, architectures=["LlamaForCausalLM"])
     AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with_an_engine(train, tmp_path)
+
+
+@pytest.mark.parametrize("method", ["draft_model", "ngram"])
+def test_a_stale_draft_model_is_reported_and_changes_no_token(method, tmp_path):
+    def train(engine):
+        source = Grid(range(1)).with_gpt(hidden_size=128, kv_channels=32)
+        report = connect(source, engine).run()
+        assert report.stale_drafts == ((0,) if method == "draft_model" else ())
+        assert ("draft models of engines [0]" in str(report)) == (method == "draft_model")
+        prompt, greedy = tokens()[0, :4].tolist(), vllm.SamplingParams(max_tokens=8, temperature=0)
+        (reply,) = engine.call("generate", [prompt], greedy, use_tqdm=False)
+        answer = list(reply.outputs[0].token_ids)
+        trained = AutoModelForCausalLM.from_config(config)
+        sync_once(source, trained)
+        assert (
+            trained(torch.tensor([prompt + answer])).logits[0, 3:-1].argmax(-1).tolist() == answer
+        )
+
+    config = tiny_config("llama", hidden_size=128, head_dim=32, architectures=["LlamaForCausalLM"])
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    speculation = {"method": method, "num_speculative_tokens": 2}
+    if method == "draft_model":
+        speculation["model"] = str(tmp_path)
+    with_an_engine(train, tmp_path, speculative_config=speculation)
 
 
 @contextmanager
