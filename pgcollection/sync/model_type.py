@@ -17,7 +17,6 @@ class Row(NamedTuple):
     swapped_halves: bool = False  # of the columns
     unsqueezed: bool = False  # it has a further first dim, of size one
     plus_one: bool = False  # it holds the scale of a zero-centred norm
-    stacked_on_disk: bool = False  # checkpoints have this stack, and no tensor for each expert
     turned_on_disk: bool = False  # checkpoints have it transposed, and live models do not
     own: bool = False  # the user wrote this row, so it holds whatever a converter says
 

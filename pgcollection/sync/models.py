@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from pgcollection.compat.megatron.parameters import hides_parameter_gather, wrappers
+from pgcollection.compat.patches import Feature
 from pgcollection.sync.comparison.megatron import read_settings
 from pgcollection.sync.config import SCALE_SUFFIX, stated_settings
 from pgcollection.sync.errors import LayoutError
@@ -25,6 +26,9 @@ NamedTensors = list[tuple[str, torch.Tensor]]
 Loader = Callable[[NamedTensors], object]
 Model = nn.Module | Sequence[nn.Module]
 
+_WIDEN_BIAS = Feature("Syncing a router's expert bias").needs(
+    "megatron.core.transformer.moe.router:TopKRouter._maintain_float32_expert_bias"
+)
 _LAZY = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
 # Each mixer but Mamba, followed by an MLP or experts, in a HybridModel's pattern.
 _ALTERNATING = re.compile(r"([^ME-][E-])+")
@@ -59,15 +63,12 @@ def read_model(role: str, model: object, groups: object, skip: Sequence[str]) ->
         )
     if isinstance(model, nn.Module):
         named = list(modules.saved_tensors(core(model)))
-        config = getattr(core(model), "config", None)
-        found = _hugging_face(named, groups, skip)
-        inventory = found.inventory._replace(settings=stated_settings(config))
-        return found._replace(inventory=inventory, config=config)
+        return _hugging_face(named, groups, skip, getattr(core(model), "config", None))
     if isinstance(model, Mapping):
         for name, tensor in model.items():
             if not (isinstance(name, str) and isinstance(tensor, torch.Tensor)):
                 raise LayoutError(f"target[{name!r}] must be a tensor under a name")
-        return _hugging_face(list(model.items()), groups, skip)
+        return _hugging_face(list(model.items()), groups, skip, config=None)
     if any(is_lazy(model) for is_lazy in _LAZY):
         raise LayoutError(
             "target must load the weights when it is called, which a coroutine or generator "
@@ -151,7 +152,11 @@ def _megatron(
                 f"{role} is inside a DistributedDataParallel with overlap_param_gather, so its "
                 "parameters may be stale. Pass the wrapper, so that the all-gather can be finished"
             )
-        modules.widen_router_biases(model)
+        if config.moe_router_enable_expert_bias:
+            # Float16Module narrows it, and a router widens it only in its first forward pass.
+            for module in model.modules():
+                if modules.is_a(module, "TopKRouter"):
+                    _WIDEN_BIAS.of(module)()
         named = modules.megatron_tensors(core(chunk), pipelined=pp.size > 1)
         kept = without_skipped(named, skip, own_prefix)
         infos += _megatron_infos(core(chunk), kept, config, groups)
@@ -170,13 +175,19 @@ def _megatron_infos(
     if chunk in _described and _described[chunk][0] == signature:
         return _described[chunk][1]
     found = sharding.describe(chunk, {id(t) for _, t in named}, getattr(groups, "tp", None))
+    sharding.add_marks(chunk, found)
     infos, seen = [], set()
     for name, tensor in named:
         shape, dtype = tuple(tensor.shape) or (1,), dtype_of(tensor.dtype)
         info = TensorInfo(name, shape, dtype, opaque=is_opaque(tensor), **found.get(id(tensor), {}))
-        obstacle = modules.obstacle(name, config) or info.obstacle
+        obstacle, kind = info.obstacle, "shared_expert" if ".shared_experts." in name else "mlp"
+        option = f"moe_{kind}_glu_interleave_size"
         if name in seen:
             obstacle = "two tensors have this name, once their wrappers' names are left out"
+        elif ".unnumbered_" in name:
+            obstacle = "its layer has no layer_number, so its place in the pipeline is not known"
+        elif "experts." in name and ".linear_fc1." in name and getattr(config, option, None):
+            obstacle = f"{option} interleaves its gate and up rows, which is not supported"
         seen.add(name)
         infos.append(info._replace(obstacle=obstacle))
     if not any(info.obstacle for info in infos):
@@ -206,7 +217,12 @@ def _megatron_places(role: str, model: Any, groups: object) -> list[GroupRank]:
 
 
 def _architecture(model: Any) -> Architecture:
-    config, hybrid = model.config, _hybrid_kind(model)
+    config, own = model.config, vars(model)
+    hybrid: Literal["paired", "unpaired"] | None = None
+    if modules.is_a(model, "HybridModel", "MambaModel"):
+        pattern = own.get("hybrid_layer_pattern") or own.get("hybrid_override_pattern") or ""
+        decoder = pattern.partition("/")[0].replace("|", "")
+        hybrid = "paired" if _ALTERNATING.fullmatch(decoder) else "unpaired"
     return Architecture(
         heads=config.num_attention_heads,
         kv_heads=config.num_query_groups,
@@ -222,15 +238,9 @@ def _architecture(model: Any) -> Architecture:
     )
 
 
-def _hybrid_kind(model: Any) -> Literal["paired", "unpaired"] | None:
-    if not modules.is_a(model, "HybridModel", "MambaModel"):
-        return None
-    pattern = vars(model).get("hybrid_layer_pattern") or vars(model).get("hybrid_override_pattern")
-    decoder = (pattern or "").partition("/")[0].replace("|", "")
-    return "paired" if _ALTERNATING.fullmatch(decoder) else "unpaired"
-
-
-def _hugging_face(named: NamedTensors, groups: object, skip: Sequence[str]) -> LocalModel:
+def _hugging_face(
+    named: NamedTensors, groups: object, skip: Sequence[str], config: object
+) -> LocalModel:
     # Scales go with their tensor whatever is skipped: fp8 without its scales would be garbage.
     everything = dict(without_skipped(named, ()))
     infos, tensors, scales = [], [], []
@@ -253,9 +263,9 @@ def _hugging_face(named: NamedTensors, groups: object, skip: Sequence[str]) -> L
         tensors.append(tensor)
     tp, pp, ep = (_place(groups, field) or GroupRank() for field in ("tp", "pp", "ep"))
     expt_tp = _place(groups, "expt_tp") or tp
-    return LocalModel(
-        Inventory("hugging_face", tuple(infos), tp, pp, ep, expt_tp), tensors + scales
-    )
+    settings = stated_settings(config)
+    inventory = Inventory("hugging_face", tuple(infos), tp, pp, ep, expt_tp, settings=settings)
+    return LocalModel(inventory, tensors + scales, config=config)
 
 
 def _hugging_face_info(name: str, tensor: torch.Tensor) -> TensorInfo:

@@ -7,6 +7,7 @@ with an FP8 copy until the next step. Either would quietly bring the old weights
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -63,19 +64,19 @@ def _update_optimizers(written: set[torch.Tensor]) -> None:
 def _stepped_tensors(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, slice]]:
     """Each parameter, the tensor that is stepped in its place, and which elements that holds."""
     if not hasattr(optimizer, "gbuf_ranges"):
-        models = _flat(getattr(optimizer, "float16_groups", ()))
-        mains = _flat(getattr(optimizer, "fp32_from_float16_groups", ()))
+        models = chain(*getattr(optimizer, "float16_groups", ()))
+        mains = chain(*getattr(optimizer, "fp32_from_float16_groups", ()))
         model_of = dict(zip(mains, models, strict=True))
         for stepped in optimizer.get_parameters():
             yield model_of.get(stepped, stepped), stepped, slice(None)
         return
     spans: dict[torch.Tensor, Any] = {}
     for buffer in optimizer.gbuf_ranges:
-        for bucket in _flat(buffer.values()):
+        for bucket in chain(*buffer.values()):
             spans |= {parameter: own["param"] for parameter, own in bucket["param_map"].items()}
-    models = _flat(optimizer.model_float16_groups + optimizer.model_fp32_groups)
-    mains = _flat(optimizer.shard_fp32_from_float16_groups + optimizer.shard_fp32_groups)
-    views = _flat(optimizer.shard_float16_groups + optimizer.shard_fp32_groups)
+    models = chain(*optimizer.model_float16_groups, *optimizer.model_fp32_groups)
+    mains = chain(*optimizer.shard_fp32_from_float16_groups, *optimizer.shard_fp32_groups)
+    views = chain(*optimizer.shard_float16_groups, *optimizer.shard_fp32_groups)
     for parameter, main, view in zip(models, mains, views, strict=True):
         span = slice(spans[parameter].start, spans[parameter].end)
         yield parameter, view if main is None else main, span
@@ -98,21 +99,11 @@ def _live_optimizers() -> list[Any]:
     classes = [MegatronOptimizer]
     for known in classes:
         classes += known.__subclasses__()
-    if _has_frozen_objects():
+    # gc.freeze hides objects from the search. Python 3.12 freezes a few hundred by itself.
+    if is_frozen := gc.get_freeze_count() > 10_000:
         gc.unfreeze()
-        instances = gc.get_referrers(*classes)
+    found = [instance for instance in gc.get_referrers(*classes) if type(instance) in classes]
+    if is_frozen:
         gc.freeze()
-    else:
-        instances = gc.get_referrers(*classes)
-    found = [instance for instance in instances if type(instance) in classes]
     leaves = [optimizer for optimizer in found if not isinstance(optimizer, ChainedOptimizer)]
     return [optimizer for optimizer in leaves if vars(optimizer).get("optimizer") is not None]
-
-
-def _has_frozen_objects() -> bool:
-    """``gc.freeze`` hides objects from the search. Python 3.12 freezes a few hundred by itself."""
-    return gc.get_freeze_count() > 10_000
-
-
-def _flat(groups: Any) -> list[Any]:
-    return [member for group in groups for member in group]

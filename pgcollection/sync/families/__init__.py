@@ -70,9 +70,10 @@ def choose_table(
 
 def _as_language_model(rows: dict[str, Row], model_type: str | None) -> dict[str, Row]:
     """The rows under each prefix that is in use, with that of this type's checkpoints first."""
-    if model_type in ("qwen3_5_moe", "qwen3_vl_moe"):
-        form = {"stacked_on_disk": True, "turned_on_disk": model_type == "qwen3_vl_moe"}
-        stacks = {name: Row(row.weights, **form) for name, row in STACKED_EXPERTS.rows.items()}
+    if model_type in ("qwen3_5_moe", "qwen3_vl_moe"):  # their checkpoints stack the experts
+        stacks = {}
+        for name, row in STACKED_EXPERTS.rows.items():
+            stacks[name] = row._replace(turned_on_disk=model_type == "qwen3_vl_moe")
         rows = stacks | rows | stacks
     live = {re.sub(r"^model\.", "model.language_model.", name): row for name, row in rows.items()}
     outside = {f"language_model.{name}": row for name, row in rows.items()}

@@ -17,8 +17,8 @@ STACKED_EXPERTS = layer(
     }
 )
 EXPERTS = (
-    STACKED_EXPERTS
-    | MLP.under("mlp.experts.*.", "mlp.experts.*.").in_layers()
+    MLP.under("mlp.experts.*.", "mlp.experts.*.").in_layers()
+    | STACKED_EXPERTS
     | layer({"mlp.gate.weight": "mlp.router.weight"})
 )
 SHARED_EXPERT = (

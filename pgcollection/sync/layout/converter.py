@@ -29,8 +29,6 @@ _MOVES = {
     *(_aten.cat, _aten.stack, _aten.clone, _aten._to_copy, _aten._unsafe_view, _aten.unsafe_split),
     *(_aten.index, _aten.index_select, _aten.flip, _aten.roll, _aten.repeat),
 }
-#: The fields of `Converted` that say where an output's elements come from.
-_Arrangement = dict[str, Any]
 
 
 class Converter:
@@ -45,7 +43,7 @@ class Converter:
         #: With the traces, and with an obstacle for each tensor that the function fails on.
         self.model = model
         self._computed: list[tuple[Matrix, list[Converted]]] = []
-        self._traces: dict[str, list[_Arrangement] | None] = {}
+        self._traces: dict[str, list[Converted] | None] = {}
         family = as_family(family)
         if model is None or family.convert is None:
             return
@@ -99,13 +97,15 @@ class Converter:
         except PlacementError:  # it may need values, as a quantiser does
             device = "cuda" if torch.cuda.is_initialized() else "cpu"
             outputs = self._call(matrix, torch.ones(shape, dtype=dtype, device=device))
+        described = _described(matrix, outputs)
         if log.only_moves and all(tensor.is_meta for _, tensor in outputs):
-            key = repr((shape, matrix.cut.padded, log.calls, log.spelled([t for _, t in outputs])))
+            results = log.spelled([tensor for _, tensor in outputs])
+            key = repr((shape, dtype, matrix.cut.padded, log.calls, results))
             if key not in self._traces:
-                self._traces[key] = self._arrangements(matrix, dtype)
-            if arrangements := self._traces[key]:
-                pairs = zip(_described(matrix, outputs), arrangements, strict=True)
-                return [output._replace(computed=False, **how) for output, how in pairs]
+                self._traces[key] = self._rearranged(matrix, described, dtype)
+            if traces := self._traces[key]:
+                pairs = zip(traces, described, strict=True)
+                return [trace._replace(name=own.name, tensor=own.tensor) for trace, own in pairs]
         if self._invertible:
             raise PlacementError(
                 "convert does more than rearrange its rows and columns, which an import cannot undo"
@@ -113,28 +113,33 @@ class Converter:
         if self._reader.model.tied and matrix.cut.padded:
             raise PlacementError("convert changes its values, but it is a tied embedding")
         # The ranks that share the input also share the rows of each output.
-        place, computed = getattr(self._reader.inventory, matrix.cut.group), []
-        for output in _described(matrix, outputs):
-            computed.append(output._replace(rows=share([(0, output.shape[0])], *place)))
+        place = getattr(self._reader.inventory, matrix.cut.group)
+        computed = [own._replace(rows=share([(0, own.shape[0])], *place)) for own in described]
         self._computed.append((matrix, computed))
         return computed
 
-    def _arrangements(self, matrix: Matrix, dtype: torch.dtype) -> list[_Arrangement] | None:
+    def _rearranged(
+        self, matrix: Matrix, outputs: list[Converted], dtype: torch.dtype
+    ) -> list[Converted] | None:
         """None unless each output is some rows and some columns of the input."""
         rows, *rest = shape = matrix.cut.shape
         row_numbers = torch.arange(rows, device="cpu").view(-1, *[1] * len(rest))
         column_numbers = torch.arange(prod(rest), device="cpu").view(rest)
         from_rows = self._call_on_numbers(matrix, row_numbers, dtype)
         from_columns = self._call_on_numbers(matrix, column_numbers, dtype)
-        found = []
-        for origins in zip(from_rows, from_columns, strict=True):
-            how = _arrangement(shape, *origins)
-            if how is None or (matrix.cut.padded and not _is_from_the_top(how)):
+        traces = []
+        for output, *origins in zip(outputs, from_rows, from_columns, strict=True):
+            trace = _traced(output, shape, *origins)
+            if trace is None:
                 return None
-            found.append(how)
-        if not (matrix.cut.padded or _cover(rows, prod(rest), found)):
+            # Rows of a vocabulary are matched from the top, for each side has its own padding.
+            is_from_the_top = len(trace.rows) == 1 and trace.rows[0][0] == 0
+            if matrix.cut.padded and (trace.unsqueezed or not is_from_the_top):
+                return None
+            traces.append(trace)
+        if not (matrix.cut.padded or _cover(rows, prod(rest), traces)):
             raise PlacementError("convert leaves out some of its elements")
-        return found
+        return traces
 
     def _call_on_numbers(
         self, matrix: Matrix, numbers: torch.Tensor, dtype: torch.dtype
@@ -224,34 +229,32 @@ def _described(matrix: Matrix, outputs: NamedTensors) -> list[Converted]:
     ]
 
 
-def _arrangement(shape: Shape, rows: torch.Tensor, columns: torch.Tensor) -> _Arrangement | None:
-    """From the row and the column of the input that each element of an output came from."""
-    unsqueezed = rows.ndim == len(shape) + 1 and len(rows) == 1
-    if unsqueezed:
-        rows, columns = rows[0], columns[0]
+def _traced(
+    output: Converted, shape: Shape, rows: torch.Tensor, columns: torch.Tensor
+) -> Converted | None:
+    """From the row and the column of the input that each element of the output came from."""
+    if rows.ndim == len(shape) + 1 and len(rows) == 1:
+        output, rows, columns = output._replace(unsqueezed=True), rows[0], columns[0]
     if rows.ndim != len(shape) or not rows.numel():
         return None
     for transposed in (False, True) if len(shape) == 2 else (False,):
         if transposed:
             rows, columns = rows.T, columns.T
         row_order, column_order = rows[(slice(None), *[slice(1)] * (rows.ndim - 1))], columns[:1]
-        if not (_repeats(rows, row_order) and _repeats(columns, column_order)):
+        if not ((_stored(rows) == row_order).all() and (_stored(columns) == column_order).all()):
             continue
-        own = _spans_of(column_order)
-        in_place = rows.shape[1:] == shape[1:] and own == ((0, column_order.numel()),)
-        if in_place or len(shape) == 2:
-            how = {"rows": _spans_of(row_order), "columns": () if in_place else own}
-            return how | {"transposed": transposed, "unsqueezed": unsqueezed}
+        output = output._replace(rows=_spans_of(row_order), transposed=transposed, computed=False)
+        spans = _spans_of(column_order)
+        if rows.shape[1:] == shape[1:] and spans == ((0, column_order.numel()),):
+            return output
+        if len(shape) == 2:
+            return output._replace(columns=spans)
     return None
 
 
 def _stored(tensor: torch.Tensor) -> torch.Tensor:
     """With size one in the dims along which it only repeats."""
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride())]
-
-
-def _repeats(numbers: torch.Tensor, line: torch.Tensor) -> bool:
-    return torch.equal(*torch.broadcast_tensors(_stored(numbers), line))
 
 
 def _spans_of(numbers: torch.Tensor) -> tuple[Span, ...]:
@@ -263,15 +266,10 @@ def _spans_of(numbers: torch.Tensor) -> tuple[Span, ...]:
     return tuple(spans)
 
 
-def _cover(rows: int, columns: int, arrangements: Sequence[_Arrangement]) -> bool:
+def _cover(rows: int, columns: int, outputs: Sequence[Converted]) -> bool:
     """Whether each element is in some output."""
     covered = torch.zeros(rows, columns, dtype=torch.bool, device="cpu")
-    for how in arrangements:
-        for down, across in product(how["rows"], how["columns"] or [(0, columns)]):
+    for output in outputs:
+        for down, across in product(output.rows, output.columns or [(0, columns)]):
             covered[slice(*down), slice(*across)] = True
     return bool(covered.all())
-
-
-def _is_from_the_top(how: _Arrangement) -> bool:
-    """Rows of a vocabulary are matched from the top, for each side has its own padding."""
-    return len(how["rows"]) == 1 and how["rows"][0][0] == 0 and not how["unsqueezed"]

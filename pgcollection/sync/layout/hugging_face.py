@@ -49,24 +49,18 @@ def hugging_face_layout(
             contents = contents._replace(matrices=[[RowRange(name, 0, rows)]])
         shape = naming.whole_shape(contents._replace(transposed=False))
         held = _held(info, shape, contents, inventory, source)
-        for view, stack in _matrices(index, contents, held):
+        view, stacks = TensorView(index, transposed=contents.transposed), contents.matrices
+        if contents.stacked:
+            stacks = [stacks[expert] for span in held[0] for expert in range(*span)]
+        for position, stack in enumerate(stacks):
+            if contents.stacked:
+                view = TensorView(index, position, transposed=contents.transposed)
             # Only a converter can share a weight out among several tensors.
             _add_weights(layout, stack, source, info, may_repeat=info.name in naming.converted)
             _add_pieces(layout, view, stack, held[contents.stacked :], contents)
 
     layout.add_each(add_tensor)
     return layout
-
-
-def _matrices(
-    index: int, contents: Contents, held: Held
-) -> Iterator[tuple[TensorView, Sequence[RowRange]]]:
-    if contents.stacked:
-        experts = [expert for span in held[0] for expert in range(*span)]
-        for position, expert in enumerate(experts):
-            yield TensorView(index, position, None, contents.transposed), contents.matrices[expert]
-    else:
-        yield TensorView(index, transposed=contents.transposed), contents.matrices[0]
 
 
 def _add_weights(

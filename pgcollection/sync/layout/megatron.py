@@ -8,24 +8,21 @@ the layers store it.
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
 from pgcollection.sync.family import LAYOUT_DIMS, plain_name, split_numbers
-from pgcollection.sync.layout.boxes import Box, Held, Shape, Span, all_of, length, runs, share
+from pgcollection.sync.layout.boxes import Held, Shape, all_of, length, runs, share
 from pgcollection.sync.layout.inventory import Converted, GroupRank, Inventory, Sections, TensorInfo
 from pgcollection.sync.layout.pieces import (
     EMBEDDING,
     OUTPUT,
     Contents,
     Layout,
-    Piece,
     PlacementError,
     RowRange,
     TensorView,
     Weight,
-    held_boxes,
 )
 
 _USUAL_NAMES = {
@@ -45,12 +42,14 @@ _EXPERTS = re.compile(r"(.*\.experts)\.(?:local_experts\.\d+\.(.*)|weight([12])|
 # Megatron does not tell what is replicated by design from what nobody has marked. These are its own
 # tensors that tensor parallelism leaves whole, and the others that expert parallelism does.
 _NEVER_CUT = re.compile(
-    r"(\.(input|pre_mlp|final|kv|post|post_self_attn|post_mlp)_layernorm|\.(out_|e|h|\*\.)norm"
-    r"|\.router|\.position_embeddings|_(down|latent)_proj)\.(weight|bias|expert_bias)$"
-    r"|\.(linear_proj|linear_fc2|out_proj)\.bias$|\.layer_norm_|\.shared_experts\.gate_weight$"
+    r"\.((input|pre_mlp|final|kv|post|post_self_attn|post_mlp)_layernorm|position_embeddings"
+    r"|(out_|e|h|layers\.\*\.)norm|router|linear_(q|kv)_down_proj|fc[12]_latent_proj)"
+    r"\.(weight|bias)$|\.(linear_proj|linear_fc2|out_proj)\.bias$|\.layer_norm_(weight|bias)$"
+    r"|\.(router\.expert_bias|shared_experts\.gate_weight)$"
 )
 _DENSE = re.compile(
-    r"(linear_\w+|(in|out|eh)_proj|conv1d|mixer\.norm|word_embeddings|output_layer)\.(weight|bias)$"
+    r"\b(linear_(qkv|proj|fc[12]|q_proj|(q|kv)_up_proj)|(in|out|eh)_proj|conv1d|mixer\.norm"
+    r"|[qk]_layernorm|word_embeddings|output_layer)\.(weight|bias)$"
     r"|\.(A_log|D|dt_bias|softmax_offset)$"
 )
 
@@ -63,10 +62,9 @@ class Cut(NamedTuple):
     group: str  # the field of the collection that may shard it
     padded: bool  # its rows are a vocabulary
     presumed: bool  # it may be sharded further than Megatron knows
-    #: These three call each weight by its suffix alone.
+    #: These two call each weight by its suffix alone.
     weights: Mapping[str, Weight]
     stack: Sequence[RowRange]
-    boxes: Sequence[tuple[int, Box, Shape]]  # as `held_boxes` gives them
 
 
 class Matrix(NamedTuple):
@@ -147,7 +145,7 @@ class MegatronReader:
         return matrices
 
     def _cut(self, name: str, info: TensorInfo) -> Cut:
-        pattern = _pattern(name)
+        pattern, _ = split_numbers(name)
         key = pattern, info[1:-1]  # all but its name and its experts
         if key in self._cuts:
             return self._cuts[key]
@@ -162,8 +160,7 @@ class MegatronReader:
         for part, start, stop, heads in self._parts(pattern, shape[0], sections):
             weights[part] = Weight((stop, *shape[1:]), info.dtype, heads, padded, presumed)
             stack.append(RowRange(part, start, stop))
-        boxes = held_boxes(tuple(rows[1:] for rows in stack), held)
-        self._cuts[key] = Cut(shape, held, group, padded, presumed, weights, stack, boxes)
+        self._cuts[key] = Cut(shape, held, group, padded, presumed, weights, stack)
         return self._cuts[key]
 
     def _is_presumed(self, pattern: str, info: TensorInfo, is_whole: bool) -> bool:
@@ -202,12 +199,6 @@ class MegatronReader:
         return [("", 0, rows, 0)]
 
 
-@lru_cache(maxsize=4096)
-def _pattern(name: str) -> str:
-    return split_numbers(name)[0]
-
-
-@lru_cache(maxsize=4096)
 def _usual_name(name: str) -> str:
     for stored, usual in _USUAL_NAMES.items():
         name = name.replace(stored, usual)
@@ -266,24 +257,16 @@ def _add_stored(layout: Layout, matrix: Matrix, outputs: Sequence[tuple[int, Con
     name, _, view, cut = matrix
     for part, weight in cut.weights.items():
         layout.weights[name + part] = weight
-    for position, box, origin in cut.boxes:
-        weight_name = name + cut.stack[position].weight
-        layout.pieces.setdefault(weight_name, []).append(Piece(weight_name, box, view, origin))
+    layout.add(view, cut.stack, cut.held, prefix=name)
     for _, output in outputs:
-        stack = _rows_in(matrix, output.rows)
+        stack: list[RowRange] = []  # in as few ranges as can be
+        for position, (start, stop), _ in runs([rows[1:] for rows in cut.stack], output.rows):
+            weight_name = name + cut.stack[position].weight
+            if stack and (stack[-1].weight, stack[-1].stop) == (weight_name, start):
+                start = stack.pop().start
+            stack.append(RowRange(weight_name, start, stop))
         contents = Contents([stack], output.unsqueezed, output.transposed, columns=output.columns)
         layout.converted.append((output.name, contents))
-
-
-def _rows_in(matrix: Matrix, spans: Sequence[Span]) -> list[RowRange]:
-    """These rows of a whole tensor, in as few ranges as can be."""
-    stack, taken = matrix.cut.stack, list[RowRange]()
-    for position, (start, stop), _ in runs([rows[1:] for rows in stack], spans):
-        weight = matrix.name + stack[position].weight
-        if taken and (taken[-1].weight, taken[-1].stop) == (weight, start):
-            start = taken.pop().start
-        taken.append(RowRange(weight, start, stop))
-    return taken
 
 
 def _add_computed(layout: Layout, matrix: Matrix, outputs: Sequence[tuple[int, Converted]]) -> None:

@@ -1,4 +1,4 @@
-"""A live model's tensors, and the state that Megatron and torch keep around them."""
+"""Find the language model, the layers and the tensors in a live torch module."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,12 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from pgcollection.compat.patches import Feature
 from pgcollection.sync.layout.boxes import Held, all_of, length, share
 
-_WIDEN_BIAS = Feature("Syncing a router's expert bias").needs(
-    "megatron.core.transformer.moe.router:TopKRouter._maintain_float32_expert_bias"
-)
 _IN_LAYER = re.compile(r"(.+?\.layers)\.(\d+)\.(.*)")
 _Registry = Mapping[str, torch.Tensor | nn.Module | None]
 
@@ -66,17 +62,6 @@ def registries(modules: Sequence[nn.Module]) -> tuple[list[_Registry], list[_Reg
     return of_tensors, [module._modules for module in modules]
 
 
-def obstacle(name: str, config: object) -> str | None:
-    """Why a Megatron model's tensor cannot be copied, if so."""
-    if ".unnumbered_" in name:
-        return "its layer has no layer_number, so its place in the pipeline is not known"
-    if "experts." in name and ".linear_fc1." in name:
-        kind = "shared_expert" if ".shared_experts." in name else "mlp"
-        if getattr(config, option := f"moe_{kind}_glu_interleave_size", None):
-            return f"{option} interleaves its gate and up rows, which is not supported"
-    return None
-
-
 def dtensor_part(tensor: Any) -> Held | None:
     """What this rank holds of a DTensor; None if its placements do not come to that."""
     mesh, held = tensor.device_mesh, list(all_of(tuple(tensor.shape) or (1,)))
@@ -89,11 +74,3 @@ def dtensor_part(tensor: Any) -> Held | None:
         elif not placement.is_replicate():
             return None
     return tuple(held)
-
-
-def widen_router_biases(core: Any) -> None:
-    """Float16Module narrows them, and a router widens its own only in its first forward pass."""
-    if getattr(core.config, "moe_router_enable_expert_bias", False):
-        for module in core.modules():
-            if is_a(module, "TopKRouter"):
-                _WIDEN_BIAS.of(module)()

@@ -44,7 +44,7 @@ class Naming:
         self._rows, self._weights, self._model, self._roles = rows, weights, model, roles
         #: From each pattern of weights to those of the names that hold them, the best first.
         self._holders: dict[str, list[str]] = {}
-        for name, row in sorted(rows.items(), key=_is_second_choice):
+        for name, row in rows.items():
             for part in row.weights:
                 self._holders.setdefault(split_numbers(part)[0], []).append(name)
         #: From the name by which the table knows a weight or a fused tensor, to its weights.
@@ -56,12 +56,13 @@ class Naming:
                     self._parts[tensor_of(alias)].append(weight)
         # Where the converter agrees with the table, the table's other spellings hold too.
         self._overruled: set[str] = set()
-        differing = dict(converted)
+        overruled = set()
         for name, contents in converted.items():
             with suppress(PlacementError):
                 if contents == self._listed(name):
-                    del differing[name]
-        self._overruled = {weight for own in differing.values() for weight in own.weights}
+                    continue
+            overruled.update(contents.weights)
+        self._overruled = overruled
         self._known = dict(converted)  # each rank's target asks for the same ones
 
     def contents(self, name: str, shape: Shape | None = None) -> Contents:
@@ -69,7 +70,9 @@ class Naming:
 
         ``shape`` is that of a tensor with this name, if there is one.
         """
-        contents = self._known.get(name) or self._known.setdefault(name, self._listed(name))
+        if name not in self._known:
+            self._known[name] = self._listed(name)
+        contents = self._known[name]
         is_listed_as_transposed = contents.transposed and name not in self.converted
         if is_listed_as_transposed and self._rows[split_numbers(name)[0]].turned_on_disk:
             *_, rows, columns = self.whole_shape(contents)
@@ -207,12 +210,6 @@ class Naming:
             contents = contents._replace(matrices=[[RowRange(weight, 0, rows)]])
         shape, dtype = self.whole_shape(contents), self._weights[weight].dtype
         return TensorInfo(name, shape, dtype, plus_one=contents.plus_one)
-
-
-def _is_second_choice(item: tuple[str, Row]) -> bool:
-    """Most checkpoints have a tensor for each expert, and stacks are how live models hold them."""
-    name, row = item
-    return row.weights[0].count("*") > name.count("*") and not row.stacked_on_disk
 
 
 def _other_centering(weight: str) -> str:

@@ -121,10 +121,12 @@ class Layout:
             except PlacementError as reason:
                 self.problems.append(f"{info.name}: {reason}")
 
-    def add(self, view: TensorView, stack: Sequence[RowRange], held: Held) -> None:
+    def add(
+        self, view: TensorView, stack: Sequence[RowRange], held: Held, prefix: str = ""
+    ) -> None:
         """Add a view that holds, in each dim, the spans ``held`` of a stack of rows."""
         for position, box, origin in held_boxes(tuple([rows[1:] for rows in stack]), held):
-            weight = stack[position].weight
+            weight = prefix + stack[position].weight
             self.pieces.setdefault(weight, []).append(Piece(weight, box, view, origin))
 
     def name_of(self, weight: str) -> str:
@@ -143,10 +145,6 @@ class Layout:
 def tensor_of(weight: str) -> str:
     """The Megatron tensor that a weight is a part of."""
     return weight.partition(":")[0]
-
-
-def part_of(weight: str) -> str:
-    return weight.partition(":")[2]
 
 
 @lru_cache(maxsize=1024)  # every layer and every expert asks the same few questions

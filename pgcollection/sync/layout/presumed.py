@@ -14,7 +14,7 @@ import torch
 
 from pgcollection.ranks.agreement import Peers, Votes
 from pgcollection.sync.errors import LayoutError, listing
-from pgcollection.sync.layout.inventory import Inventory, TensorInfo
+from pgcollection.sync.layout.inventory import TensorInfo
 from pgcollection.sync.layout.pieces import SAY_HOW, Layout
 from pgcollection.sync.layout.values import read
 
@@ -27,41 +27,43 @@ def check_copies(
 ) -> None:
     """Collective. Raises LayoutError on every rank, unless the tensors bear the presumption out."""
     samples = []
-    for index in sources[peers.rank].presumed if peers.rank in sources else ():
-        tensor = read(tensors[index])
-        values = tensor.flatten()[:: (tensor.numel() // _SAMPLES) | 1].tolist()
-        is_constant = tensor.ndim > 0 and len(set(values)) == 1
-        samples.append((zlib.crc32(array("d", values)), is_constant and to_callable))
+    if layout := sources.get(peers.rank):
+        model = layout.inventory
+        assert model.architecture is not None
+        for index in layout.presumed:
+            info, tensor = model.tensors[index], read(tensors[index])
+            step = (tensor.numel() // _SAMPLES) | 1  # an even one could stay in one column
+            values = tensor.flatten()[::step].tolist()
+            # Constants are equal on every rank, cut or not, and a callable takes any shape.
+            is_unproven = to_callable and len(set(values)) == 1 and info.shape == info.global_shape
+            if tensor.shape in ((), (1, model.architecture.hidden)):  # a scalar, or a value head
+                is_unproven = False
+            samples.append((zlib.crc32(array("d", values)), is_unproven))
     if lines := peers.decide(samples, partial(_doubts, sources)):
         headline = "Nothing marks these tensors as sharded, but they may be; nothing was written:"
         raise LayoutError(f"{listing(headline, lines)}\n{SAY_HOW}.")
 
 
 def _doubts(sources: Mapping[int, Layout], votes: Votes) -> list[str]:
-    # Sets, because data-parallel replicas may differ, as a batch norm's statistics do.
+    # A set for each place, because data-parallel replicas may differ, as running statistics do.
     checksums: dict[TensorInfo, dict[object, set[int]]] = defaultdict(lambda: defaultdict(set))
-    doubts = {}
+    unproven = set()
     for samples, ranks in votes:
-        for layout in {id(sources[n]): sources[n] for n in ranks if n in sources}.values():
-            model, constant, whole = layout.inventory, [], set()
-            for index, (checksum, is_constant) in zip(layout.presumed, samples, strict=True):
+        layouts = {id(sources[rank]): sources[rank] for rank in sources.keys() & ranks}
+        for layout in layouts.values():  # replicas share one
+            model = layout.inventory
+            for index, (checksum, is_unproven) in zip(layout.presumed, samples, strict=True):
                 info = model.tensors[index]
                 checksums[info][model.tp, model.ep, model.expt_tp].add(checksum)
-                if is_constant and _needs_values(info, model):
-                    constant.append(info.name)
-                else:
-                    whole.add(info.name)
-            for name in constant:  # a bias is cut only if its weight is
-                if name.removesuffix("bias") + "weight" not in whole:
-                    doubts[name] = "all its values are alike, and the target states no shape"
+                if is_unproven:
+                    unproven.add(info.name)
+    proven = {info.name for info in checksums} - unproven
+    doubts = []
     for info, by_place in checksums.items():
         first, *others = by_place.values()
+        weight = info.name.removesuffix("bias") + "weight"  # a bias is cut only if its weight is
         if any(other != first for other in others):
-            doubts[info.name] = "its values differ between tensor- or expert-parallel ranks"
-    return [f"{name}: {doubt}" for name, doubt in sorted(doubts.items())]
-
-
-def _needs_values(info: TensorInfo, model: Inventory) -> bool:
-    """Not if Megatron knows how it is cut, nor if it is a value head, which may start at zero."""
-    assert model.architecture is not None
-    return info.shape == info.global_shape and info.shape != (1, model.architecture.hidden)
+            doubts.append(f"{info.name}: its values differ across tensor- or expert-parallel ranks")
+        elif info.name in unproven and weight not in proven:
+            doubts.append(f"{info.name}: all its values are alike, and the target states no shape")
+    return sorted(doubts)

@@ -111,7 +111,12 @@ def copies_between(to: Memory, of: Memory, slices: Iterable[Slice]) -> list[Regi
                 copy = RegionCopy(destination.part(shared, wanted), origin)
                 is_flat = copy.to.is_contiguous and copy.of.is_contiguous
                 (flat if is_flat else strided).append(copy)
-    merged = [_in_tensor_shape(copy, to, of) for copy in _merge_neighbours(flat)]
+    merged = _merge_neighbours(flat)
+    for position, (destination, origin) in enumerate(merged):
+        for shape in (of.geometry[origin.tensor].shape, to.geometry[destination.tensor].shape):
+            if prod(shape) == origin.shape[0]:  # in its own shape, a whole tensor needs no view
+                merged[position] = RegionCopy(destination.reshaped(shape), origin.reshaped(shape))
+                break
     return merged + strided
 
 
@@ -133,11 +138,3 @@ def _merge_neighbours(copies: list[RegionCopy]) -> list[RegionCopy]:
 
 def _follows(region: Region, flat: Region) -> bool:
     return region.tensor == flat.tensor and region.offset == flat.offset + flat.shape[0]
-
-
-def _in_tensor_shape(copy: RegionCopy, to: Memory, of: Memory) -> RegionCopy:
-    """Give a flat copy the shape of a tensor that it covers, which then needs no view."""
-    for geometry in (of.geometry[copy.of.tensor], to.geometry[copy.to.tensor]):
-        if prod(geometry.shape) == copy.to.shape[0]:
-            return RegionCopy(copy.to.reshaped(geometry.shape), copy.of.reshaped(geometry.shape))
-    return copy

@@ -1,9 +1,7 @@
 """Ask a Megatron model how its tensors are sharded, as its checkpoints do."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -27,61 +25,40 @@ class _Probe(torch.Tensor):
         return self
 
 
-def describe(
-    model: nn.Module, wanted: Collection[int], tp_group: dist.ProcessGroup | None
-) -> dict[int, Description]:
-    """What Megatron says of the tensors whose ``id`` is wanted. Not collective."""
-    found: dict[int, Description] = {}
-    for module, is_unit in _units(model):
-        tensors = _tensors(module, recurse=is_unit)
-        if not any(id(tensor) in wanted for tensor in tensors.values()):
-            continue
-        if obstacle := next(filter(None, map(_unsupported, tensors.values())), None):
-            found |= {id(tensor): {"obstacle": obstacle} for tensor in tensors.values()}
-        elif is_unit:
-            found |= _ask(module, tensors, tp_group)
-        else:  # Megatron takes such a module's own tensors for replicated
-            found |= {id(tensor): _whole(tensor) for tensor in tensors.values()}
-    _add_marks(model, found)
-    return found
+def describe(module: nn.Module, wanted: Collection[int], tp_group: Any) -> dict[int, Description]:
+    """What Megatron says of the tensors whose ``id`` is wanted. Not collective.
 
-
-def _units(module: nn.Module) -> Iterator[tuple[Any, bool]]:
-    """The layers and their like, which are asked; and the modules above them, which are not.
-
-    Those only number the layers and tie weights, and some releases read the global grid for that.
+    The layers and their like are asked. The modules above them only number the layers and tie
+    weights, and some releases read the global grid for that.
     """
     holds_layers = any(name.endswith("layers") for name, _ in module.named_modules())
-    is_unit = hasattr(type(module), "sharded_state_dict") and not holds_layers
-    yield module, is_unit
-    if not is_unit:
+    is_asked = hasattr(type(module), "sharded_state_dict") and not holds_layers
+    tensors = _tensors(module, recurse=is_asked)
+    ids = [id(tensor) for tensor in tensors.values()]
+    found: dict[int, Description] = {}
+    if not is_asked:  # Megatron takes such a module's own tensors for replicated
+        found |= dict(zip(ids, map(_whole, tensors.values()), strict=True))
         for child in module.children():
-            yield from _units(child)
-
-
-def _unsupported(tensor: torch.Tensor) -> str | None:
-    """Asking about such a tensor would start a collective."""
-    if vars(tensor).get("is_gtp_weight_remat"):
-        return "its layer is sharded by GTP, which is not supported"
-    if not (is_plain(tensor) or is_opaque(tensor)):
-        return f"its layer has a {type(tensor).__name__}. A source under FSDP is not supported"
-    return None
-
-
-def _ask(
-    unit: Any, tensors: dict[str, torch.Tensor], tp_group: dist.ProcessGroup | None
-) -> dict[int, Description]:
-    metadata = {"dp_cp_group": tp_group or dist.group.WORLD}  # it only numbers the replicas
-    try:
-        with _on_its_own_groups(unit, tp_group):
-            entries = unit.sharded_state_dict(prefix="", sharded_offsets=(), metadata=metadata)
-        return _read_entries(entries, tensors)
-    except Exception as error:
-        obstacle = (
-            f"{type(unit).__name__}.sharded_state_dict() raised {error!r}. If it reads Megatron's "
-            "global grid, make this call inside use_process_groups"
-        )
-        return {id(tensor): {"obstacle": obstacle} for tensor in tensors.values()}
+            found |= describe(child, wanted, tp_group)
+    obstacle = None
+    for tensor in tensors.values():  # asking about these would start a collective
+        if vars(tensor).get("is_gtp_weight_remat"):
+            obstacle = "its layer is sharded by GTP, which is not supported"
+        elif not (is_plain(tensor) or is_opaque(tensor)):
+            obstacle = (
+                f"its layer has a {type(tensor).__name__}. A source under FSDP is not supported"
+            )
+    if is_asked and not obstacle and any(key in wanted for key in ids):
+        try:
+            return _ask(module, tensors, tp_group)
+        except Exception as error:
+            obstacle = (
+                f"{type(module).__name__}.sharded_state_dict() raised {error!r}. If it reads "
+                "Megatron's global grid, make this call inside use_process_groups"
+            )
+    if obstacle:
+        found |= {key: {"obstacle": obstacle} for key in ids}
+    return found
 
 
 def _tensors(module: nn.Module, recurse: bool) -> dict[str, torch.Tensor]:
@@ -89,47 +66,17 @@ def _tensors(module: nn.Module, recurse: bool) -> dict[str, torch.Tensor]:
     return {plain_name(name): tensor for name, tensor in named}
 
 
-@contextmanager
-def _on_its_own_groups(unit: nn.Module, tp_group: object) -> Iterator[None]:
-    """Megatron reads the global grid for a module with no group, and skips what wrappers hold."""
-    added = []
-    for module in unit.modules():
-        if "tp_group" not in vars(module) and not hasattr(type(module), "tp_group"):
-            added.append((module, "tp_group", tp_group))
-        if not hasattr(type(module), "sharded_state_dict"):
-            added.append((module, "sharded_state_dict", partial(_through_plain_module, module)))
-    added = [(module, name, value) for module, name, value in added if name not in vars(module)]
-    for module, name, value in added:
-        vars(module)[name] = value
-    try:
-        yield
-    finally:
-        for module, name, _ in added:
-            del vars(module)[name]
-
-
-def _through_plain_module(
-    module: Any, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
-) -> dict[str, Any]:
-    from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
-
-    entries: dict[str, Any] = make_sharded_tensors_for_checkpoint(
-        _tensors(module, recurse=False),
-        prefix,
-        {},
-        sharded_offsets,
-        dp_cp_group=metadata["dp_cp_group"],
-    )
-    for name, child in module.named_children():
-        entries |= child.sharded_state_dict(
-            prefix + plain_name(f"{name}."), sharded_offsets, metadata
-        )
-    return entries
-
-
-def _read_entries(
-    entries: dict[str, Any], tensors: dict[str, torch.Tensor]
-) -> dict[int, Description]:
+def _ask(layer: Any, tensors: dict[str, torch.Tensor], tp_group: Any) -> dict[int, Description]:
+    with ExitStack() as undo:
+        # Megatron reads the global grid for a module with no group, and skips what wrappers hold.
+        for module in layer.modules():
+            plain = partial(_through_plain_module, module)
+            for name, value in (("tp_group", tp_group), ("sharded_state_dict", plain)):
+                if name not in vars(module) and not hasattr(type(module), name):
+                    vars(module)[name] = value
+                    undo.callback(vars(module).pop, name)
+        metadata = {"dp_cp_group": tp_group or dist.group.WORLD}  # it only numbers the replicas
+        entries = layer.sharded_state_dict(prefix="", sharded_offsets=(), metadata=metadata)
     by_id = {id(entry.data): entry for entry in entries.values() if hasattr(entry, "data")}
     found = {}
     for name, tensor in tensors.items():
@@ -139,6 +86,21 @@ def _read_entries(
             each = [_read_entry(entries[f"{name}{n}"]) for n in range(tensor.shape[0])]
             found[id(tensor)] = each[0] | {"experts": sum((one["experts"] for one in each), ())}
     return found
+
+
+def _through_plain_module(
+    module: Any, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None
+) -> dict[str, Any]:
+    from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+
+    own, replicas = _tensors(module, recurse=False), metadata["dp_cp_group"]
+    entries: dict[str, Any] = make_sharded_tensors_for_checkpoint(
+        own, prefix, {}, sharded_offsets, dp_cp_group=replicas
+    )
+    for name, child in module.named_children():
+        path = prefix + plain_name(f"{name}.")
+        entries |= child.sharded_state_dict(path, sharded_offsets, metadata)
+    return entries
 
 
 def _read_entry(entry: Any) -> Description:
@@ -209,34 +171,25 @@ def _whole(tensor: torch.Tensor) -> Description:
     return {"global_shape": shape, "held": all_of(shape)}
 
 
-def _add_marks(model: nn.Module, found: dict[int, Description]) -> None:
+def add_marks(model: nn.Module, found: dict[int, Description]) -> None:
     """Add what the tensors' attributes say, and what a tensor added to a fused linear is in."""
     for path, module in model.named_modules():
+        # Megatron and Transformer Engine mark the weights of a duplicated layer all the same.
+        group, mode = vars(module).get("tp_group"), vars(module).get("parallel_mode", "")
+        has_one_rank = isinstance(group, dist.ProcessGroup) and group.size() == 1
+        is_duplicated = has_one_rank or mode in (None, "duplicated")
         for tensor in module.parameters(recurse=False):
             marks, description = vars(tensor), found.setdefault(id(tensor), {})
-            if marks.get("tensor_model_parallel") and not _is_duplicated(module):
+            if marks.get("tensor_model_parallel") and not is_duplicated:
                 dim = marks.get("partition_dim", -1)
                 description["marked_dim"] = dim if dim >= 0 else None
                 description["marked_stride"] = marks.get("partition_stride", 1)
             if "partition_sizes" in marks and not description.get("sections"):
                 description["obstacle"] = "it packs blocks that its sharded_state_dict() omits"
         if plain_name(f"{path}.").endswith((".linear_qkv.", ".linear_fc1.", ".in_proj.")):
-            _add_host_sections(module, found)
-
-
-def _is_duplicated(module: nn.Module) -> bool:
-    """Megatron and Transformer Engine mark the weights of such a layer all the same."""
-    group = vars(module).get("tp_group")
-    has_one_rank = isinstance(group, dist.ProcessGroup) and group.size() == 1
-    return has_one_rank or vars(module).get("parallel_mode", "") in (None, "duplicated")
-
-
-def _add_host_sections(linear: nn.Module, found: dict[int, Description]) -> None:
-    tensors = _tensors(linear, recurse=True)
-    host = found.get(id(tensors.pop("weight", None)), {})
-    if "global_shape" not in host:
-        return
-    for name, tensor in tensors.items():
-        if not name.startswith("layer_norm_"):
-            sections = host.get("sections") or (("", host["global_shape"][0]),)
-            found.setdefault(id(tensor), {})["host_sections"] = sections
+            tensors = _tensors(module, recurse=True)
+            host = found.get(id(tensors.pop("weight", None)), {})
+            for name, added in tensors.items():
+                if "global_shape" in host and not name.startswith("layer_norm_"):
+                    sections = host.get("sections") or (("", host["global_shape"][0]),)
+                    found.setdefault(id(added), {})["host_sections"] = sections

@@ -1,6 +1,5 @@
 """The embedding and the output layer: tied or not, and padded differently on each grid."""
 
-from collections.abc import Sequence
 from math import gcd, lcm
 
 from pgcollection.sync.errors import LayoutError
@@ -21,26 +20,23 @@ def tie(source: Layout) -> None:
 
 
 def real_rows(
-    name: str,
-    holders: Sequence[Layout],
-    vocab_size: int | None,
-    config_size: int | None,
-    roles: Roles,
+    name: str, holders: list[Layout], vocab_size: int | None, config_size: int | None, roles: Roles
 ) -> int:
     """How many rows are copied: as the user or a config says, else as many as all holders have.
 
     The first holder is one of the source's.
     """
     source_rows = holders[0].weights[name].shape[0]
-    rows = {layout.weights[name].shape[0] for layout in holders}
-    unpadded = [
-        layout.weights[name].shape[0]
-        for layout in holders
-        if layout.inventory.kind == "hugging_face" and layout.inventory.tp.size == 1
-    ]
+    rows, unpadded, tp_sizes = set(), [], []
+    for layout in holders:
+        rows.add(own := layout.weights[name].shape[0])
+        tp_sizes.append(layout.inventory.tp.size)
+        if layout.inventory.kind == "hugging_face" and layout.inventory.tp.size == 1:
+            unpadded.append(own)
     real = vocab_size or config_size or max(unpadded, default=min(rows))
-    tp_sizes = [layout.inventory.tp.size for layout in holders]
-    if min(rows) < real or not (vocab_size or all(_pads(size, real, tp_sizes) for size in rows)):
+    # Padding rounds up to a divisor of 128 × TP, and may be that of an earlier grid, often TP8.
+    are_padded = all(size - real < gcd(size, 128 * lcm(8, *tp_sizes)) for size in rows)
+    if min(rows) < real or not (vocab_size or are_padded):
         target_rows = " or ".join(map(str, sorted(rows - {source_rows}) or [real]))
         raise LayoutError(
             f"{name} has {source_rows} rows in the {roles.source} and {target_rows} in the "
@@ -48,12 +44,6 @@ def real_rows(
             "written. If both do have one vocabulary, pass its unpadded size as vocab_size=."
         )
     return real
-
-
-def _pads(rows: int, real: int, tp_sizes: Sequence[int]) -> bool:
-    """Whether rounding ``real`` up to a multiple of some divisor of 128 × TP gives ``rows``."""
-    # A model keeps the padding of the grid that it was first trained on, often TP8.
-    return rows - real < gcd(rows, 128 * lcm(8, *tp_sizes))
 
 
 def trim(layout: Layout, name: str, rows: int) -> None:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from pgcollection import use_process_groups
 from pgcollection.sync import Family, LayoutError, export_weights, import_weights
+from tests.sync.cases import CASES
 from tests.sync.ranks import (
     EXPERTS,
     Grid,
@@ -131,3 +132,14 @@ def test_copies_are_compared_after_a_pending_parameter_gather():
     norm = trainer.model[0].module.decoder.layers[0].input_layernorm
     norm.alias = norm._parameters.pop("weight")  # under a name that is not Megatron's
     sync_once(grid, {}.update, family=Family(convert=lambda name, tensor: [(name, tensor)]))
+
+
+@on_two_ranks
+def test_the_tensors_of_the_built_in_families_need_no_proof():
+    """A new model's norms and biases are constant."""
+    for name in ("deepseek_v3", "gemma3_text", "glm4", "gpt_oss", "olmoe", "qwen3_next"):
+        options = CASES[name][2]
+        for source in (Grid(tp=2), Grid(ep=2)) if "num_moe_experts" in options else [Grid(tp=2)]:
+            for tensor in source.with_gpt(**options).model[0].parameters():
+                tensor.data.zero_()
+            checkpoint_of(source, config={"model_type": name})

@@ -104,3 +104,19 @@ def test_what_megatron_describes_wrongly_or_not_at_all_is_refused():
     mlp.sharded_state_dict = lambda *_, **__: parallel_state.get_tensor_model_parallel_group()
     with pytest.raises(LayoutError, match=r"raised AssertionError.*use_process_groups"):
         checkpoint_of(source)
+
+
+@on_two_ranks
+def test_what_cannot_be_asked_or_put_in_order_is_refused():
+    source = Grid(tp=2).with_gpt(**EXPERTS)
+    source.config.moe_mlp_glu_interleave_size = 4
+    with pytest.raises(LayoutError, match=r"linear_fc1\.weight: moe_mlp_glu_interleave_size"):
+        checkpoint_of(source)
+    layer = source.with_gpt().model[0].decoder.layers[1]
+    layer.mlp.linear_fc2.weight.is_gtp_weight_remat = True
+    with pytest.raises(LayoutError, match=r"layers\.1\.input_layernorm\.weight: .* by GTP"):
+        checkpoint_of(source)
+    norm = source.with_gpt().model[0].decoder.final_layernorm
+    norm.to_wrap = torch.nn.RMSNorm(32).cuda()
+    with pytest.raises(LayoutError, match=r"final_layernorm\.weight: two tensors have this name"):
+        checkpoint_of(source)
