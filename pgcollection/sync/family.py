@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -112,7 +113,8 @@ def plain_name(name: str, prefix: str = "") -> str:
     return name.replace("decoder.final_norm.", "decoder.final_layernorm.")  # of a HybridModel
 
 
-def split_numbers(name: str) -> tuple[str, list[str]]:
+@lru_cache(maxsize=4096)  # the ranks of a stage have the same names
+def split_numbers(name: str) -> tuple[str, Sequence[str]]:
     """``"layers.3.mlp"`` gives ``("layers.*.mlp", ["3"])``."""
     parts = name.split(".")
     pattern = ".".join(["*" if part.isdigit() else part for part in parts])

@@ -1,7 +1,7 @@
-"""Megatron calls a tensor replicated if nobody has marked it. Check that by its values.
+"""Megatron calls a tensor replicated if nobody has marked it. Check a source's by its values.
 
-A shard that is written to has the wrong shape, and is refused for that. A source's may not show so.
-Shards can start out equal, so every run compares them.
+Shards can start out equal, so every run compares them. A target needs no such check: its shard has
+another shape than the whole tensor that would fill it, and is refused for that.
 """
 
 import zlib
@@ -36,7 +36,8 @@ def check_copies(
             values = tensor.flatten()[::step].tolist()
             # Constants are equal on every rank, cut or not, and a callable takes any shape.
             is_unproven = to_callable and len(set(values)) == 1 and info.shape == info.global_shape
-            if tensor.shape in ((), (1, model.architecture.hidden)):  # a scalar, or a value head
+            is_value_head = info.shape == (1, model.architecture.hidden)
+            if tensor.ndim == 0 or (is_value_head and ".layers." not in info.name):
                 is_unproven = False
             samples.append((zlib.crc32(array("d", values)), is_unproven))
     if lines := peers.decide(samples, partial(_doubts, sources)):

@@ -27,13 +27,15 @@ def real_rows(
     The first holder is one of the source's.
     """
     source_rows = holders[0].weights[name].shape[0]
-    rows, unpadded, tp_sizes = set(), [], []
+    rows, unpadded, tp_sizes, advice = set(), [], [], ""
     for layout in holders:
         rows.add(own := layout.weights[name].shape[0])
+        advice = advice or layout.weights[name].advice
         tp_sizes.append(layout.inventory.tp.size)
         if layout.inventory.kind == "hugging_face" and layout.inventory.tp.size == 1:
             unpadded.append(own)
-    real = vocab_size or config_size or max(unpadded, default=min(rows))
+    # Where a tensor may be a shard, fewer rows need not mean less padding.
+    real = vocab_size or config_size or max(unpadded, default=max(rows) if advice else min(rows))
     # Padding rounds up to a divisor of 128 × TP, and may be that of an earlier grid, often TP8.
     are_padded = all(size - real < gcd(size, 128 * lcm(8, *tp_sizes)) for size in rows)
     if min(rows) < real or not (vocab_size or are_padded):
@@ -41,7 +43,7 @@ def real_rows(
         raise LayoutError(
             f"{name} has {source_rows} rows in the {roles.source} and {target_rows} in the "
             f"{roles.target}, which are not both paddings of a vocabulary of {real}; nothing was "
-            "written. If both do have one vocabulary, pass its unpadded size as vocab_size=."
+            f"written. If both do have one vocabulary, pass its unpadded size as vocab_size={advice}."
         )
     return real
 

@@ -143,3 +143,11 @@ def test_the_tensors_of_the_built_in_families_need_no_proof():
             for tensor in source.with_gpt(**options).model[0].parameters():
                 tensor.data.zero_()
             checkpoint_of(source, config={"model_type": name})
+
+
+@on_two_ranks
+def test_half_a_small_vocabulary_is_not_taken_for_one_with_less_padding():
+    source, target = Grid().with_gpt(vocabulary=128), Grid(tp=2).with_gpt(1, vocabulary=128)
+    target.model[0].output_layer = torch.nn.Linear(32, 64, bias=False).cuda()
+    with pytest.raises(LayoutError, match=r"output_layer\.weight has .* Nothing marks it"):
+        make_sync(source, target)
