@@ -43,7 +43,7 @@ def real_rows(
         raise LayoutError(
             f"{name} has {source_rows} rows in the {roles.source} and {target_rows} in the "
             f"{roles.target}, which are not both paddings of a vocabulary of {real}; nothing was "
-            f"written. If both do have one vocabulary, pass its unpadded size as vocab_size={advice}."
+            f"written. If both have one vocabulary, pass its unpadded size as vocab_size={advice}."
         )
     return real
 
