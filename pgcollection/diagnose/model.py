@@ -55,7 +55,8 @@ def compact(ranks: Sequence[int]) -> Sequence[int]:
     """Evenly spaced ranks as a `range`, which costs the same at any size; others as a tuple."""
     if isinstance(ranks, range):
         return ranks
-    if ranks and (step := ranks[1] - ranks[0] if len(ranks) > 1 else 1) > 0:
+    step = ranks[1] - ranks[0] if len(ranks) > 1 else 1
+    if ranks and step > 0:
         spaced = range(ranks[0], ranks[0] + step * len(ranks), step)
         if list(spaced) == list(ranks):
             return spaced
@@ -152,8 +153,8 @@ class Trace:
     is_dump: bool = False  # Then each call that had not completed is marked as pending.
     was_at_work: bool = False  # The watchdog had yet to see the dump's last call complete.
 
-    def calls(self) -> Iterable[Call]:
-        return (event for event in self.events if isinstance(event, Call))
+    def calls(self) -> list[Call]:
+        return [event for event in self.events if isinstance(event, Call)]
 
     def call_at(self, index: int) -> Call:
         """The call that this event makes or waits for."""
@@ -225,6 +226,9 @@ class Process:
         """Its own heartbeat monitor wrote during the hang."""
         return self.saw_timeout or self.stuck_watchdog
 
+    def waits_with(self, symptom: Symptom) -> list[Wait]:
+        return [wait for wait in self.waits if wait.symptom is symptom]
+
     def add_wait(self, wait: Wait) -> None:
         if len(self.waits) < _MAX_WAITS:
             self.waits.append(wait)
@@ -276,6 +280,10 @@ class Evidence:
     @property
     def symptoms(self) -> set[Symptom]:
         return {wait.symptom for process in self.processes.values() for wait in process.waits}
+
+    @property
+    def is_over(self) -> bool:
+        return self.ended or self.aborted or bool(self.stopped_by)
 
     @property
     def is_moving(self) -> bool:

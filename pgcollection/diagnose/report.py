@@ -125,10 +125,10 @@ class Crash:
 @dataclass
 class HangReport:
     findings: list[Finding] = field(default_factory=list)
-    lead: Side | None = None  # The ranks or hosts to look at first. Its action says why.
+    notes: list[str] = field(default_factory=list)
+    lead: Side = field(default_factory=lambda: Side([], ""))  # Where to look first, and why.
     rank_count: int = 0
     call_count: int = 0
-    notes: list[str] = field(default_factory=list)
     complete: bool = True  # Every rank could be followed, so that finding nothing means something.
     crashes: list[Crash] = field(default_factory=list)  # Of a preflight's script.
     files_written: list[str] = field(default_factory=list)  # By that script.
@@ -140,13 +140,12 @@ class HangReport:
         return 0 if self.complete else 2
 
     def render(self, output_format: str) -> str:
-        lead = self.lead if self.findings and self.lead else Side([], "")
         if output_format != "json":
-            return printable("\n\n".join([self._headline(lead), *self._paragraphs()]))
+            return printable("\n\n".join([self._headline(), *self._paragraphs()]))
         fields = {
-            "suspects": lead.ranks,
-            "hosts": lead.hosts,
-            "headline": self._headline(lead),
+            "suspects": self.lead.ranks,
+            "hosts": self.lead.hosts,
+            "headline": self._headline(),
             "findings": [finding.as_json() for finding in self.findings],
             "crashes": [vars(crash) for crash in self.crashes],
             "notes": self.notes,
@@ -157,8 +156,8 @@ class HangReport:
         }
         return json.dumps(fields, indent=2)
 
-    def _headline(self, lead: Side) -> str:
-        reason = _SECOND_SENTENCE.sub("", lead.action).rstrip(". ")
+    def _headline(self) -> str:
+        lead, reason = self.lead, _SECOND_SENTENCE.sub("", self.lead.action).rstrip(". ")
         if len(lead.ranks) > 1:
             reason = re.sub("^it ", "each ", reason)
         if lead.ranks:

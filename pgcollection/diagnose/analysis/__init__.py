@@ -8,8 +8,9 @@
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from pgcollection.diagnose.analysis import rules
@@ -17,7 +18,7 @@ from pgcollection.diagnose.analysis.grid import KnownGrid, learn_grid
 from pgcollection.diagnose.analysis.mismatches import crossed_sends
 from pgcollection.diagnose.analysis.replay import graph_of_traces
 from pgcollection.diagnose.analysis.waits import ReportedWaits
-from pgcollection.diagnose.model import Ending, Evidence, Process, Symptom, Trace
+from pgcollection.diagnose.model import Ending, Evidence, Group, Process, Symptom, Trace
 from pgcollection.diagnose.report import REMEDIES, Finding, HangReport, Side, describe, label
 from pgcollection.diagnose.sites import site_of
 from pgcollection.grid.arguments import Arguments
@@ -54,18 +55,21 @@ def analyse(evidence: Evidence, grid_arguments: Arguments | None = None) -> Hang
     elif not any(finding.suspects and not finding.hazard for finding in found):
         found += rules.raised_in_traces(evidence) or _in_logs(evidence, grid)
 
-    findings = list(_merged(found, grid))
-    is_cleared = not findings and _has_ended_well(evidence)
+    # One finding for each fault in the code, however many parallel groups ran into it.
+    instances = defaultdict(list)
+    for finding in found:
+        sites = frozenset(side.site for side in finding.sides if side.site)
+        instances[finding.title, finding.summary, finding.hazard, sites].append(finding)
+    report = HangReport([_merged(alike, grid) for alike in instances.values()], evidence.notes)
+    report.rank_count = len({trace.rank for trace in evidence.traces} | evidence.processes.keys())
+    report.call_count = sum(len(trace.calls()) for trace in evidence.traces)
+    is_cleared = not found and _has_ended_well(evidence)
+    report.complete = evidence.complete and (is_cleared or bool(found))
     if not is_cleared:
-        evidence.notes += _leads(evidence, findings)
-    return HangReport(
-        findings,
-        _first_look(findings, grid) if findings else None,
-        rank_count=len({trace.rank for trace in evidence.traces} | evidence.processes.keys()),
-        call_count=sum(1 for trace in evidence.traces for _ in trace.calls()),
-        notes=evidence.notes,
-        complete=evidence.complete and (is_cleared or bool(findings)),
-    )
+        report.notes += _leads(evidence, report.findings)
+    if found:
+        report.lead = grid.locate(_first_look(report.findings), ())
+    return report
 
 
 def _in_traces(evidence: Evidence) -> list[Finding]:
@@ -74,10 +78,20 @@ def _in_traces(evidence: Evidence) -> list[Finding]:
     if not findings and not graph.hazards:
         findings = crossed_sends(evidence.traces)
     findings = findings or rules.likely_causes(graph) or rules.unaccounted(graph)
-    # An exception that passes through a `finally` looks handled, until it ends the rank.
+
+    # An exception that a rank went on from is no fault, but may be why it is out of step. One that
+    # passes through a `finally` looks handled too, until it ends the rank.
     handled = {t.rank: t.handled for t in evidence.traces if t.handled not in ("", t.error)}
     for finding in findings:
-        _tell_of_handled_errors(finding, handled)
+        ranks = [rank for rank in finding.ranks if rank in handled]
+        if not ranks or ranks == finding.ranks or finding.hazard:
+            continue
+        for side in finding.sides:
+            if side.ranks[0] in handled:
+                side.action += f", after it handled {handled[side.ranks[0]]}"
+        if set(ranks) <= set(finding.suspects):
+            finding.suspects = ranks
+            finding.reason = f"on its way to the hang it handled {handled[ranks[0]]}"
     return findings + rules.hazards(graph, findings)
 
 
@@ -88,82 +102,68 @@ def _in_logs(evidence: Evidence, grid: KnownGrid) -> list[Finding]:
     graph = ReportedWaits(evidence, grid).graph()
     findings = rules.proven_causes(graph) or rules.likely_causes(graph)
     if not findings:
-        findings = rules.broken_links(evidence) + rules.named_processes(evidence)
-        findings += rules.stuck_watchdogs(evidence, grid.world_size)
-        if findings:
-            return findings
+        stated = rules.broken_links(evidence) + rules.named_processes(evidence)
+        if stated := stated + rules.stuck_watchdogs(evidence, grid.world_size):
+            return stated
         findings = rules.unaccounted(graph)
     if findings and not findings[0].kind.endswith("mismatch"):
-        told = [rank for each in findings for side in each.sides for rank in side.ranks]
-        findings[0].sides += rules.waiting_behind(graph, told)
+        findings[0].sides += rules.waiting_behind(graph, findings)
     return findings or rules.unexplained_waits(graph)
 
 
-def _tell_of_handled_errors(finding: Finding, handled: Mapping[int, str]) -> None:
-    """An exception that a rank went on from is no fault, but may be why it is out of step."""
-    ranks = [rank for rank in finding.ranks if rank in handled]
-    if not ranks or ranks == finding.ranks or finding.hazard:
-        return
-    for side in finding.sides:
-        if side.ranks[0] in handled:
-            side.action += f", after it handled {handled[side.ranks[0]]}"
-    if set(ranks) <= set(finding.suspects):
-        finding.suspects = ranks
-        finding.reason = f"on its way to the hang it handled {handled[ranks[0]]}"
-
-
-def _merged(found: list[Finding], grid: KnownGrid) -> Iterator[Finding]:
-    """One finding for each fault in the code, however many parallel groups ran into it."""
-    instances = defaultdict(list)
-    for finding in found:
-        sites = frozenset(side.site for side in finding.sides if side.site)
-        instances[finding.title, finding.summary, finding.hazard, sites].append(finding)
-    for (*_, sites), alike in instances.items():
-        sides: dict[object, Side] = {}
-        for side in (side for finding in alike for side in finding.sides):
+def _merged(alike: list[Finding], grid: KnownGrid) -> Finding:
+    sides: dict[object, Side] = {}
+    groups, suspects = set[Group](), set[int]()
+    for finding in alike:
+        groups.update(finding.groups)
+        suspects.update(finding.suspects)
+        for side in finding.sides:
             key = label(side.group), side.action, side.site
             sides.setdefault(key, replace(side, ranks=[])).ranks += side.ranks
-        groups = {group for finding in alike for group in finding.groups}
-        merged = replace(alike[0], sides=[grid.locate(side, groups) for side in sides.values()])
-        merged.suspects = sorted({rank for finding in alike for rank in finding.suspects})
-        merged.remedy = merged.remedy or REMEDIES[merged.kind]
-        if merged.kind != "rank-failure":
-            if len(merged.suspects) >= grid.world_size:
-                # All ranks are involved alike. Look at one instance, if that leaves any out.
-                fewer = min(sorted(finding.suspects) for finding in alike if finding.suspects)
-                merged.suspects = [] if len(fewer) >= grid.world_size > 2 else fewer
-            if any(frame.function.endswith(_LOSS_TRACKER) for site in sites for frame in site):
-                merged.remedy += f" {_LOSS_TRACKER_REMEDY}"
-        yield merged
+    merged = replace(alike[0], sides=[grid.locate(side, groups) for side in sides.values()])
+    merged.suspects, merged.remedy = sorted(suspects), merged.remedy or REMEDIES[merged.kind]
+    if merged.kind == "rank-failure":
+        return merged
+    if len(suspects) >= grid.world_size:
+        # All ranks are involved alike. Look at one instance, if that leaves any out.
+        fewer = min(sorted(finding.suspects) for finding in alike if finding.suspects)
+        merged.suspects = [] if len(fewer) >= grid.world_size > 2 else fewer
+    frames = chain.from_iterable(side.site for side in merged.sides)
+    if any(frame.function.endswith(_LOSS_TRACKER) for frame in frames):
+        merged.remedy += f" {_LOSS_TRACKER_REMEDY}"
+    return merged
 
 
-def _first_look(findings: list[Finding], grid: KnownGrid) -> Side:
+def _first_look(findings: list[Finding]) -> Side:
     """A rank's own failure comes before all else, and a hazard after all else."""
     named = [finding for finding in findings if finding.suspects]
     failed = [finding for finding in named if finding.kind == "rank-failure"]
-    leading = failed or [finding for finding in named if not finding.hazard] or named
-    first, ranks = (leading or findings)[0], [rank for each in leading for rank in each.suspects]
+    certain = [finding for finding in named if not finding.hazard]
+    leading = failed or certain or named or findings
+    first = leading[0]
     reason = first.reason or f"{first.title}, where {first.summary}"
-    return grid.locate(Side(ranks, reason, hosts=list(first.hosts)), ())
+    return Side([r for each in leading for r in each.suspects], reason, hosts=list(first.hosts))
 
 
 def _has_ended_well(evidence: Evidence) -> bool:
     """A job that hangs with no timeout prints nothing, so only its calls can clear it."""
-    if evidence.ended or evidence.aborted or evidence.crashed or evidence.stopped_by:
-        return False
     for each in evidence.everyone:
         if each.waits or each.stack or each.launched or each.is_alive:
             return False
     is_open = any(trace.ending is Ending.CUT or _end_of(trace) for trace in evidence.traces)
-    return bool(evidence.traces) and not is_open and not evidence.damage
+    is_troubled = evidence.is_over or evidence.crashed or evidence.damage
+    return bool(evidence.traces) and not is_open and not is_troubled
 
 
 def _leads(evidence: Evidence, findings: list[Finding]) -> Iterator[str]:
     """For a job that is not cleared: where it stands, and where more evidence lies."""
-    unsettled = [each for each in findings if each.kind != "rank-failure" or not each.suspects]
-    is_open = not findings or any(not f.hosts and (f.inferred or not f.suspects) for f in unsettled)
-    has_stacks = any(process.stack for process in evidence.processes.values())
-    if len(unsettled) == len(findings):
+    is_open, has_failed = not findings, False
+    for finding in findings:
+        if finding.kind == "rank-failure" and finding.suspects:
+            has_failed = True
+        elif not finding.hosts and (finding.inferred or not finding.suspects):
+            is_open = True
+    if not has_failed:
         yield from _listing(_UNRANKED, ((p.name, _state_of(p)) for p in evidence.unranked))
     if is_open and evidence.stopped_by:
         yield f"The job was stopped from outside, perhaps before a timeout: {evidence.stopped_by}."
@@ -174,7 +174,7 @@ def _leads(evidence: Evidence, findings: list[Finding]) -> Iterator[str]:
     if is_open and not (evidence.traces or evidence.is_moving or evidence.has_several_jobs):
         # What is there already comes first. Only failing that, what a second hang would give.
         at_hand = list(evidence.elsewhere.values())
-        if not (evidence.ended or evidence.aborted or evidence.stopped_by or has_stacks):
+        if not evidence.is_over and not any(each.stack for each in evidence.processes.values()):
             at_hand.append(_ASK_NOW)
         yield from at_hand or [_NEXT_RUN]
 
@@ -185,9 +185,12 @@ def _listing(headline: str, states: Iterable[tuple[Any, str]]) -> list[str]:
     for who, state in states:
         alike[state].append(who)
     for state in sorted(filter(None, alike), key=lambda state: len(alike[state]))[:_STATES_SHOWN]:
-        first, *others = alike[state]
-        names = f"{first} and {len(others)} more" if others else first
-        lines.append(f"{name_ranks(alike[state]) if isinstance(first, int) else names}: {state}")
+        who, *others = alike[state]
+        if isinstance(who, int):
+            who = name_ranks(alike[state])
+        elif others:
+            who += f" and {len(others)} more"
+        lines.append(f"{who}: {state}")
     return ["\n  ".join([headline, *lines])] if lines else []
 
 
@@ -199,19 +202,22 @@ def _state_of(process: Process) -> str:
         return f"{place}, and waits for peers" if process.waits else place
     if process.stuck_watchdog:
         return "reports a stuck watchdog"
-    if timeouts := [wait for wait in process.waits if wait.symptom is Symptom.TIMEOUT]:
+    if timeouts := process.waits_with(Symptom.TIMEOUT):
         return f"times out in {timeouts[0].op or 'a call'}"
     return f"ends with exit code {process.exit_code}" if process.exit_code else ""
 
 
 def _end_of(trace: Trace) -> str:
     """Empty for a rank that has ended well. In a dump, the host runs ahead of its GPU."""
-    call = None if (index := trace.last_call()) is None else trace.call_at(index)
-    if trace.is_dump:
-        call = next((call for call in trace.calls() if call.pending), None)
     if trace.ending is Ending.RAISED:
         return f"raised {trace.error}"
-    if call is None:
-        return "has not finished" if trace.ending is Ending.STOPPED and not trace.is_dump else ""
+    if trace.is_dump:
+        call = next((call for call in trace.calls() if call.pending), None)
+        if call is None:
+            return ""
+    elif (index := trace.last_call()) is not None:
+        call = trace.call_at(index)
+    else:
+        return "has not finished" if trace.ending is Ending.STOPPED else ""
     place = f" at {call.site[0]}" if call.site else ""
     return f"last seen in {describe(call, values=False)} on {label(call.group)}{place}"

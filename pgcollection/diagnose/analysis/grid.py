@@ -35,7 +35,7 @@ class KnownGrid:
     def __init__(self, evidence: Evidence, world_size: int, layouts: Iterable[Layout]) -> None:
         self.world_size, self._processes = world_size, evidence.processes
         self._traced = {trace.rank: trace.groups for trace in evidence.traces}
-        self._all_traced = dict.fromkeys(g for trace in evidence.traces for g in trace.groups)
+        self._all_traced = dict.fromkeys(itertools.chain.from_iterable(self._traced.values()))
         self._ways: defaultdict[str, set[Groups]] = defaultdict(set)
         for layout in layouts:
             for field, entry in layout.items():
@@ -69,7 +69,7 @@ class KnownGrid:
         """Fill in its hosts and coordinates. Of several grids, `groups` belong to the one meant."""
         side.ranks, positions, hosts = sorted(set(side.ranks)), defaultdict(set), set(side.hosts)
         for rank in side.ranks:
-            for axis, at in dict(self._traced_place(rank, groups) or self._place(rank)).items():
+            for axis, at in (self._traced_place(rank, groups) or self._place(rank)).items():
                 positions[axis].add(at)
             if rank in self._processes and self._processes[rank].host:
                 hosts.add(self._processes[rank].host)
@@ -77,25 +77,30 @@ class KnownGrid:
         side.hosts = sorted(hosts)
         return side
 
-    def _place(self, rank: int) -> Iterator[tuple[str, int]]:
+    def _place(self, rank: int) -> dict[str, int]:
         """The rank's position on each axis that is known, and longer than one."""
+        place = {}
         for axis in _AXES:
-            positions = (o.index(rank) if len(o) > 1 else None for o in self._options(axis, rank))
-            if (first := next(positions, None)) is not None and all(p == first for p in positions):
-                yield axis, first
+            options = list(self._options(axis, rank))
+            if options and min(map(len, options)) > 1:
+                positions = {members.index(rank) for members in options}
+                if len(positions) == 1:
+                    place[axis] = positions.pop()
+        return place
 
     def _traced_place(self, rank: int, meant: Collection[Group]) -> dict[str, int]:
         """By default on its newest grid. A new one begins where a field comes a second time."""
         grid: dict[str, Group] = {}
         # A rank that left no trace is still listed by its peers.
-        for group in self._traced.get(rank) or [g for g in self._all_traced if rank in g.ranks]:
+        listed = (group for group in self._all_traced if rank in group.ranks)
+        for group in self._traced.get(rank) or listed:
             if (field := field_of(group.description)) in grid:
                 if any(each in meant for each in grid.values()):
                     break
                 grid = {}
             if field not in ("", "world"):
                 grid[field] = group
-        axes = (axis for axis in _AXES if axis in grid and len(grid[axis].ranks) > 1)
+        axes = [axis for axis in grid.keys() & _AXES if len(grid[axis].ranks) > 1]
         return {axis: grid[axis].ranks.index(rank) for axis in axes}
 
 
@@ -111,7 +116,15 @@ def _members(groups: Groups, index: int | None) -> Sequence[int]:
 
 def learn_grid(evidence: Evidence, given: Arguments | None) -> KnownGrid:
     """From the arguments that the user gave, or else those in the log, or else its groups."""
-    arguments, sightings = given or evidence.grid, list(_sightings(evidence))
+    seen, sightings = defaultdict(list), []
+    for rank, process in sorted(evidence.processes.items()):
+        for wait in process.waits:
+            if wait.group and (field := field_of(wait.group.description)) in _DENSE + _EXPERT:
+                seen[field].append((field, rank, wait.position))
+    for of_field in seen.values():  # At random, since a stride would keep to one position.
+        sightings += random.Random(0).sample(of_field, min(len(of_field), _MAX_SIGHTINGS))
+
+    arguments = given or evidence.grid
     world_size = _world_size(evidence, arguments)
     try:
         if arguments:
@@ -140,16 +153,6 @@ def _world_size(evidence: Evidence, arguments: Arguments) -> int:
     expert = etp * arguments.get("expert_model_parallel_size", 1)
     replica = max(math.lcm(dense, expert) * arguments.get("pipeline_model_parallel_size", 1), 1)
     return math.ceil(least / replica) * replica
-
-
-def _sightings(evidence: Evidence) -> Iterator[Sighting]:
-    seen = defaultdict(list)
-    for rank, process in sorted(evidence.processes.items()):
-        for wait in process.waits:
-            if wait.group and (field := field_of(wait.group.description)) in _DENSE + _EXPERT:
-                seen[field].append((field, rank, wait.position))
-    for sightings in seen.values():  # At random, since a stride would keep to one position.
-        yield from random.Random(0).sample(sightings, min(len(sightings), _MAX_SIGHTINGS))
 
 
 def _search(world_size: int, sightings: list[Sighting]) -> Iterator[Layout]:

@@ -17,7 +17,9 @@ def odd_ones_out(values: Mapping[int, object]) -> list[int]:
     """Of ranks that disagree, those outside the majority. All of them if there is no majority."""
     known = {rank: value for rank, value in values.items() if value is not None}
     ((usual, count),) = Counter(known.values()).most_common(1)
-    return sorted(rank for rank in known if known[rank] != usual or 2 * count <= len(known))
+    if 2 * count <= len(known):
+        return sorted(known)
+    return sorted(rank for rank in known if known[rank] != usual)
 
 
 def _aspects(call: Call) -> tuple[object, ...]:
@@ -35,27 +37,28 @@ def disagreement(calls: Mapping[int, Call]) -> Finding | None:
         if len({*values} - {None}) > 1:
             kind = "p2p" if first.is_transfer else _KINDS[aspect]
             summary = f"the ranks' {aspect}s differ"
-            if kind != "p2p" and len({call.site[0] for call in calls.values() if call.site}) > 1:
+            callers = {call.site[0] for call in calls.values() if call.site}
+            if kind != "p2p" and len(callers) > 1:
                 summary += ", and so do their call sites: one side may have skipped a call"
             sides = [Side.at(calls[rank], rank, describe(calls[rank])) for rank in sorted(calls)]
             suspects = odd_ones_out(dict(zip(calls, values, strict=True)))
             return Finding(f"{kind}-mismatch", summary, sides, [first.group], suspects)
-    return _unequal_totals(first.group, calls) or _unequal_splits(first.group, calls)
-
-
-def _unequal_totals(group: Group, calls: Mapping[int, Call]) -> Finding | None:
+    if any(call.sends for call in calls.values()):
+        return _unequal_splits(first.group, calls)
+    # A dump has only the totals of an all-to-all.
     totals = {rank: call.totals for rank, call in calls.items() if call.totals}
-    if len(totals) < len(group.ranks) or not sum(sent - due for sent, due in totals.values()):
+    if len(totals) < len(first.group.ranks) or not sum(sent - due for sent, due in totals.values()):
         return None
     words = "sends {} elements in all and expects {}"
     sides = [Side.at(calls[rank], rank, words.format(*totals[rank])) for rank in totals]
-    return Finding("split-mismatch", "the members send more or less than expected", sides, [group])
+    summary = "the members send more or less than expected"
+    return Finding("split-mismatch", summary, sides, [first.group])
 
 
 def _unequal_splits(group: Group, calls: Mapping[int, Call]) -> Finding | None:
     """What each rank sends to another must be what that one expects."""
     count, sends, receives = len(group.ranks), {}, {}
-    for position, rank in enumerate(group.ranks if any(c.sends for c in calls.values()) else ()):
+    for position, rank in enumerate(group.ranks):
         if (call := calls.get(rank)) and call.judged and call.sizes:
             sends[position] = call.sends or (call.sizes[0] // count,) * count
             receives[position] = call.receives or sends[position]
@@ -63,13 +66,15 @@ def _unequal_splits(group: Group, calls: Mapping[int, Call]) -> Finding | None:
         return None  # The usual case, compared at the speed of C.
     sides, pairs = [], []
     for i, sent in sends.items():
-        # One pair for each sender is evidence enough.
-        if (j := next((j for j in receives if sent[j] != receives[j][i]), None)) is not None:
+        for j, expected in receives.items():
+            if sent[j] == expected[i]:
+                continue
             sender, receiver = group.ranks[i], group.ranks[j]
-            ours, theirs = plural(sent[j], "element"), plural(receives[j][i], "element")
+            ours, theirs = plural(sent[j], "element"), plural(expected[i], "element")
             sides.append(Side.at(calls[sender], sender, f"sends {ours} to rank {receiver}"))
             sides.append(Side.at(calls[receiver], receiver, f"expects {theirs} from rank {sender}"))
             pairs.append({sender, receiver})
+            break  # One pair for each sender is evidence enough.
     if not pairs:
         return None
     suspects = set.intersection(*pairs) or set.union(*pairs)
@@ -115,14 +120,14 @@ def crossed_sends(traces: Sequence[Trace]) -> list[Finding]:
             ours = dict(enumerate(calls, sum(trace.dropped.get(each, 0) for each in channels)))
             theirs = turns.pop((group, peer, rank), {})
             turns[group, rank, peer] = ours
-            if clashes := [n for n in ours if n in theirs and theirs[n].op == ours[n].op]:
-                first = {peer: theirs[clashes[0]], rank: ours[clashes[0]]}
-                sides = [Side.at(first[r], r, f"enters {describe(first[r])}") for r in first]
-                summary = f"both sides {first[rank].op} first, and NCCL runs them in order"
-                hazard = first[rank].is_one_way
-                findings.append(
-                    Finding("order-cycle", summary, sides, [group], first, hazard=hazard)
-                )
+            for turn, call in ours.items():
+                if turn in theirs and theirs[turn].op == call.op:
+                    both = {peer: theirs[turn], rank: call}
+                    sides = [Side.at(both[r], r, f"enters {describe(both[r])}") for r in both]
+                    summary = f"both sides {call.op} first, and NCCL runs them in order"
+                    findings.append(Finding("order-cycle", summary, sides, [group], both))
+                    findings[-1].hazard = call.is_one_way
+                    break
     return findings
 
 

@@ -8,6 +8,7 @@ rank. A cycle there is a hazard, and a deadlock if it stays when ranks wait only
 from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 
 from pgcollection.diagnose.analysis.graph import Absentee, Edge, OpenCall, Standing, WaitGraph
 from pgcollection.diagnose.analysis.mismatches import creation_disputes, disagreement
@@ -17,7 +18,6 @@ from pgcollection.grid.ranges import name_ranks
 
 _ELSEWHERE = OpenCall(Call(""), {})  # Holds a rank up, and leads nowhere.
 _DIVERGES = "earlier, at the first call that came from different lines, was here"
-_FILES_ARE_MISSING = "the ranks may be waiting for others, whose files are not here"
 
 
 class _Lane:
@@ -56,13 +56,15 @@ class _Match(OpenCall):
 def graph_of_traces(evidence: Evidence) -> WaitGraph:
     unpaired = set()  # What a receive from any rank took is unknown, and so is what was left.
     for trace in evidence.traces:
-        receives = (call for call in set(trace.calls()) if call.op == "recv" and call.peer is None)
-        unpaired |= {(call.group, trace.rank) for call in receives}
+        for call in set(trace.calls()):
+            if call.op == "recv" and call.peer is None:
+                unpaired.add((call.group, trace.rank))
     if unpaired:
         ranks = name_ranks(rank for _, rank in unpaired)
         evidence.notes.append(f"Not judged: transfers to {ranks}, received from any source.")
     graph = _Replay(evidence, unpaired, strict=True).run()
-    if cycles := [cycle for cycle in graph.cycles() if not any(map(Edge.skippers, cycle))]:
+    cycles = [cycle for cycle in graph.cycles() if not any(map(Edge.skippers, cycle))]
+    if cycles:
         graph = _Replay(evidence, unpaired, strict=False).run()
         graph.hazards = cycles
     return graph
@@ -75,7 +77,7 @@ class _Replay:
         self._lanes: dict[Channel, _Lane] = {}
         self._held_by: dict[tuple[int, int], list[OpenCall]] = {}  # By rank and thread.
         self._disputes, self._reached = creation_disputes(evidence.traces), set[object]()
-        self._ready = deque(thread for trace in evidence.traces for thread in self._threads(trace))
+        self._ready = deque(chain.from_iterable(map(self._threads, evidence.traces)))
 
     def run(self) -> WaitGraph:
         """Go on until every thread has ended or is held. Each event is played once."""
@@ -85,26 +87,31 @@ class _Replay:
         reached = [self._disputes[group] for group in self._disputes if group in self._reached]
         # After one dispute, every later name is off too.
         calls = [OpenCall(Call(""), {}, mismatch=finding) for finding in reached[:1]]
+        missing, absentees = set(), {}
         for lane in self._lanes.values():
+            missing.update(lane.untraced)
             oldest = min(lane.open, default=None)
-            calls += (self._link(lane, n) for n in lane.open if n == oldest or lane.open[n].waiters)
-        missing = {rank for lane in self._lanes.values() for rank in lane.untraced}
-        absentees = {}
+            for number, match in lane.open.items():
+                if number == oldest or match.waiters:
+                    calls.append(self._link(lane, number))
         # A frozen or dead rank writes no dump. But its file may as well have been lost.
         reason = f"there is no file of {name_ranks(missing)}, so get that, the log or the stacks"
-        for rank in missing:
-            absentees[rank] = Absentee(Standing.SILENT, Side([rank], "left no trace"), reason)
-        for rank in self._traces.keys() & {rank for call in calls for rank in call.lacks}:
-            absentees[rank] = _traced(self._traces[rank], others_are_missing=bool(missing))
+        for rank in set(chain.from_iterable(call.lacks for call in calls)):
+            if rank in missing:
+                absentees[rank] = Absentee(Standing.SILENT, Side([rank], "left no trace"), reason)
+            else:
+                absentees[rank] = _traced(self._traces[rank], others_are_missing=bool(missing))
         return WaitGraph(calls, absentees)
 
     def _threads(self, trace: Trace) -> list[Iterator[_Match]]:
         """Sort the events by thread, and number the calls on each channel."""
-        rank, lanes = trace.rank, dict[object, _Lane]()
+        rank, unpaired, lanes = trace.rank, self._unpaired, dict[object, _Lane]()
         for call in dict.fromkeys(trace.calls()):
             channel = call.channel(rank)
-            is_paired = channel.pair and (call.group, channel.pair[1]) not in self._unpaired
-            if is_paired if call.is_transfer else rank in call.group.ranks:
+            is_judged = rank in call.group.ranks
+            if call.is_transfer:
+                is_judged = bool(channel.pair) and (call.group, channel.pair[1]) not in unpaired
+            if is_judged:
                 if channel not in self._lanes:
                     self._lanes[channel] = _Lane(channel, self._traces)
                 lanes[call] = self._lanes[channel]
@@ -202,10 +209,10 @@ def _traced(trace: Trace, *, others_are_missing: bool) -> Absentee:
         on_nccl = any(is_nccl(group.backend) for group in trace.groups)
         # Ranks dump at different moments, and NCCL's host waits for its GPU outside any call.
         if others_are_missing and (trace.was_at_work if trace.is_dump else on_nccl):
-            standing, reason = Standing.UNKNOWN, _FILES_ARE_MISSING
-    last = next((event for event in reversed(trace.events) if isinstance(event, Call)), None)
+            standing = Standing.UNKNOWN
+            reason = "the ranks may be waiting for others, whose files are not here"
     side = Side([trace.rank], f"never joins; {fate}")
-    if last:
-        side.action += f"; its last call is {describe_on_group(last)}"
-        side.site = last.site
+    if calls := trace.calls():
+        side.action += f"; its last call is {describe_on_group(calls[-1])}"
+        side.site = calls[-1].site
     return Absentee(standing, side, reason)

@@ -1,7 +1,8 @@
 """Each rule finds one kind of first cause: in the graph of waits, or stated in the evidence."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from itertools import chain
 
 from pgcollection.diagnose.analysis.graph import Absentee, Edge, OpenCall, Standing, WaitGraph
 from pgcollection.diagnose.analysis.grid import are_few
@@ -22,6 +23,7 @@ _SIGNALS = {  # Those that no launcher sends first, as Linux numbers them.
 }
 _FROZEN = "See that host's dmesg, and whether the process is there, stopped or swapped out."
 _NAMES_SHOWN = 4
+_Missed = defaultdict[OpenCall, dict[int, Absentee]]
 
 
 def proven_causes(graph: WaitGraph) -> list[Finding]:
@@ -65,17 +67,18 @@ def out_of_step(graph: WaitGraph) -> Iterator[Finding]:
 def cycles(graph: WaitGraph) -> list[Finding]:
     """Each is a deadlock, unless a rank closes it by leaving a call out."""
     deadlocks = []
-    skipped: defaultdict[OpenCall, dict[int, Absentee]] = defaultdict(dict)
+    skipped: _Missed = defaultdict(dict)
+    proved = "each side waits for the other"
+    inferred = "that the rank in the barrier left the step early" if graph.from_logs else ""
     for cycle in graph.cycles() if graph.is_whole else ():
-        skippers = [(edge, rank) for edge in cycle for rank in edge.skippers()]
-        if not skippers:
+        if not any(map(Edge.skippers, cycle)):
             deadlocks.append(_deadlock(graph, cycle))
-        for edge, rank in skippers:
-            later = edge.holder.calls[rank]
-            side = Side([rank], f"never joins; goes on to {describe_on_group(later)}", later.site)
-            inferred = "that the rank in the barrier left the step early" if graph.from_logs else ""
-            proved = "each side waits for the other"
-            skipped[edge.call][rank] = Absentee(Standing.ENDED, side, "", proved, inferred)
+        for edge in cycle:
+            for rank in edge.skippers():
+                later = edge.holder.calls[rank]
+                action = f"never joins; goes on to {describe_on_group(later)}"
+                side = Side([rank], action, later.site)
+                skipped[edge.call][rank] = Absentee(Standing.ENDED, side, "", proved, inferred)
     return _absences(skipped) + deadlocks
 
 
@@ -87,7 +90,7 @@ def hazards(graph: WaitGraph, known: list[Finding]) -> list[Finding]:
 
 
 def _deadlock(graph: WaitGraph, cycle: list[Edge], *, hazard: bool = False) -> Finding:
-    sides = []
+    sides, missed = [], {}
     for edge in cycle:
         for rank in edge.ranks:
             call, wanted = edge.holder.calls[rank], edge.call.call
@@ -95,12 +98,13 @@ def _deadlock(graph: WaitGraph, cycle: list[Edge], *, hazard: bool = False) -> F
             due += f" with tag {wanted.tag}" if wanted.tag != call.tag else ""
             action = f"enters {describe(call, values=False)} before its {due}"
             sides.append(Side.at(call, rank, action))
+            missed[rank] = edge.call
     sides.sort(key=lambda side: side.ranks)
     is_creation = any(edge.call.call.op == NEW_GROUP for edge in cycle)
     kind = "group-creation" if is_creation else "order-cycle"
     summary = "each side is in a call that the other has not reached"
     finding = Finding(kind, summary, sides, {side.group for side in sides}, hazard=hazard)
-    finding.suspects = odd_ones_out({rank: edge.call for edge in cycle for rank in edge.ranks})
+    finding.suspects = odd_ones_out(missed)
     if graph.from_logs:
         finding.proved = "each of these calls lacks a rank that waits in another of them"
         finding.inferred = "that they came in different orders, or after a call that did not match"
@@ -109,20 +113,23 @@ def _deadlock(graph: WaitGraph, cycle: list[Edge], *, hazard: bool = False) -> F
 
 def absent_ranks(graph: WaitGraph, standing: Standing) -> list[Finding]:
     """Calls lack ranks that nothing holds up."""
-    ranks = {rank: each for rank, each in graph.absentees.items() if each.standing is standing}
-    missed = {}
+    missed: _Missed = defaultdict(dict)
     for call in graph.calls:
-        missed[call] = {r: ranks[r] for r in call.lacks if r in ranks and not call.lacks[r]}
+        for rank, holders in call.lacks.items():
+            absentee = graph.absentees.get(rank)
+            if absentee and absentee.standing is standing and not holders:
+                missed[call][rank] = absentee
     return _absences(missed)
 
 
-def _absences(missed: dict[OpenCall, dict[int, Absentee]]) -> list[Finding]:
+def _absences(missed: _Missed) -> list[Finding]:
     """An absent rank is missed by all its groups in turn. It is named once, at the call that it
     most likely was to make next: one that lacks nobody else, in the innermost group.
     """
     findings, named = [], set[int]()
     for call in sorted(missed, key=lambda call: (len(missed[call]) < len(call.lacks), call.reach)):
-        if absent := {rank: each for rank, each in missed[call].items() if rank not in named}:
+        absent = {rank: each for rank, each in missed[call].items() if rank not in named}
+        if absent:
             named.update(absent)
             findings.append(_absence(call, absent))
     return findings
@@ -169,18 +176,21 @@ def unexplained_waits(graph: WaitGraph) -> list[Finding]:
     if not graph.calls or not graph.gap:
         return []
     summary = "ranks wait in vain, and the evidence does not show for whom"
-    sides, groups = list(waiting_behind(graph, ())), {call.call.group for call in graph.calls}
+    sides, groups = list(waiting_behind(graph, [])), {call.call.group for call in graph.calls}
     return [Finding("timeout", summary, sides, groups, (), graph.gap, "they wait in these calls")]
 
 
-def waiting_behind(graph: WaitGraph, ranks: Collection[int]) -> Iterator[Side]:
-    """Every other waiting rank once: those that wait for `ranks`, then for those, and so on."""
+def waiting_behind(graph: WaitGraph, findings: list[Finding]) -> Iterator[Side]:
+    """Every other waiting rank once: those that wait for these, then for those, and so on."""
     waiting_for = defaultdict(list)
     for call in sorted(graph.calls, key=lambda call: call.reach):
         # A call that a rank has only queued, behind one that is stuck, waits for that rank too.
-        for rank in (*call.lacks, *call.calls) if call.call.group is not NO_GROUP else ():
-            waiting_for[rank].append(call)
-    told, queue = set(ranks), list(ranks)
+        if call.call.group is not NO_GROUP:
+            for rank in (*call.lacks, *call.calls):
+                waiting_for[rank].append(call)
+    sides = chain.from_iterable(finding.sides for finding in findings)
+    queue = list(chain.from_iterable(side.ranks for side in sides))
+    told = set(queue)
     for awaited in queue:
         for call in waiting_for.pop(awaited, ()):
             fresh = sorted(call.calls.keys() - told)
@@ -234,7 +244,8 @@ def _failure(rank: int, action: str, stack: Site = (), remedy: str = "") -> Find
 def reported_mismatch(evidence: Evidence) -> list[Finding]:
     """Torch or Gloo compared the calls itself, but names neither the group nor the peer's rank."""
     finding = Finding("size-mismatch", "the members of one group are in different calls", [])
-    if not (quoted := [call for process in evidence.everyone for call in process.mismatch]):
+    quoted = list(chain.from_iterable(process.mismatch for process in evidence.everyone))
+    if not quoted:
         finding.proved = evidence.size_error
         finding.remedy = "Run with TORCH_DISTRIBUTED_DEBUG=DETAIL, which names the call and sizes."
         return [finding] if evidence.size_error else []
@@ -244,7 +255,7 @@ def reported_mismatch(evidence: Evidence) -> list[Finding]:
     for rank, process in sorted(evidence.processes.items()):
         if process.mismatch:
             own[rank] = process.mismatch[0]
-            stacks = (wait.stack for wait in process.waits if wait.symptom is Symptom.ERROR)
+            stacks = (wait.stack for wait in process.waits_with(Symptom.ERROR))
             finding.sides.append(Side([rank], describe(own[rank]), site_of(next(stacks, ()))))
     among_ranks = own and disagreement(own)
     # In a tie, a rank that did not get to print would decide which side is the odd one.

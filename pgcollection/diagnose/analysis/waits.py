@@ -5,8 +5,9 @@ log, so it is only listed. A rank is blamed by its own lines, or by lines of oth
 """
 
 import signal
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 
 from pgcollection.diagnose import model
 from pgcollection.diagnose.analysis.graph import Absentee, OpenCall, Standing, WaitGraph
@@ -26,7 +27,11 @@ class ReportedWaits:
     def __init__(self, evidence: Evidence, grid: KnownGrid) -> None:
         self._evidence, self._grid = evidence, grid
         self._processes = dict(sorted(evidence.processes.items()))
-        self._waits = dict(self._first_waits()) | self._unclear_stacks()
+        self._waits = {}
+        for rank, process in self._processes.items():
+            if process.waits:
+                self._waits[rank] = _first_waits(process)
+        self._waits |= self._unclear_stacks()
         self._symptoms = {own[0].symptom for own in self._waits.values()}
         self._proofs: dict[int, str] = {}  # What proves that a rank has not made a call.
 
@@ -36,29 +41,21 @@ class ReportedWaits:
         counted = [] if evidence.is_moving else list(self._counted_calls())
         calls += counted
         idle = self._link(calls)
-        awaited = idle & {rank for call in calls for rank in call.lacks}
-        if not awaited and (vague := [call for call in calls if not call.members]):
+        awaited = idle.intersection(chain.from_iterable(call.lacks for call in calls))
+        vague = [call for call in calls if not call.members]
+        if vague and not awaited:
             awaited = idle  # A call whose members are unknown may lack anyone.
             nearest = min(vague, key=lambda call: (call.call.is_transfer, -len(call.calls)))
             nearest.lacks |= dict.fromkeys(sorted(idle), ())
         absentees = dict(self._absentees(awaited, is_alone=len(idle) == 1))
 
         # Where all members are in a call, the network or a GPU may be what holds everything up.
-        held_up = {rank for call in calls if call.lacks for rank in call.calls}
+        held_up = set(chain.from_iterable(call.calls for call in calls if call.lacks))
         is_full = any(c.members and not c.lacks and held_up.isdisjoint(c.calls) for c in calls)
         is_whole = (evidence.ended or evidence.aborted) and not (evidence.damage or idle or is_full)
         if counted:  # NCCL has asked every rank about every communicator.
             is_whole = all(each.standing is not Standing.BUSY for each in absentees.values())
         return WaitGraph(calls, absentees, from_logs=True, is_whole=is_whole, gap=self._gap(idle))
-
-    def _first_waits(self) -> Iterator[tuple[int, list[Wait]]]:
-        """Once one rank has gone, the others fail in calls that tell nothing of the cause."""
-        for rank, process in self._processes.items():
-            for symptom in Symptom:
-                if waits := [wait for wait in process.waits if wait.symptom is symptom]:
-                    grouped = sorted((w for w in waits if w.group), key=lambda w: w.sequence or 0)
-                    yield rank, grouped or [max(waits, key=lambda w: (bool(w.stack), bool(w.op)))]
-                    break
 
     def _unclear_stacks(self) -> dict[int, list[Wait]]:
         """Under NCCL a rank waits at its next `.item()`, which Python's frames do not show.
@@ -81,9 +78,12 @@ class ReportedWaits:
     def _by_call(self) -> dict[tuple[Group, object], dict[int, Wait]]:
         """Sort the ranks' reports by the call that they tell of."""
         # The groups of one `split_group` can have one name. Then two ranks claim one position.
-        claims = {(r, w.group, w.position) for r in self._waits for w in self._waits[r]}
-        counts = Counter((group.name, position) for _, group, position in claims if group)
-        ambiguous = {"", *(name for (name, _), count in counts.items() if count > 1)}
+        claims: dict[tuple[str, int], int] = {}
+        ambiguous = {""}
+        for rank, own in self._waits.items():
+            for wait in own:
+                if wait.group and claims.setdefault((wait.group.name, wait.position), rank) != rank:
+                    ambiguous.add(wait.group.name)
         calls: defaultdict[tuple[Group, object], dict[int, Wait]] = defaultdict(dict)
         for rank, own in self._waits.items():
             reported = set()
@@ -195,11 +195,11 @@ class ReportedWaits:
             else:
                 quiet[rank] = process
 
-        unranked = {wait.symptom for process in evidence.unranked for wait in process.waits}
+        unranked = chain.from_iterable(process.waits for process in evidence.unranked)
         looks_whole = (
             not evidence.damage
             and Symptom.TIMEOUT in self._symptoms
-            and unranked <= {Symptom.STACK}  # Else any of those reports may be a quiet rank's.
+            and all(wait.symptom is Symptom.STACK for wait in unranked)  # Else one may be theirs.
             and len(awaited) <= count  # Else the others may not have timed out yet.
             and (evidence.aborted or evidence.ended or (is_alone and count >= _MANY))
         )
@@ -226,6 +226,14 @@ class ReportedWaits:
         if idle:
             return f"no call of {name_ranks(idle)} shows here, so get the whole log, or the stacks"
         return "every rank in the evidence waits"
+
+
+def _first_waits(process: Process) -> list[Wait]:
+    """Once one rank has gone, the others fail in calls that tell nothing of the cause."""
+    waits = next(filter(None, map(process.waits_with, Symptom)))
+    grouped = [wait for wait in waits if wait.group]
+    grouped.sort(key=lambda wait: wait.sequence or 0)
+    return grouped or [max(waits, key=lambda wait: (bool(wait.stack), bool(wait.op)))]
 
 
 def _calls(group: Group, waits: dict[int, Wait]) -> dict[int, Call]:

@@ -63,7 +63,7 @@ def _read_any(line: Line, log: Log) -> None:
 def _read_work(line: Line, log: Log) -> None:
     _read_any(line, log)
     if "terminated with exception" in line.text:  # The watchdog repeats its timeout as it aborts.
-        if _is_echo(line) or any(w.symptom is Symptom.TIMEOUT for w in log.process(line).waits):
+        if _is_echo(line) or log.process(line).waits_with(Symptom.TIMEOUT):
             return
         log.evidence.damage = CUT
     if not (work := _WORK.search(line.text)):
@@ -177,9 +177,9 @@ def _read_last_words(line: Line, log: Log) -> None:
         return
     process, cause = log.process(line), line.text.partition("with exception: ")[2].strip()
     if not cause.startswith(("CUDA error", "HIP error")):
-        if all(wait.symptom is not Symptom.ERROR for wait in process.waits):
+        if not process.waits_with(Symptom.ERROR):
             process.add_wait(_wait(Symptom.ERROR, line))
-    elif all(wait.symptom is not Symptom.TIMEOUT for wait in process.waits):
+    elif not process.waits_with(Symptom.TIMEOUT):
         process.error = process.error or LoggedError(cause)
 
 
