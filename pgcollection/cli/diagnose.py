@@ -1,8 +1,8 @@
 """``pgcollection diagnose PATH... [grid flags]``"""
 
-import itertools
 import os
 import sys
+from itertools import takewhile
 from pathlib import Path
 from typing import cast
 
@@ -21,8 +21,8 @@ def main(argv: list[str]) -> int:
     if options.world_size is not None and not 0 < options.world_size <= MAX_WORLD_SIZE:
         parser.error(f"--world-size must be from 1 to {MAX_WORLD_SIZE}, got {options.world_size}")
     # Paths may also follow our flags. After a flag of the training script, words are its values.
-    others = parser.parse_known_args([_hyphenated(word) for word in argv])[1]
-    paths = [*options.paths, *map(Path, itertools.takewhile(_is_path, others))]
+    words = [word if _is_path(word) else word.replace("_", "-") for word in argv]
+    paths = [*options.paths, *map(Path, takewhile(_is_path, parser.parse_known_args(words)[1]))]
     # The log scanner uses NumPy, whose import would start an idle thread for every core.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from pgcollection.diagnose.sources.evidence import read_evidence
@@ -42,26 +42,16 @@ def _parser() -> Parser:
     parser = Parser(
         "diagnose",
         "Name the ranks to look at first in a hung or failed job, from its logs, from the files of "
-        "`pgcollection record`, or from Flight Recorder dumps.",
+        "`pgcollection stacks` or `record`, or from Flight Recorder dumps.",
     )
     parser.usage = "%(prog)s PATH... [options] [grid flags]"
     parser.epilog = "Exit status: 0 the job ended well, 1 findings, 2 neither could be shown."
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        metavar="PATH",
-        type=Path,
-        help="a file, a folder, an archive, or - for standard input",
-    )
+    about = "a file, a folder, an archive, or - for standard input"
+    parser.add_argument("paths", nargs="+", metavar="PATH", type=Path, help=about)
     parser.option("--output-format", choices=("text", "json"), default="text")
-    parser.option(
-        "--world-size", type=int, metavar="N", help="the job's size, where the files do not tell"
-    )
+    about = "the job's size, where the files do not tell"
+    parser.option("--world-size", type=int, metavar="N", help=about)
     return parser
-
-
-def _hyphenated(word: str) -> str:
-    return word if _is_path(word) else word.replace("_", "-")
 
 
 def _is_path(word: str) -> bool:

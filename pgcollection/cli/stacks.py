@@ -7,12 +7,11 @@ import socket
 import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from pgcollection.diagnose import live
-from pgcollection.diagnose.live import Process, save_nccl_status, save_stacks
 from pgcollection.diagnose.report import printable
-from pgcollection.grid.ranges import name_ranks
 
 _MAX_INTERVAL_SECONDS = 3600
 
@@ -26,11 +25,18 @@ def main(argv: list[str]) -> int:
     if not (py_spy := shutil.which("py-spy", path=beside_us) or shutil.which("py-spy")):
         parser.exit(2, f"{parser.prog}: needs py-spy: pip install 'pgcollection[stacks]'\n")
     ranks, problems = _find_ranks(options.pids)
+    save = partial(live.save_stacks, directory=options.to, py_spy=py_spy, interval=options.interval)
     try:
         options.to.mkdir(parents=True, exist_ok=True)
         for name in sorted({process.job for process in ranks}):
             job = [process for process in ranks if process.job == name]
-            problems += _save(job, options.to, py_spy, options.interval)
+            answered = live.save_nccl_status(job, options.to)  # First: py-spy pauses the ranks.
+            with ThreadPoolExecutor(len(job)) as pool:
+                failures = list(filter(None, pool.map(save, job)))
+            problems += failures
+            saved = f"the stacks of {len(job) - len(failures)} of {len(job)} processes"
+            status = ", and NCCL's status" if answered else ""
+            print(f"{socket.gethostname()}: {options.to / name} has {saved}{status}")
     except OSError as error:
         problems.append(f"cannot write to {options.to}: {error.strerror}")
     for problem in problems:
@@ -38,7 +44,7 @@ def main(argv: list[str]) -> int:
     return 2 if problems else 0
 
 
-def _find_ranks(pids: list[int]) -> tuple[list[Process], list[str]]:
+def _find_ranks(pids: list[int]) -> tuple[list[live.Process], list[str]]:
     found, problems = [], []
     for pid in dict.fromkeys(pids or live.torch_processes()):
         try:
@@ -60,26 +66,6 @@ def _find_ranks(pids: list[int]) -> tuple[list[Process], list[str]]:
     return found, problems
 
 
-def _save(job: list[Process], directory: Path, py_spy: str, interval: float) -> list[str]:
-    answered = save_nccl_status(job, directory)  # First: it would miss a rank that py-spy pauses.
-    with ThreadPoolExecutor(len(job)) as pool:
-        failures = list(pool.map(lambda each: save_stacks(each, directory, py_spy, interval), job))
-    saved = [process.place[0] for process, failed in zip(job, failures, strict=True) if not failed]
-    ranks = [rank for rank in saved if rank is not None]
-    parts = [f"the stacks of {name_ranks(ranks)}"] if ranks else []
-    if None in saved:
-        parts.append(f"{saved.count(None)} with no RANK in the environment")
-    if answered:
-        parts.append("NCCL's status")
-    if parts:
-        print(f"{socket.gethostname()}: {directory / job[0].job} has {' and '.join(parts)}")
-    return [
-        f"cannot read process {process.pid}: {failure}"
-        for process, failure in zip(job, failures, strict=True)
-        if failure
-    ]
-
-
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="pgcollection stacks",
@@ -88,15 +74,9 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Exit status: 0 all were saved, 2 not all.",
         allow_abbrev=False,
     )
-    parser.add_argument("--to", required=True, type=Path, metavar="DIR", help="where to save")
-    parser.add_argument(
-        "--interval",
-        type=float,
-        default=5,
-        metavar="SECONDS",
-        help="between the two samples that tell slow from stuck (default: 5)",
-    )
-    parser.add_argument(
-        "pids", nargs="*", type=int, metavar="PID", help="default: every rank on this host"
-    )
+    add = parser.add_argument
+    add("--to", required=True, type=Path, metavar="DIR", help="where to save")
+    about = "between the two samples that tell slow from stuck (default: 5)"
+    add("--interval", type=float, default=5, metavar="SECONDS", help=about)
+    add("pids", nargs="*", type=int, metavar="PID", help="default: every rank on this host")
     return parser

@@ -3,7 +3,6 @@
 `sources/stacks.py` has the format.
 """
 
-import contextlib
 import itertools
 import json
 import mmap
@@ -14,9 +13,9 @@ import struct
 import subprocess
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from pgcollection.diagnose.sources.stacks import MAGIC, VERSION
 
@@ -35,55 +34,42 @@ _RANKS_FOR_EACH_QUERY = 256  # The answer covers the whole job, so in a large on
 _GRID_FLAG = re.compile(r"\0--((?:tensor|pipeline|context|expert)[\w-]*parallel.size)[\0=](\d+)\b")
 
 
-@dataclass(frozen=True)
-class Process:
+class Process(NamedTuple):
     pid: int
     variables: dict[str, int]
-
-    @property
-    def place(self) -> tuple[int | None, int | None]:
-        """Its rank and its job's size, as far as its environment gives them."""
-        for rank, size in _RANK_AND_SIZE:
-            if rank in self.variables:
-                return self.variables[rank], self.variables.get(size)
-        return None, None
-
-    @property
-    def job(self) -> str:
-        """A host may run several, as an actor beside a critic."""
-        return f"job-{self.variables['MASTER_PORT']}" if "MASTER_PORT" in self.variables else "job"
+    job: str  # A host may run several, as an actor beside a critic.
+    rank: int | None = None
+    world_size: int | None = None
 
 
 def status(pid: int) -> dict[str, list[str]]:
-    lines = Path(f"/proc/{pid}/status").read_text(errors="replace").splitlines()
-    return {name: value.split() for name, _, value in (line.partition(":") for line in lines)}
+    text = Path(f"/proc/{pid}/status").read_text(errors="replace")
+    return {name: value.split() for name, value in re.findall(r"(?m)^(\w+):(.*)", text)}
 
 
 def torch_processes() -> Iterator[int]:
     """Those that have loaded torch, of the processes that this user may look at."""
     for folder in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if b"/libtorch_cpu.so" in (folder / "maps").read_bytes():
                 yield int(folder.name)
 
 
 def ranks_among(processes: Iterable[Process]) -> list[Process]:
     """Without launchers, and without helpers such as data loaders, which inherit a rank."""
-    ranks = {process.pid: process for process in processes if process.place[0] is not None}
+    ranks = {process.pid: process for process in processes if process.rank is not None}
     if any("RANK" in process.variables for process in ranks.values()):
         # srun and mpirun then only started the launchers, or Ray.
         ranks = {pid: process for pid, process in ranks.items() if "RANK" in process.variables}
     others = set()
     for pid, process in ranks.items():
-        if parent := next((ranks[each] for each in _ancestors(pid) if each in ranks), None):
-            others.add(pid if parent.variables == process.variables else parent.pid)
+        above = pid
+        with suppress(OSError):  # One on the way up has ended.
+            while above := int(status(above)["PPid"][0]):
+                if above in ranks:
+                    others.add(pid if ranks[above].variables == process.variables else above)
+                    break
     return [process for pid, process in ranks.items() if pid not in others]
-
-
-def _ancestors(pid: int) -> Iterator[int]:
-    with contextlib.suppress(OSError):
-        while pid := int(status(pid)["PPid"][0]):
-            yield pid
 
 
 def missing_permission(pid: int) -> str:
@@ -108,24 +94,25 @@ def read_process(pid: int) -> Process:
     variables: dict[str, int] = {}
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as file:
         memory = file.fileno()
-        table = _pointer(memory, address) if (address := _address_of_environ(pid)) else 0
+        address = _address_of_environ(pid)
+        table = address and _pointer(memory, address)
         while table and (entry := _pointer(memory, table)):
-            variables |= _rank_variable(memory, entry)
-            table += 8
-    return Process(pid, variables)
+            text, table = "", table + 8
+            # Byte by byte, so that no other variable's value is read.
+            while _ASSIGNMENT.fullmatch(text) or any(name.startswith(text) for name in _VARIABLES):
+                text += os.pread(memory, 1, entry + len(text)).decode("latin-1") or "\0"
+            found = text.endswith("\0") and _ASSIGNMENT.fullmatch(text[:-1])
+            if found and found[2]:
+                variables[found[1]] = int(found[2])
+    job = f"job-{variables['MASTER_PORT']}" if "MASTER_PORT" in variables else "job"
+    for rank, size in _RANK_AND_SIZE:
+        if rank in variables:
+            return Process(pid, variables, job, variables[rank], variables.get(size))
+    return Process(pid, variables, job)
 
 
 def _pointer(memory: int, address: int) -> int:
     return int.from_bytes(os.pread(memory, 8, address), "little")
-
-
-def _rank_variable(memory: int, address: int) -> dict[str, int]:
-    """Byte by byte, so that no other variable's value is read."""
-    text = ""
-    while _ASSIGNMENT.fullmatch(text) or any(name.startswith(text) for name in _VARIABLES):
-        text += os.pread(memory, 1, address + len(text)).decode("latin-1") or "\0"
-    found = text.endswith("\0") and _ASSIGNMENT.fullmatch(text[:-1])
-    return {found[1]: int(found[2])} if found and found[2] else {}
 
 
 def _address_of_environ(pid: int) -> int:
@@ -161,23 +148,28 @@ def _dynamic_symbol(elf: mmap.mmap, name: bytes) -> int:
 
 def save_stacks(process: Process, directory: Path, py_spy: str, interval: float) -> str:
     """Take two samples. Returns what went wrong, which the file then holds in their place."""
-    (rank, world_size), host = process.place, socket.gethostname()
+    pid, _, job, rank, world_size = process
+    host = socket.gethostname()
     fields: dict[str, object] = {"version": VERSION, "rank": rank, "world_size": world_size}
-    fields |= {"job": process.job, "host": host, "time": time.time()}
-    problem = ""
+    fields |= {"job": job, "host": host, "time": time.time()}
     try:
-        about = status(process.pid)
+        about = status(pid)
         # In a container, the pid that the process itself knows, and that NCCL reports, is the last.
         fields |= {"pid": int(about.get("NSpid", about["Pid"])[-1]), "state": about["State"][0]}
-        fields["grid"] = _grid_arguments(process.pid)
-        first = _sample(py_spy, process.pid)
+        # Of Megatron's command line, only what decides the grid.
+        line = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
+        grid: dict[str, object] = {f.replace("-", "_"): int(n) for f, n in _GRID_FLAG.findall(line)}
+        if "\0--use-tp-pp-dp-mapping" in line:
+            grid["order"] = "tp-cp-ep-pp-dp"
+        fields["grid"], first = grid, _sample(py_spy, pid)
         time.sleep(interval)
-        fields["samples"] = [first, _sample(py_spy, process.pid)]
+        fields["samples"] = [first, _sample(py_spy, pid)]
     except (OSError, subprocess.TimeoutExpired) as error:
-        fields["problem"] = problem = str(error)
-    name = f"{'process' if rank is None else f'rank-{rank}'}-{host}-{process.pid}.json"
-    _write(directory / process.job / name, json.dumps([MAGIC, fields]).encode() + b"\n")
-    return problem
+        fields["problem"] = str(error)
+    who = "process" if rank is None else f"rank-{rank}"
+    content = json.dumps([MAGIC, fields]).encode() + b"\n"
+    _write(directory / job / f"{who}-{host}-{pid}.json", content)
+    return f"cannot read process {pid}: {fields['problem']}" if "problem" in fields else ""
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -185,15 +177,6 @@ def _write(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}")
     draft.write_bytes(content)
     draft.replace(path)
-
-
-def _grid_arguments(pid: int) -> dict[str, object]:
-    """Of Megatron's command line, only what decides the grid."""
-    line = Path(f"/proc/{pid}/cmdline").read_text(errors="replace")
-    grid: dict[str, object] = {f.replace("-", "_"): int(n) for f, n in _GRID_FLAG.findall(line)}
-    if "\0--use-tp-pp-dp-mapping" in line:
-        grid["order"] = "tp-cp-ep-pp-dp"
-    return grid
 
 
 def _sample(py_spy: str, pid: int) -> list[dict[str, object]]:
@@ -207,56 +190,53 @@ def _sample(py_spy: str, pid: int) -> list[dict[str, object]]:
         command = [py_spy, "dump", "--json", mode, "--pid", str(pid)]
         result = subprocess.run(command, capture_output=True, timeout=_PATIENCE_SECONDS)
         if result.returncode == 0:
-            return [_thread(thread) for thread in json.loads(result.stdout)]
-    raise OSError("py-spy: " + result.stderr.decode(errors="replace").strip().partition("\n")[0])
-
-
-def _thread(thread: dict[str, Any]) -> dict[str, object]:
-    """Names and lines only. Of native frames, those inside the innermost Python frame."""
-    frames = thread["frames"]
-    native = itertools.takewhile(lambda frame: frame["module"], frames)
-    return {
-        "name": thread["thread_name"] or "",
-        "native": [f"{Path(frame['module']).name} {frame['name'][:100]}" for frame in native],
-        "frames": [[f["filename"], f["line"], f["name"]] for f in frames if not f["module"]],
-    }
+            break
+    else:
+        reason = result.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise OSError(f"py-spy: {reason}")
+    threads: list[dict[str, object]] = []
+    for thread in json.loads(result.stdout):
+        python, native = [], []
+        for frame in thread["frames"]:  # Names and lines only.
+            if not frame["module"]:
+                python.append([frame["filename"], frame["line"], frame["name"]])
+            elif not python:  # Of native frames, those inside the innermost Python frame.
+                native.append(f"{Path(frame['module']).name} {frame['name'][:100]}")
+        threads.append({"name": thread["thread_name"] or "", "native": native, "frames": python})
+    return threads
 
 
 def save_nccl_status(job: Sequence[Process], directory: Path) -> bool:
     """Ask NCCL's RAS service (2.24 and later), if this job's ranks offer it. True if it did."""
-    places = [process.place for process in job]
-    is_large = any((size or 0) > _RANKS_FOR_EACH_QUERY for _, size in places)
-    if is_large and all((rank or 0) % _RANKS_FOR_EACH_QUERY for rank, _ in places):
+    is_large = any((process.world_size or 0) > _RANKS_FOR_EACH_QUERY for process in job)
+    if is_large and all((process.rank or 0) % _RANKS_FOR_EACH_QUERY for process in job):
         return False
     port = os.environ.get("NCCL_RAS_ADDR", _RAS_PORT).rpartition(":")[2]
     listeners = dict(_listeners(int(port))) if port.isdecimal() else {}
     own = set()
-    for link in (link for process in job for link in Path(f"/proc/{process.pid}/fd").glob("*")):
-        with contextlib.suppress(OSError):
-            own.add(os.readlink(link))
+    for process in job:
+        for link in Path(f"/proc/{process.pid}/fd").glob("*"):
+            with suppress(OSError):
+                own.add(os.readlink(link))
     # Jobs on one host share the port, and any of them may then answer.
     if not listeners or not listeners.keys() <= own:
         return False
+    address = min(listeners.values()), int(port)
     for _ in range(_RAS_TRIES):  # A frozen rank listens too. The next try may reach another.
-        with contextlib.suppress(OSError):
-            answer = _ask_nccl((min(listeners.values()), int(port)))
-            _write(directory / job[0].job / f"ncclras-{socket.gethostname()}.txt", answer)
+        with suppress(OSError), socket.create_connection(address, _GREETING_SECONDS) as ras:
+            ras.sendall(b"set format json\nverbose status\n")  # An older NCCL sends text anyway.
+            with ras.makefile("rb") as reply:
+                reply.readline()
+                ras.settimeout(_PATIENCE_SECONDS)
+                _write(directory / job[0].job / f"ncclras-{socket.gethostname()}.txt", reply.read())
             return True
     return False
-
-
-def _ask_nccl(address: tuple[str, int]) -> bytes:
-    with socket.create_connection(address, _GREETING_SECONDS) as ras, ras.makefile("rb") as reply:
-        ras.sendall(b"set format json\nverbose status\n")  # An older NCCL declines, and sends text.
-        reply.readline()
-        ras.settimeout(_PATIENCE_SECONDS)
-        return reply.read()
 
 
 def _listeners(port: int) -> Iterator[tuple[str, str]]:
     """The sockets that listen on this port, as /proc/PID/fd names them, and their addresses."""
     for family, table in ((socket.AF_INET, "tcp"), (socket.AF_INET6, "tcp6")):
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             for row in map(str.split, Path("/proc/net", table).read_text().splitlines()):
                 address, _, own_port = row[1].partition(":")
                 if row[3] == "0A" and int(own_port, 16) == port:

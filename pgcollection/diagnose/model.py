@@ -13,7 +13,7 @@ MAX_WORLD_SIZE = 1 << 21  # So that a damaged file cannot exhaust memory.
 POINT_TO_POINT = frozenset({"send", "recv"})
 NEW_GROUP = "new_group"
 _MAX_WAITS = 32  # More than a rank has groups: only a log that repeats itself is cut short.
-_MAX_UNSEEN = 1 << 12  # Ranks that left nothing are all alike, and so many are never blamed.
+_MAX_UNSEEN = 1 << 12  # Ranks that left nothing are all alike, and none is blamed.
 
 
 class UnreadableError(ValueError):
@@ -78,6 +78,10 @@ class Channel(NamedTuple):
     creation: bool = False
     pair: tuple[int, ...] = ()  # The sender and the receiver.
     tag: int = 0
+
+    @property
+    def members(self) -> Sequence[int]:
+        return self.pair or self.group.ranks
 
 
 @dataclass(slots=True, eq=False)

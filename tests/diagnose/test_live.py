@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import pytest
@@ -93,7 +94,10 @@ def test_launchers_and_data_loaders_are_no_ranks(start):
 def test_what_cannot_be_read_is_named_and_the_rest_saved(start, tmp_path):
     process, gone = start(READY, RANK="0"), start(READY)
     gone.communicate()
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, env={"RANK": "1"}) as not_python:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(["cat"], env={"RANK": "1"}, **pipes) as not_python:
+        not_python.stdin.write(b"\n")
+        not_python.stdout.read(1)  # Before that, its C library may not have the environment yet.
         status, _, error = stacks(tmp_path, process.pid, gone.pid, not_python.pid)
     assert status == 2
     assert f"process {gone.pid}: it does not exist" in error
@@ -158,6 +162,13 @@ def deadlocks(rank, _, groups):
     dist.all_reduce(torch.ones(1), group=groups[0])
 
 
+def is_blocked_in(hang):
+    """Whether the main thread has reached the line at which it stays."""
+    stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+    has_begun = any(frame.name == hang.__name__ for frame in stack)
+    return has_begun and stack[-1].line in ("work.wait()", "waiter.acquire()")
+
+
 @pytest.mark.parametrize(
     ("hang", "kind", "suspects", "first_side"),
     [
@@ -172,6 +183,9 @@ def test_a_real_hang_on_gloo(hang, kind, suspects, first_side, start, tmp_path):
 
     def when_saved(rank, groups):
         """The job outlives `stacks`: undo the fault, and it runs to its end."""
+        while not is_blocked_in(hang):
+            time.sleep(0.01)
+        (tmp_path / f"{os.getpid()}.pid").touch()
         while not (tmp_path / "saved").exists():
             time.sleep(0.1)
         opened.set()
@@ -182,7 +196,6 @@ def test_a_real_hang_on_gloo(hang, kind, suspects, first_side, start, tmp_path):
         me, groups = dist.get_rank(), [dist.new_group(), dist.new_group()]
         os.environ.update(RANK=str(me), WORLD_SIZE="4")
         threading.Thread(target=when_saved, args=(me, groups), daemon=True).start()
-        (tmp_path / f"{os.getpid()}.pid").touch()
         hang(me, opened, groups)
         return "ended"
 
@@ -190,7 +203,6 @@ def test_a_real_hang_on_gloo(hang, kind, suspects, first_side, start, tmp_path):
         deadline = time.monotonic() + DEADLINE
         while len(list(tmp_path.glob("*.pid"))) < 4 and time.monotonic() < deadline:
             time.sleep(0.1)
-        time.sleep(0.5)
         words = ["stacks", "--to", tmp_path / "out", "--interval", "0.2"]
         if pids := [path.stem for path in tmp_path.glob("*.pid")]:
             subprocess.run([sys.executable, "-m", "pgcollection", *words, *pids])

@@ -24,7 +24,7 @@ class _Lane:
     """The state of one channel."""
 
     def __init__(self, channel: Channel, traces: Mapping[int, Trace]) -> None:
-        self.members = channel.pair or channel.group.ranks
+        self.members = channel.members
         self.is_collective = not channel.pair and not channel.creation
         self.untraced = unseen(self.members, traces)
         self.dropped = {r: traces[r].dropped.get(channel, 0) for r in self.members if r in traces}

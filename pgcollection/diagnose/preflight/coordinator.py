@@ -110,8 +110,7 @@ def _preflight_recipe(job: PreflightJob) -> HangReport:
         )
     os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"  # Megatron demands it of the stand-in GPU.
     with VALIDATE_ARGS.intercept(change), COMPILE_HELPERS.replace(lambda: None):
-        # Megatron reads reduced values in every step, and here even real ones come from mock data.
-        report = preflight(replace(job, world_size=shrinking.world_size), follow_reads=False)
+        report = preflight(replace(job, world_size=shrinking.world_size))
     report.notes += shrinking.notes
     return report
 

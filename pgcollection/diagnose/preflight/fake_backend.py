@@ -10,10 +10,10 @@ import torch.distributed as dist
 
 from pgcollection.compat import stack
 from pgcollection.compat.patches import Feature
-from pgcollection.diagnose.model import POINT_TO_POINT, compact
+from pgcollection.diagnose.model import POINT_TO_POINT, Channel, Group, compact
 from pgcollection.diagnose.preflight import taint
 from pgcollection.diagnose.preflight.files import SharedFiles
-from pgcollection.diagnose.preflight.runs import Channel, RankRun, Runs
+from pgcollection.diagnose.preflight.runs import RankRun, Runs
 from pgcollection.diagnose.preflight.sandbox import PrivateDisk, rename
 from pgcollection.diagnose.preflight.store import ReplayedStore
 from pgcollection.diagnose.preflight.values import MadeUpValues
@@ -32,6 +32,7 @@ _STORES = [
     for module in ("torch.distributed", "torch.distributed.rendezvous")
     for name in ("TCPStore", "FileStore")
 ]
+_ANY_SOURCE = -1
 _TRACE_BYTES = 1 << 30  # So that no call is dropped.
 _FILE_BYTES = 4 << 30  # Of all ranks together, which the parent holds in memory.
 
@@ -50,14 +51,15 @@ def playing_alone(
 
     def perform(call: LiveCall) -> object:
         files.note_changes()
+        # Torch starts its names afresh with each `init_process_group`.
         world, ranks = worlds.setdefault(dist.group.WORLD, len(worlds)), ranks_of(call.group)
-        channel = Channel(world, call.group.group_name, ranks)
+        channel = Channel(Group(f"{call.group.group_name}@{world}", ranks))
         if call.op in POINT_TO_POINT:
-            peer = None if call.peer is None else ranks[call.peer]
+            peer = _ANY_SOURCE if call.peer is None else ranks[call.peer]
             ends = (run.rank, peer) if call.op == "send" else (peer, run.rank)
-            channel = channel._replace(members=ends, tag=call.tag)
+            channel = channel._replace(pair=ends, tag=call.tag)
         run.calls[channel] += 1
-        values.perform(call, channel, ranks)
+        values.perform(call, channel)
         if call.op != "send":
             files.meet(channel)
         future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
@@ -86,19 +88,19 @@ def playing_alone(
             init("fake", store=store, rank=run.rank, world_size=world_size)
 
     store = ReplayedStore(run, others, files.catch_up)
-    with ExitStack() as entered:
+    with (
+        _FEATURE.applied(),
+        CREATE_GROUP.replace(partial(_create_on, "fake", CREATE_GROUP.get())),
+        _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
+        _GET_BACKEND.intercept(get_backend),
+        _SLEEP.replace(sleep),
+        recording(disk.scratch, _TRACE_BYTES, perform),
+        taint.tracking(values.on_read),
+        ExitStack() as entered,
+    ):
         entered.callback(files.note_changes)
-        for context in (
-            _FEATURE.applied(),
-            *(target.replace(AnyStore) for target in _STORES),
-            CREATE_GROUP.replace(partial(_create_on, "fake", CREATE_GROUP.get())),
-            _INIT.intercept(init_process_group),  # DeviceMesh imported it by name.
-            _GET_BACKEND.intercept(get_backend),
-            _SLEEP.replace(sleep),
-            recording(disk.scratch, _TRACE_BYTES, perform),
-            taint.tracking(values.on_read),
-        ):
-            entered.enter_context(context)
+        for target in _STORES:
+            entered.enter_context(target.replace(AnyStore))
         yield
 
 

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from pgcollection.diagnose.preflight.runs import Channel, FileChange, RankRun, Runs
+from pgcollection.diagnose.model import Channel
+from pgcollection.diagnose.preflight.runs import FileChange, RankRun, Runs
 from pgcollection.diagnose.preflight.sandbox import PrivateDisk
 
 # How an overlay marks a removal, and a folder that hides an older one of its name.
@@ -25,8 +26,8 @@ class SharedFiles:
     def __init__(self, disk: PrivateDisk, run: RankRun, others: Runs, room: int) -> None:
         """`room` is how many bytes this rank may pass on."""
         self._disk, self._run, self._room = disk, run, room
-        writers = [other for other in others.values() if other.files and other.rank != run.rank]
-        self._coming = {writer.rank: deque(writer.files) for writer in writers}
+        self._coming = {rank: deque(each.files) for rank, each in others.items() if each.files}
+        self._coming.pop(run.rank, None)
         self._look()
 
     def note_changes(self) -> None:

@@ -17,7 +17,7 @@ from itertools import zip_longest
 from tqdm import tqdm
 
 from pgcollection.diagnose.analysis import analyse
-from pgcollection.diagnose.model import Call, Ending, Event, Evidence
+from pgcollection.diagnose.model import Call, Ending, Event, Evidence, Frame
 from pgcollection.diagnose.preflight.ranks import PreflightJob, run_ranks
 from pgcollection.diagnose.preflight.runs import RankRun
 from pgcollection.diagnose.report import Crash, HangReport
@@ -33,6 +33,7 @@ _MADE_UP = (
     "the paths that real values would take, where received ones stayed made up, as large tensors "
     "do. Below are the places that read one, though C++ and other threads can read unseen."
 )
+_SHARED = "what is read from files that several ranks write, as each sees only one's version"
 _REMARKS = {
     "CUDA|NVIDIA|_cuda_": "There is no GPU in a preflight: --megatron-on-cpu stands in for one.",
     "Read-only file system|Value too large for defined|No space left": (
@@ -45,9 +46,8 @@ _REMARKS = {
 _Round = list[RankRun]
 
 
-def preflight(job: PreflightJob, *, follow_reads: bool = True) -> HangReport:
-    """Without `follow_reads`, a first round that finds nothing is the last."""
-    runs = _settle(job, follow_reads)
+def preflight(job: PreflightJob) -> HangReport:
+    runs = _settle(job)
     report = _analyse(runs)
     if report.findings and any(run.has_guessed for run in runs):
         _keep_common_calls(runs, _run(job, runs, "last round, with other values", varied=True))
@@ -57,10 +57,17 @@ def preflight(job: PreflightJob, *, follow_reads: bool = True) -> HangReport:
     return _complete(report, runs)
 
 
-def _settle(job: PreflightJob, follow_reads: bool) -> _Round:
+def _settle(job: PreflightJob) -> _Round:
     deadline = time.monotonic() + job.timeout
     runs, number, quiet = _run(job, [], "round 1, every rank"), 1, 0
-    while _is_doubtful(runs, for_reads=follow_reads and not quiet):
+    while not any(run.timed_out for run in runs):
+        if not any(run.failure for run in runs):
+            if not any(run.has_guessed for run in runs):
+                break
+            # A guess may hide a fault, even if we saw nothing read it: C++ and threads read unseen.
+            # But under --shrink even the real values come from mock data.
+            if (quiet or job.shrink) and not _analyse(runs).findings:
+                break
         number += 1
         earlier, runs = runs, _run(job, runs, f"round {number}, again with the values sent")
         quiet = quiet + 1 if list(map(_calls, runs)) == list(map(_calls, earlier)) else 0
@@ -74,16 +81,6 @@ def _settle(job: PreflightJob, follow_reads: bool) -> _Round:
                 _keep_common_calls(runs, earlier)
             break
     return runs
-
-
-def _is_doubtful(runs: _Round, *, for_reads: bool) -> bool:
-    """With `for_reads`, also where nothing is wrong but a made-up value may have hidden it."""
-    if any(run.timed_out for run in runs):
-        return False
-    if any(run.failure for run in runs):
-        return True
-    # Not only after a read that we saw: torch's C++ and the script's threads read unseen.
-    return any(run.has_guessed for run in runs) and (for_reads or bool(_analyse(runs).findings))
 
 
 def _run(job: PreflightJob, earlier: _Round, title: str, *, varied: bool = False) -> _Round:
@@ -143,30 +140,31 @@ def _terms(event: Event) -> object:
 
 
 def _complete(report: HangReport, runs: _Round) -> HangReport:
-    report.crashes = crashes(runs)
-    if cut := [run.rank for run in runs if run.trace.ending is Ending.CUT and not run.failure]:
+    """Add the crashes, the files, and all that could not be judged."""
+    cut, sized, reads, writers = [], list[Frame](), list[Frame](), defaultdict(list)
+    for run in runs:
+        if run.trace.ending is Ending.CUT and not run.failure:
+            cut.append(run.rank)
+        sized += (call.site[0] for call in run.trace.calls() if call.site and not call.judged)
+        reads += sorted(site[0] for site in run.reads if site)
+        for path, mode in {change.path: change.mode for change in run.files}.items():
+            if stat.S_ISREG(mode):
+                writers[str(path)].append(run.rank)
+    report.crashes, report.files_written = crashes(runs), sorted(writers)
+    shared = [path for path in report.files_written if len(writers[path]) > 1]
+    if cut:
         report.notes.append(f"Not judged: later calls of {name_ranks(cut)}, after made-up values.")
-    if calls := [call.site for run in runs for call in run.trace.calls() if not call.judged]:
-        what = "sizes and splits that come from made-up values, at"
-        report.notes.append(_listing(what, [site[0] for site in calls if site]))
-    if any(run.reads or (run.has_guessed and not run.failure) for run in runs):
-        reads = [site[0] for run in runs for site in sorted(run.reads) if site]
-        report.notes.append(_listing(_MADE_UP, reads or ["none seen"]))
+    report.notes += _listing("sizes and splits that come from made-up values, at", sized)
+    if reads or any(run.has_guessed and not run.failure for run in runs):
+        report.notes += _listing(_MADE_UP, reads or ["none seen"])
+    report.notes += _listing(_SHARED, shared)
+
     joined = any(run.trace.groups for run in runs)
     talked = joined and (len(runs) == 1 or any(run.trace.events for run in runs))
     if not talked and not report.crashes:
         missing = "any collective, send or receive" if joined else "init_process_group"
         report.notes.append(f"The script never called {missing} of torch.distributed.")
     report.complete = talked and not report.crashes
-    writers = defaultdict(set)
-    for run in runs:
-        for path, mode in {change.path: change.mode for change in run.files}.items():
-            if stat.S_ISREG(mode):
-                writers[str(path)].add(run.rank)
-    report.files_written = sorted(writers)
-    if shared := [path for path in report.files_written if len(writers[path]) > 1]:
-        what = "what is read from files that several ranks write, as each sees only one's version"
-        report.notes.append(_listing(what, shared))
     return report
 
 
@@ -192,8 +190,8 @@ def _remark(run: RankRun) -> str:
     return ""
 
 
-def _listing(what: str, found: Iterable[object]) -> str:
+def _listing(what: str, found: Iterable[object]) -> list[str]:
     places = list(dict.fromkeys(map(str, found)))
     if len(places) > _PLACES_SHOWN:
         places[_PLACES_SHOWN:] = [f"and {len(places) - _PLACES_SHOWN} more"]
-    return "\n    ".join([f"Not judged: {what}", *places])
+    return ["\n    ".join([f"Not judged: {what}", *places])] if places else []

@@ -1,21 +1,12 @@
 """What one run of a rank did. The ranks that run later take their messages, keys and files here."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pgcollection.diagnose.model import Site, Trace
-
-
-class Channel(NamedTuple):
-    """Calls of which the n-th on one member meets the n-th on the others."""
-
-    world: int  # Torch starts its names afresh with each `init_process_group`.
-    group: str
-    members: Sequence[int | None]  # Global ranks: the group's, or a sender and a receiver.
-    tag: int | None = None
+from pgcollection.diagnose.model import Channel, Site, Trace
 
 
 class Message(NamedTuple):

@@ -81,7 +81,10 @@ class PrivateDisk:
         self.scratch, self.memory = scratch, scratch / "memory"
         self.layers: dict[Path, Path] = {}  # For each overlaid folder, that of its changes.
         self._root, self._places = scratch / "root", places
-        self._mounts = _mount_points()
+        self._mounts = set()
+        for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
+            name = line.split(b" ")[4].decode("unicode_escape")  # A space is \040.
+            self._mounts.add(Path(os.fsdecode(name.encode("latin-1"))))
         self._start, self._real_root = os.getcwd(), os.open("/", os.O_PATH)
         _mount(scratch, scratch, flags=_MS_BIND)
         _set_read_only(scratch, False)
@@ -161,12 +164,6 @@ def _outline(folder: Path, copy: Path) -> None:
             (copy / entry.name).mkdir()
         else:
             (copy / entry.name).touch()
-
-
-def _mount_points() -> set[Path]:
-    lines = Path("/proc/self/mountinfo").read_bytes().splitlines()
-    names = [line.split(b" ")[4].decode("unicode_escape") for line in lines]  # A space is \040.
-    return {Path(os.fsdecode(name.encode("latin-1"))) for name in names}
 
 
 def _mount(source: Any, target: Any, kind: str = "", flags: int = 0, options: str = "") -> None:

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from pgcollection.diagnose.model import Channel
 from pgcollection.diagnose.preflight import taint
-from pgcollection.diagnose.preflight.runs import Channel, Message, RankRun, Runs
+from pgcollection.diagnose.preflight.runs import Message, RankRun, Runs
 from pgcollection.diagnose.recording.operators import LiveCall
 from pgcollection.diagnose.sites import current_site
 
@@ -46,10 +47,14 @@ class MadeUpValues:
         if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() <= _MAX_COUNTS:
             self._integers_read.update(taint.peek(tensor.reshape(-1)))
 
-    def perform(self, call: LiveCall, channel: Channel, ranks: Sequence[int]) -> None:
-        """Make the channel's next call. `ranks` are the group's."""
-        # Spotting the splits of an MoE layer now spares every MoE job a second run.
-        if any(rows and self._integers_read.issuperset(rows) for rows in _splits(call)):
+    def perform(self, call: LiveCall, channel: Channel) -> None:
+        """Make the channel's next call."""
+        # Spotting the splits of an MoE layer now spares every MoE job a run with other values.
+        splits = [call.input_splits, call.output_splits]
+        for tensors in (call.inputs, call.outputs):  # A list of tensors is split too.
+            if len(tensors) > 1 and call.op in ("all_gather", "reduce_scatter", "all_to_all"):
+                splits.append([len(tensor) for tensor in tensors if tensor.dim()])
+        if any(rows and self._integers_read.issuperset(rows) for rows in splits):
             self._run.unjudged.add((call.op, current_site()))
         if any(tensor.is_sparse for tensor in call.inputs):  # Not passed on: each keeps its own.
             self._run.has_guessed = True
@@ -58,11 +63,11 @@ class MadeUpValues:
         call.inputs = [tensor.data for tensor in call.inputs]
         call.outputs = [tensor.data for tensor in call.outputs]
         for index in range(len(call.own_tensors)):  # A coalesced call has several.
-            self._exchange(call, index, channel, ranks)
+            self._exchange(call, index, channel)
 
-    def _exchange(self, call: LiveCall, index: int, channel: Channel, ranks: Sequence[int]) -> None:
+    def _exchange(self, call: LiveCall, index: int, channel: Channel) -> None:
         me, key = call.group.rank(), (channel, self._run.calls[channel], index)
-        sent = _sent(call, index)
+        sent, ranks = _sent(call, index), channel.group.ranks
         own_is_real = not any(map(taint.is_marked, sent))
         own = sent[me % len(sent)] if sent else None
         if sent and len(ranks) > 1:
@@ -137,15 +142,6 @@ class MadeUpValues:
                 f"this rank sends itself {value.numel()} elements and expects {target.numel()}"
             )
         taint.overwritten(target, marked=not (is_real and fits))
-
-
-def _splits(call: LiveCall) -> list[Sequence[int]]:
-    """The rows for each member, whether given as numbers or as a list of tensors."""
-    splits = [call.input_splits, call.output_splits]
-    for tensors in (call.inputs, call.outputs):
-        if len(tensors) > 1 and call.op in ("all_gather", "reduce_scatter", "all_to_all"):
-            splits.append([len(tensor) for tensor in tensors if tensor.dim()])
-    return splits
 
 
 def _sent(call: LiveCall, index: int) -> _Tensors:

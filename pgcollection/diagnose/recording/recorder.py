@@ -141,7 +141,10 @@ class Recorder:
             else:
                 site, marks = marked_site()
                 line = self._encode(LiveCall(operator, args), *known, site)
-                self._remember(key, marks, line)
+                if len(self._lines) >= _CACHED_SIGNATURES:
+                    self._lines.clear()
+                if marks:
+                    self._lines[key] = [(marks, line), *self._lines.get(key, ())][:_CACHED_SITES]
             if (error := sys.exception()) is not None:  # As in a barrier in a `finally` block.
                 self._note_handled(error)
             self._writer.append(line.text)
@@ -185,12 +188,6 @@ class Recorder:
                 if line.thread == self._thread():  # Another's wait does not hold up the caller.
                     self._writer.append(b'["wait",{"back":%d}]\n' % (self._call_count - number + 1))
 
-    def _remember(self, key: object, marks: Marks, line: _Line) -> None:
-        if len(self._lines) >= _CACHED_SIGNATURES:
-            self._lines.clear()
-        if marks:
-            self._lines[key] = [(marks, line), *self._lines.get(key, ())][:_CACHED_SITES]
-
     def _encode(self, call: LiveCall, group_id: int, group: _Group, site: Site) -> _Line:
         def global_rank(rank: int | None) -> int | None:
             return group.ranks[rank] if rank is not None and 0 <= rank < len(group.ranks) else None
@@ -221,7 +218,9 @@ class Recorder:
         with self._lock:
             self._groups.clear()
             self._backend = ""
-            if world_size == 1 and self._job_is_larger():
+            had_peers = self._world is not None and self._world[1] > 1
+            is_in_job = had_peers or os.environ.get("WORLD_SIZE", "1") != "1"
+            if world_size == 1 and (is_in_job or trace_path(self._directory, 1).exists()):
                 return  # A helper's world, in which it calls itself rank 0 too.
             if self._world == (rank, world_size):
                 self._epoch += 1
@@ -235,10 +234,6 @@ class Recorder:
                 self._world, self._epoch, self._sites = (rank, world_size), 0, {}
             self._backend = backend
             self._define(_Group("0", range(world_size), backend, "default_pg"))
-
-    def _job_is_larger(self) -> bool:
-        has_peers = (self._world and self._world[1] > 1) or trace_path(self._directory, 1).exists()
-        return has_peers or os.environ.get("WORLD_SIZE", "1") != "1"
 
     def _creating(self, group: _Group) -> None:
         with self._lock:

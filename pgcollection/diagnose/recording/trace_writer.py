@@ -67,6 +67,7 @@ class TraceWriter:
         self._definitions = [encode(MAGIC, header)]  # Those before the newer half.
         self._older_calls: Counter[str] = Counter()  # Likewise, for each channel.
         self._definition_bytes = 0
+        self.has_spare_room = True  # For definitions that the analysis can do without.
         self._newer: list[bytes] = []
         self._room = max_bytes // 2
         self.file: BinaryIO | None = None  # None once it is closed.
@@ -76,13 +77,9 @@ class TraceWriter:
         except OSError as error:
             self._give_up(error)
 
-    @property
-    def has_spare_room(self) -> bool:
-        """Whether there is room for definitions that the analysis can do without."""
-        return self._definition_bytes < self._max_bytes // 8
-
     def define(self, line: bytes) -> None:
         self._definition_bytes += len(line)
+        self.has_spare_room = self._definition_bytes < self._max_bytes // 8
         if self.file and self._definition_bytes > max(self._max_bytes, DEFAULT_MAX_BYTES):
             self._give_up("its groups and call sites alone exceed max_bytes")
         self._room += len(line)  # It takes none from the calls.

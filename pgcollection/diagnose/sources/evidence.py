@@ -83,16 +83,19 @@ def _one_launch(found: Mapping[Path, T], evidence: Evidence, size: int | None) -
 
 def _cut_running_traces(traces: Mapping[Path, Trace], evidence: Evidence, started: float) -> None:
     """A rank that has made calls since we began to read is behind the others, not missing."""
-    unended = [path for path, t in traces.items() if t.ending is Ending.STOPPED and path.is_file()]
-    written = {path: path.stat().st_mtime for path in unended}
+    written, running = {}, []
+    for path, trace in traces.items():
+        if trace.ending is Ending.STOPPED and path.is_file():
+            written[path] = path.stat().st_mtime
     if any(abs(started - then) < _RECENT_SECONDS for then in written.values()):
         time.sleep(_WATCH_SECONDS)
-    now = time.time()  # The file system's clock may be ahead of ours.
-    running = [p for p in unended if p.stat().st_mtime != written[p] or started < written[p] < now]
-    for path in running:
-        traces[path].ending = Ending.CUT
+    for path, then in written.items():
+        # A time that is yet to come shows only that the file system's clock is ahead of ours.
+        if path.stat().st_mtime != then or started < then < time.time():
+            traces[path].ending = Ending.CUT
+            running.append(traces[path].rank)
     if running:
-        evidence.notes.append(f"Still making calls: {name_ranks(traces[p].rank for p in running)}.")
+        evidence.notes.append(f"Still making calls: {name_ranks(running)}.")
 
 
 def _add_snapshots(files: Files, evidence: Evidence) -> None:

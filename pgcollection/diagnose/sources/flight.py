@@ -12,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from math import prod
+from operator import itemgetter
 from typing import Any, NoReturn
 
 from pgcollection.diagnose.model import Call, Channel, Evidence, Group, Trace, UnreadableError
@@ -67,20 +68,19 @@ def read_dump(content: bytes, file_name: str) -> Dump:
         if name and rank in ranks:  # Gloo lists at most its newest group, under the name "".
             # The name of a group split from another may differ between its members.
             dump.named[name] = Group(name if name.isdecimal() else about, ranks, about, "nccl")
-    batches = {_batch(e): e for e in entries if e["profiling_name"].endswith(":coalesced")}
+    batches, calls = {}, []
     for entry in entries:
         name, about = (checked(text, str) for text in entry["process_group"])
         backend, _, title = entry["profiling_name"].partition(":")
         dump.named.setdefault(name, Group(name, (), about, backend))
-        if title != "coalesced":
-            call = _call(entry, batches.get(_batch(entry)))
-            dump.entries.append((name, checked(entry["collective_seq_id"], int), call))
+        # Coalesced calls share their numbers with one closing entry, which alone gets a state.
+        key = name, checked(entry["collective_seq_id"], int), entry["p2p_seq_id"]
+        if title == "coalesced":
+            batches[key] = entry
+        else:
+            calls.append((key, entry))
+    dump.entries = [(key[0], key[1], _call(entry, batches.get(key))) for key, entry in calls]
     return dump
-
-
-def _batch(entry: Mapping[str, Any]) -> object:
-    """Coalesced calls share their numbers with one closing entry, which alone gets a state."""
-    return entry["process_group"][0], entry["collective_seq_id"], entry["p2p_seq_id"]
 
 
 def _call(entry: Mapping[str, Any], batch: Mapping[str, Any] | None) -> Call:
@@ -97,8 +97,8 @@ def _call(entry: Mapping[str, Any], batch: Mapping[str, Any] | None) -> Call:
     elif op == "all_to_all":  # Uneven splits are not recorded; only the totals can be compared.
         expected = sum(prod(integers(shape)) for shape in entry["output_sizes"])
         shapes, totals = (), (sum(map(prod, shapes)), expected)
-    frames = (f for f in entry.get("frames") or () if f["filename"].endswith((".py", ">")))
-    site = site_of(frames_of((f["filename"], f["line"], f["name"]) for f in frames))
+    frames = map(itemgetter("filename", "line", "name"), entry.get("frames") or ())
+    site = site_of(frames_of(frame for frame in frames if frame[0].endswith((".py", ">"))))
     call = Call(op, site=site, dtype=dtype, shapes=shapes, peer=peer, totals=totals)
     call.batched = batch is not None
     call.pending = not state["retired"] if backend == "gloo" else state["state"] != "completed"
@@ -149,14 +149,17 @@ def _add_absent_members(dumps: Mapping[int, Dump], users: Mapping[Group, list[in
     If all known members end in that first call, the absent ones are those that have used no group
     of that description, provided that it is clear which of them belongs to which group.
     """
-    stuck = defaultdict(list)
+    stuck, described = defaultdict(list), defaultdict(set)
+    for rank, dump in dumps.items():
+        for group in dump.named.values():
+            described[group.description].add(rank)
     for group, ranks in users.items():
         lasts = [entry for rank in ranks for entry in dumps[rank].entries[-1:]]
         is_first = group.backend == "gloo" and {entry[:2] for entry in lasts} == {(group.name, 1)}
         if is_first and (lasts[0][2].pending or field_of_description(group.description) in _AXES):
             stuck[group.description].append(ranks)
     for about, groups in stuck.items():
-        absent = [r for r in dumps if all(g.description != about for g in dumps[r].named.values())]
+        absent = [rank for rank in dumps if rank not in described[about]]
         if len(groups) in (1, len(absent)):
             for index, ranks in enumerate(sorted(groups)):
                 ranks += absent[index :: len(groups)]

@@ -44,6 +44,10 @@ class Thread(NamedTuple):
         return any(place.search(f"{f.file} {f.function}") for f in self.frames[:depth])
 
     @property
+    def is_parked(self) -> bool:
+        return self.is_at(_IS_PARKED) and not self.is_at(_LOADS_DATA, None)
+
+    @property
     def waits(self) -> bool:
         """For peers, or for a GPU that may be waiting for them."""
         in_python = self.is_at(_WAITS_IN_PYTHON) or self.is_at(_IN_BACKWARD)
@@ -58,10 +62,10 @@ def working_thread(threads: Sequence[Thread]) -> Thread:
         engine = (t for t in others if t.frames[-1].file.endswith("autograd/function.py"))
         return next((t._replace(frames=t.frames + main.frames) for t in engine), main)
     if main.is_at(_IS_IDLE_IN_RAY):  # An async or threaded actor works on a thread of its own.
-        busy = [t for t in others if not t.is_at(_IS_PARKED) or t.is_at(_LOADS_DATA, None)]
+        busy = [t for t in others if not t.is_parked]
         in_tasks = [t for t in others if t.is_at(_RUNS_RAY_TASK, None) or t.waits]
         return max(in_tasks or busy, key=lambda t: (t.waits, len(t.frames)), default=main)
-    if main.is_at(_IS_PARKED) and not main.is_at(_LOADS_DATA, None):
+    if main.is_parked:
         return next((thread for thread in others if thread.waits), main)
     return main
 
@@ -100,9 +104,11 @@ def read_snapshot(content: bytes) -> Snapshot:
     if fields.get("state") == "T":
         process.frozen = "is stopped by a signal"
     for sample in fields.pop("samples", ()):
-        main_first = sorted(sample, key=lambda thread: thread["name"] != "MainThread")
-        threads = [Thread(frames_of(t["frames"]), tuple(map(str, t["native"]))) for t in main_first]
-        if threads := [thread for thread in threads if thread.frames]:
+        threads = []
+        for thread in sorted(sample, key=lambda thread: thread["name"] != "MainThread"):
+            if frames := frames_of(thread["frames"]):
+                threads.append(Thread(frames, tuple(map(str, thread["native"]))))
+        if threads:
             samples.append(working_thread(threads))
     if samples:
         record_stack(process, samples)

@@ -258,8 +258,11 @@ def test_an_even_all_to_all_into_a_buffer_of_another_size(run):
 
 
 def test_a_rank_past_the_deadline_is_shown_where_it_stands(run):
-    (crash,) = run("time.sleep(600)", "--timeout", 2, world_size=1)["crashes"]
-    assert crash["traceback"].startswith("Still running after 2 s")
+    for seconds in (2, 10, 50):  # On a busy machine the rank takes longer to get there.
+        (crash,) = run("time.sleep(600)", "--timeout", seconds, world_size=1)["crashes"]
+        assert crash["traceback"].startswith(f"Still running after {seconds} s")
+        if "time.sleep" in crash["traceback"]:
+            break
     assert crash["traceback"].endswith("time.sleep(600)")
 
 

@@ -7,11 +7,11 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -39,7 +39,8 @@ any_release = pytest.mark.any_release
 
 
 def lines(directory, kind, rank=0):
-    rows = map(json.loads, (directory / f"rank-{rank}.jsonl").read_text().splitlines())
+    *whole, _ = (directory / f"rank-{rank}.jsonl").read_text().split("\n")  # It may be growing.
+    rows = map(json.loads, whole)
     return [fields for name, fields in rows if name == kind]
 
 
@@ -147,18 +148,24 @@ def test_traces_stay_bounded_and_line_up_after_wrapping_at_different_points(tmp_
 
 @any_release
 def test_a_job_that_is_still_running_has_no_missing_rank(tmp_path):
-    def rank():
-        reports, done = [], torch.zeros(1)
-        reader = threading.Thread(target=lambda: reports.append(diagnose(tmp_path)))
-        with record(tmp_path, max_bytes=20000):
+    def go_on(seconds):
+        """In place of the pause in which `diagnose` watches the files."""
+        sleep(seconds)
+        for _ in range(2):  # Rank 1 writes the second before that can end.
             dist.barrier()
-            if dist.get_rank() == 0:
-                reader.start()
-            while not done:
-                dist.broadcast(done.fill_(len(reports)), 0)
-        return reports
 
-    (report,), _ = run_on_ranks(rank, 2, timeout=DEADLINE)
+    def rank():
+        with record(tmp_path):
+            dist.barrier()
+            if dist.get_rank() == 1:
+                return go_on(0)
+            while len(lines(tmp_path, "call", 1)) < 2:  # Until rank 1 waits for this one.
+                sleep(0.01)
+            with mock.patch("time.sleep", go_on):
+                return diagnose(tmp_path)
+
+    sleep = time.sleep
+    report, _ = run_on_ranks(rank, 2, timeout=DEADLINE)
     assert report["findings"] == []
     assert report["notes"] == ["Still making calls: ranks 0-1."]
 

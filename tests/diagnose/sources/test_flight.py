@@ -144,7 +144,7 @@ def test_gloo(name, tmp_path):
     def named():
         if len(list(tmp_path.glob("dump_*"))) == 4:
             (tmp_path / ".report").write_text(json.dumps(report := diagnose(tmp_path)))
-            return verdicts(report) == VERDICTS[name]
+            return verdicts(report) == VERDICTS[name] and report["calls_analysed"] >= 8
 
     def rank():
         path = tmp_path / f"dump_{dist.get_rank()}"

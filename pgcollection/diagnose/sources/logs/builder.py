@@ -97,22 +97,24 @@ class Log:
             for process in self.posthumous:
                 process.error = None
         finally:
-            self._close(*self._blocks)
+            self._close_blocks()
         return is_known
 
     def _read_line(self, line: Line, is_marked: bool) -> None:
-        opened = self._blocks.pop(line.writer, None)
-        taker = opened and self._advance(*opened, line)
+        taker = None
+        if line.writer in self._blocks:
+            block, read = self._blocks.pop(line.writer)
+            taker = self._advance(block, read, line)
         self._idle_lines += 1
         if self._idle_lines > _PATIENCE_LINES:
-            self._close(*self._blocks)
-        readers = (
-            [READERS[marker] for marker in READERS if marker in line.text] if is_marked else []
-        )
-        for read in dict.fromkeys(readers):
-            if read is not taker and (block := read(line, self)):
-                self._advance(block, read, None)
-        if is_marked and not readers and GAP.match(f"\n{line.text}\n".encode()):
+            self._close_blocks()
+        if not is_marked:
+            return
+        readers = dict.fromkeys(READERS[marker] for marker in READERS if marker in line.text)
+        for read in readers:
+            if read is not taker and (opened := read(line, self)):
+                self._advance(opened, read, None)
+        if not readers and GAP.match(f"\n{line.text}\n".encode()):
             self.evidence.damage = CUT
         if readers and "x across cluster]" in line.text:
             self.evidence.damage = "Ray folded repeated lines"
@@ -124,14 +126,14 @@ class Log:
             writer = next(block) if line is None else block.send(line)
         except StopIteration:
             return None
-        self._close(writer)
+        if writer in self._blocks:
+            self._blocks.pop(writer)[0].close()
         self._blocks[writer], self._idle_lines = (block, read), 0
         return read
 
-    def _close(self, *writers: int | str) -> None:
-        for writer in writers:
-            if writer in self._blocks:
-                self._blocks.pop(writer)[0].close()
+    def _close_blocks(self) -> None:
+        for writer in list(self._blocks):
+            self._blocks.pop(writer)[0].close()
 
     def rank(self, rank: int) -> Process:
         if rank not in self.evidence.processes:
@@ -183,10 +185,17 @@ class Log:
         evidence = self.evidence
         self._find_ranks()
         self._apply_launchers()
-        self._find_cuts()
+        # Timeouts and failures take several messages. If one is gone, others may be too.
+        is_cut = bool(self.first_ranks and not self.failures)
+        for process in map(self.rank, self.timed_out):
+            is_cut |= all(wait.symptom is Symptom.HINT for wait in process.waits)
+            is_cut |= process.exit_code == -signal.SIGABRT and not evidence.aborted
+        if is_cut and not evidence.damage:
+            evidence.damage = CUT
         highest = max([-1, *evidence.processes, *self.failed_savers, *self.last_members.values()])
         evidence.least_world_size = max(evidence.least_world_size, highest + 1)
         self._place_members()
+
         writers = set[int]().union(*self._tagged.values())
         size = max(evidence.least_world_size, evidence.world_size, len(evidence.processes))
         only_first = size > len(writers) > 0 and writers <= {0, *self.first_ranks.values()}
@@ -211,36 +220,27 @@ class Log:
         is_one_node = len(self.workers) <= 1 and not any(label for _, label, _ in self.workers)
         agree = all(o.number is None or own == {o.number} for (_, o), own in self._tagged.items())
         for file, origin, process in self._untagged:
-            rank = self._rank_of(file, origin, origin.number if is_one_node and agree else None)
+            tagged = self._tagged.get((file, origin), set())
+            is_torchruns = file.parent.name.isdecimal() and file.stem in ("stdout", "stderr")
+            named = not origin.label and _RANK_IN_NAME.search(file.name.lower())
+            rank = origin.number if is_one_node and agree else None
+            if len(tagged) == 1 and (origin.pid is not None or is_torchruns):
+                rank = min(tagged)
+            elif named and tagged <= {int(named[1])}:
+                rank = int(named[1])
             self.merge(process, by_pid.get(process.pid, rank))
-
-    def _rank_of(self, file: Path, origin: Origin, number: int | None) -> int | None:
-        tagged = self._tagged.get((file, origin), set())
-        is_torchruns = file.parent.name.isdecimal() and file.stem in ("stdout", "stderr")
-        if len(tagged) == 1 and (origin.pid is not None or is_torchruns):
-            return min(tagged)
-        named = not origin.label and _RANK_IN_NAME.search(file.name.lower())
-        return int(named[1]) if named and tagged <= {int(named[1])} else number
 
     def _apply_launchers(self) -> None:
         evidence, workers = self.evidence, [len(pids) for pids in self.workers.values()]
         evidence.least_world_size = max(evidence.least_world_size, sum(workers))
         # torchrun prints no summary before a restart. On one node, local ranks are global.
         is_one_node = len(workers) == 1 and 0 <= max(evidence.processes, default=-1) < workers[0]
-        for rank, code in self.failures.values() if is_one_node and not self.first_ranks else ():
-            self.rank(rank).exit_code = code
+        if is_one_node and not self.first_ranks:
+            for rank, code in self.failures.values():
+                self.rank(rank).exit_code = code
         for host, first in self.first_ranks.items():
             for process in map(self.rank, range(first, first + max(workers, default=1))):
                 process.host = process.host or host
-
-    def _find_cuts(self) -> None:
-        """Timeouts and failures take several messages. If one is gone, others may be too."""
-        evidence, is_cut = self.evidence, bool(self.first_ranks and not self.failures)
-        for process in map(self.rank, self.timed_out):
-            is_cut |= all(wait.symptom is Symptom.HINT for wait in process.waits)
-            is_cut |= process.exit_code == -signal.SIGABRT and not evidence.aborted
-        if is_cut:
-            evidence.damage = evidence.damage or CUT
 
     def _place_members(self) -> None:
         """Some messages number the members of a group that they do not name. Those numbers are

@@ -153,6 +153,8 @@ def _read_threads(first: Line, log: Log) -> Block:
             elif text[:1].strip():
                 return
     finally:
-        threads = [each for each in (threads if is_py_spy else threads[::-1]) if each.frames]
+        threads = [each for each in threads if each.frames]
+        if not is_py_spy:
+            threads.reverse()
         if threads and not threads[0].frames[-1].file.endswith("threading.py"):
             record_stack(process, [working_thread(threads)])
