@@ -744,6 +744,16 @@ case("an object whose attributes are listed", """
         def size(self): return TP()
     def f(): return vars(Config()), Config().size()
 """)  # fmt: skip
+case("an object whose attributes are listed out of sight", """
+    import json
+    class A:
+        def __init__(self): self.x = 1
+        def size(self): return TP()
+    class B:
+        def __init__(self):
+            "Only a docstring."
+        def size(self): return PP()
+""", "json.dumps([A(), B()], default=vars), A(**given).size(), B(**given).size()")  # fmt: skip
 case("a read that is kept in a global", """
     SIZE, SIZES = None, {}
     def a():

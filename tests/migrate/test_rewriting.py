@@ -205,8 +205,9 @@ DIFFS = {
         +    _pg_collection = None
         +
         +    def __init__(self, x, *, pg_collection=None):
+        +        if pg_collection is not None:
+        +            self._pg_collection = pg_collection
                  super().__init__()
-        +        self._pg_collection = pg_collection
 
              def f(self):
         -        return not mpu.is_pipeline_first_stage()
@@ -461,6 +462,29 @@ def test_a_subclass_that_skips_its_megatron_base_does_not_use_its_collection(tmp
     write(tmp_path, source)
     assert fix(tmp_path).status == 0
     assert b"self.pg_collection" not in contents(tmp_path)["m.py"]
+
+
+@pytest.mark.parametrize(
+    ("init", "is_base_left"),
+    [
+        ("pass", True),
+        ("def __init__(self, **options): super().__init__(**options)", True),
+        ("def __init__(self): super().__init__(1)", False),
+    ],
+)
+def test_a_subclass_that_is_left_inherits_no_way_to_take_a_collection(tmp_path, init, is_base_left):
+    source = f"""
+        {MPU}
+        class Base:
+            def __init__(self, x): self.group = {READ}
+        class A(Base):
+            {init}
+            def gloo(self): return mpu.get_data_parallel_group_gloo()
+    """
+    write(tmp_path, source)
+    result = fix(tmp_path)
+    assert (b"pg_collection" not in contents(tmp_path)["m.py"]) == is_base_left
+    assert ("start at m.py:7: no field holds this" in result.out) == is_base_left
 
 
 def test_a_caller_of_a_function_that_is_left_is_left(tmp_path):

@@ -174,7 +174,7 @@ class Origins:
         if scope.name != "__init__" or tree.parent(statement) is not scope.node:
             return False
         earlier = [call for call in scope.calls if tree.end(call) < tree.start(statement)]
-        return not any(self.may_call_back(scope, call) for call in earlier)
+        return not any(self._may_call_back(scope, call) for call in earlier)
 
     def runs_init(self, cls: Scope, wanted: Scope | External) -> bool:
         """Whether making an object runs an ``__init__``. Some subclasses skip their base's."""
@@ -185,7 +185,7 @@ class Origins:
                     inits += self.calls.callees(call)
         return wanted in inits
 
-    def may_call_back(self, init: Scope, call: ast.Call) -> bool:
+    def _may_call_back(self, init: Scope, call: ast.Call) -> bool:
         """Whether a call in ``__init__`` may run one of the object's other methods."""
         assert init.cls
         if called_name(call) != "__init__":
@@ -193,7 +193,7 @@ class Origins:
             return is_on_self and self.hierarchy.defines(init.cls, called_name(call))
         inherited = self.hierarchy.provider(init.cls, "__init__", after=init.cls)
         if isinstance(inherited, Scope):
-            return any(self.may_call_back(inherited, item) for item in inherited.calls)
+            return any(self._may_call_back(inherited, item) for item in inherited.calls)
         if inherited and inherited.name.startswith(("megatron.", "torch.")):
             return self.hierarchy.defines(init.cls, "reset_parameters")
         return inherited is not None

@@ -9,12 +9,13 @@ from pgcollection.accessors import INITIALIZATION_TESTS
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis.fallbacks import is_under_binding, missing_groups
 from pgcollection_migrate.analysis.project import ATTRIBUTE
-from pgcollection_migrate.analysis.signatures import optional_collection
+from pgcollection_migrate.analysis.signatures import given_kwargs, optional_collection
 from pgcollection_migrate.errors import shown
 from pgcollection_migrate.planning.function import FunctionPlan, Rewrite
 from pgcollection_migrate.planning.sites import Sites
 from pgcollection_migrate.reasons import Assumption, Reason
 from pgcollection_migrate.rules.base import Violation
+from pgcollection_migrate.search import each_once
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
 
 
@@ -88,6 +89,14 @@ class ProjectPlan:
                 uses_it = any(item.origin.text.endswith(f".{ATTRIBUTE}") for item in rewrites)
                 if uses_it or method.name == "__init__" or hierarchy.is_autograd_method(method):
                     yield method
+            # No base may gain the parameter where this class would come to accept it too.
+            inits = [hierarchy.provider(scope, "__init__")]
+            for init in each_once(inits):
+                if isinstance(init, Scope) and not optional_collection(init):
+                    if init in self.sites.takers:
+                        yield init
+                    for call in given_kwargs(init):
+                        inits += self.codebase.calls.callees(call)
             for call in project.calls_of(scope.name):
                 if project.resolve(call.func) is scope and not is_under_binding(call):
                     yield scope_of(call).outermost

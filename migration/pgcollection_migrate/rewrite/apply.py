@@ -15,7 +15,7 @@ from pgcollection_migrate.planning.function import FunctionPlan, HelperCall, Rew
 from pgcollection_migrate.planning.plan import ProjectPlan
 from pgcollection_migrate.rewrite.imports import ImportEditor
 from pgcollection_migrate.syntax import flow, tree
-from pgcollection_migrate.syntax.nodes import called_name, code_of, dotted
+from pgcollection_migrate.syntax.nodes import code_of
 from pgcollection_migrate.syntax.scopes import Module, Scope
 
 
@@ -30,7 +30,7 @@ def rewrite_files(plan: ProjectPlan) -> dict[Path, Module]:
     for init in plan.storing:
         _add_store(plan, editors[init.module], init)
     for function, own in plan.functions.items():
-        _write_function(own, editors[function.module], stores=function in plan.storing)
+        _write_function(own, editors[function.module])
 
     changed = {}
     for module, editor in editors.items():
@@ -59,26 +59,19 @@ def _add_parameter(plan: ProjectPlan, editor: ImportEditor, function: Scope) -> 
 
 
 def _add_store(plan: ProjectPlan, editor: ImportEditor, init: Scope) -> None:
-    origins = plan.codebase.origins
+    """It comes first, since a base's ``__init__`` may already run the methods that need it."""
     assert init.cls
-    if any(origins.runs_init(init.cls, other) for other in plan.storing - {init}):
+    if any(plan.codebase.origins.runs_init(init.cls, other) for other in plan.storing - {init}):
         return  # The collection reaches a base's ``__init__``, which stores it.
-    # Subclasses that skip ``__init__``, and objects pickled before the change, find this.
+    # An object that is given no collection finds this, and has just the attributes that it had.
     default = _annotated(ATTRIBUTE, init, editor) or f"{ATTRIBUTE} = None"
     editor.before(code_of(init.cls.node)[0], f"{default}\n")
 
-    store = f"{init.first_parameter}.{ATTRIBUTE} = {collection_parameter(init) or PARAMETER}"
-    body = code_of(init.node)
-    for statement in body:  # After the base's ``__init__``, unless it may be needed sooner.
-        call = statement.value if isinstance(statement, ast.Expr) else None
-        if isinstance(call, ast.Call) and called_name(call) == "__init__":
-            if origins.may_call_back(init, call):
-                break
-            return editor.after(statement, store)
-        inner = list(ast.walk(statement))
-        if ast.Return in map(type, inner) or {init.receiver, PARAMETER} & set(map(dotted, inner)):
-            break
-    if body:
+    name = collection_parameter(init) or PARAMETER
+    store = f"{init.first_parameter}.{ATTRIBUTE} = {name}"
+    if name in init.defaults or name not in init.parameters:
+        store = f"if {name} is not None:\n{editor.step}{store}"
+    if body := code_of(init.node):
         editor.before(body[0], store, first=True)
     else:
         editor.after(init.node.body[0], store)
@@ -91,11 +84,10 @@ def _annotated(name: str, like: Scope, editor: ImportEditor) -> str | None:
     return None
 
 
-def _write_function(plan: FunctionPlan, editor: ImportEditor, stores: bool) -> None:
-    """``stores`` tells whether it is an ``__init__`` that comes to keep the collection."""
+def _write_function(plan: FunctionPlan, editor: ImportEditor) -> None:
     variables: dict[Rewrite, str] = {}
     for call in plan.helpers:
-        variable = PARAMETER if _may_rebind(plan, call, stores) else _free_name(call)
+        variable = PARAMETER if _may_rebind(plan, call) else _free_name(call)
         variables |= dict.fromkeys(call.rewrites, variable)
         helper = editor.name(f"pgcollection.{RESOLVE}", call.statement, call.rewrites[0].site)
         fields = dict.fromkeys(field for rewrite in call.rewrites for field in rewrite.fix.fields)
@@ -132,7 +124,7 @@ def _fitted(node: ast.expr, text: str) -> tuple[ast.expr, str]:
     return node, text if stands_alone or binds_tighter else f"({text})"
 
 
-def _may_rebind(plan: FunctionPlan, call: HelperCall, stores: bool) -> bool:
+def _may_rebind(plan: FunctionPlan, call: HelperCall) -> bool:
     """A fallback holds only some fields, so no code that wants the argument may run after it."""
     function = plan.function
     if call.given != PARAMETER or call.scope is not function or len(plan.helpers) > 1:
@@ -143,8 +135,6 @@ def _may_rebind(plan: FunctionPlan, call: HelperCall, stores: bool) -> bool:
     for rewrite in plan.rewrites:
         if rewrite.keep or rewrite.fix.hands_on:
             wanting += [edit.node for edit in rewrite.fix.edits]
-    if stores:  # The store may follow the base's ``__init__``.
-        wanting += function.calls_of("__init__")
     for node in wanting:
         if flow.is_deferred(node, function.node) or tree.end(node) > tree.start(call.statement):
             return False

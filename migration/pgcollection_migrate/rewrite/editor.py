@@ -48,7 +48,7 @@ class Editor:
     def after(self, statement: ast.stmt, text: str) -> None:
         module, end = self.module, self.line_end(last_line(statement))
         if module.begins_line(statement) and not self._code(module.end(statement), end).strip():
-            self.insert(end, f"\n{module.indent(statement.lineno)}{text}")
+            self.insert(end, f"\n{textwrap.indent(text, module.indent(statement.lineno))}")
         else:
             self.insert(module.end(statement), f"; {text}")
 
