@@ -40,8 +40,8 @@ from pgcollection_migrate.rules.base import Codebase, Reference
 from pgcollection_migrate.scanner import scan
 from pgcollection_migrate.search import each_once
 from pgcollection_migrate.syntax import flow, tree
-from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none, keyword, string, strings
 from pgcollection_migrate.syntax.scopes import Module, Scope, opened_by, scope_of
+from pgcollection_migrate.syntax.tree import called_name, dotted, is_none, keyword, string, strings
 
 TAKES = {Reads.GROUP: "group", Reads.SIZE: "size", Reads.RANK: "rank"}
 #: The schedules need more than an argument, and `build_module` takes any. Each has a rule.

@@ -16,8 +16,8 @@ from pgcollection_migrate.check import check
 from pgcollection_migrate.discovery import Workspace
 from pgcollection_migrate.errors import FileError, UsageError
 from pgcollection_migrate.fix import fix
-from pgcollection_migrate.reasons import Assumption
-from pgcollection_migrate.rules import all_rules, find_rule
+from pgcollection_migrate.reasons import ASSUMPTIONS
+from pgcollection_migrate.scanner import all_rules, find_rule
 from pgcollection_migrate.settings import load
 
 
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", help="say what a code means and what to write instead")
     explain.add_argument("code", nargs="?", metavar="CODE", help="such as PG001; default: all")
 
-    switch, assumptions = argparse.BooleanOptionalAction, ", ".join(Assumption)
+    switch, assumptions = argparse.BooleanOptionalAction, ", ".join(ASSUMPTIONS)
     releases = "the oldest release to write for, or a range; default: as the project declares"
     for command in (check, fix):
         add = command.add_argument

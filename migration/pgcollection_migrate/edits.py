@@ -11,29 +11,26 @@ import ast
 import dataclasses
 import re
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from pgcollection_migrate.reasons import Reason
 
 IMPORT = re.compile(r"\$<([\w.]+)>")
 
 
-@dataclasses.dataclass(frozen=True)
-class Replace:
+class Replace(NamedTuple):
     node: ast.expr
     text: str
 
 
-@dataclasses.dataclass(frozen=True)
-class AddArgument:
+class AddArgument(NamedTuple):
     node: ast.Call
     #: Without a name, it is added by position.
     name: str | None
     text: str
 
 
-@dataclasses.dataclass(frozen=True)
-class InsertBefore:
+class InsertBefore(NamedTuple):
     node: ast.stmt
     text: str
 

@@ -1,29 +1,17 @@
 """Why a read keeps its accessor or is left alone, and the assumptions that lift some reasons."""
 
-from __future__ import annotations
-
 import dataclasses
-import enum
+from typing import Self
 
-
-class Assumption(enum.StrEnum):
-    """Something that cannot be seen in the code, and that the user may vouch for."""
-
-    GRID_INITIALIZED = "grid-initialized"
-    NO_OVERRIDES = "no-overrides"
-    COMPLETE_COLLECTIONS = "complete-collections"
-    MATCHING_CONFIG = "matching-config"
-    FLEXIBLE_SIGNATURES = "flexible-signatures"
-
-
-MEANINGS = {
-    Assumption.GRID_INITIALIZED: "the global grid exists whenever code runs without a collection",
-    Assumption.NO_OVERRIDES: "no patch, setter or wrapper changes what an accessor answers",
-    Assumption.COMPLETE_COLLECTIONS: (
+#: What cannot be seen in the code, and the user may vouch for.
+ASSUMPTIONS = {
+    "grid-initialized": "the global grid exists whenever code runs without a collection",
+    "no-overrides": "no patch, setter or wrapper changes what an accessor answers",
+    "complete-collections": (
         "a collection that the code already has is of the grid meant, and holds every field"
     ),
-    Assumption.MATCHING_CONFIG: "a config or loop at hand has the grid's number of virtual stages",
-    Assumption.FLEXIBLE_SIGNATURES: (
+    "matching-config": "a config or loop at hand has the grid's number of virtual stages",
+    "flexible-signatures": (
         "no decorator, override or forwarded `**kwargs` out of sight minds a new keyword argument"
     ),
 }
@@ -36,12 +24,12 @@ class Reason:
     why: str
     #: The edit to make by hand.
     remedy: str
-    assumption: Assumption | None = None
+    assumption: str | None = None
     #: Whether a conditional expression that keeps the accessor avoids the trouble.
     allows_conditional: bool = False
 
     @property
-    def unliftable(self) -> Reason:
+    def unliftable(self) -> Self:
         """For where the code shows that the assumption does not hold."""
         return dataclasses.replace(self, assumption=None)
 
@@ -161,13 +149,13 @@ DECORATOR = Reason(
     "decorator",
     "a decorator may fix the function's signature",
     "add `pg_collection=None` if the decorator passes it on",
-    Assumption.FLEXIBLE_SIGNATURES,
+    assumption="flexible-signatures",
 )
 FORWARDED_KWARGS = Reason(
     "forwarded-kwargs",
     "a new parameter would take `pg_collection` out of the forwarded **kwargs",
     "add the parameter, and pass it on if the callee takes it",
-    Assumption.FLEXIBLE_SIGNATURES,
+    assumption="flexible-signatures",
 )
 
 # Why the collection at hand may not do.
@@ -180,13 +168,13 @@ DOUBTFUL_COLLECTION = Reason(
     "local-collection",
     "the collection at hand may be of another grid, or lack a field",
     "use it if it is of the grid meant, once the project's partial collections hold the field",
-    Assumption.COMPLETE_COLLECTIONS,
+    assumption="complete-collections",
 )
 KEPT_BY_CALLEE = Reason(
     "kept-by-callee",
     "the new object would keep real groups, and could then be neither pickled nor copied",
     "pass `pg_collection` by hand",
-    Assumption.COMPLETE_COLLECTIONS,
+    assumption="complete-collections",
 )
 
 # Why the helper may answer differently from the accessor.
@@ -194,14 +182,14 @@ EARLY_ANSWER = Reason(
     "early-answer",
     "the code may run without a grid, where the helper raises, or after the grid has changed",
     "call `resolve_process_groups` once, and use the collection's fields",
-    Assumption.GRID_INITIALIZED,
+    assumption="grid-initialized",
     allows_conditional=True,
 )
 CONFIG_AT_HAND = Reason(
     "config-at-hand",
     "the config or loop at hand may not have the global grid's number of virtual stages",
     "use its number",
-    Assumption.MATCHING_CONFIG,
+    assumption="matching-config",
     allows_conditional=True,
 )
 USED_AS_TEST = Reason(
@@ -214,13 +202,13 @@ OVERRIDDEN = Reason(
     "overridden",
     "the project overrides the accessor's answer, with a `set_*` function or a patch",
     "use the collection's field if the override equals it",
-    Assumption.NO_OVERRIDES,
+    assumption="no-overrides",
 )
 WRAPPER = Reason(
     "wrapper",
     "the project's own code stands between the read and Megatron",
     "use the collection's field, if that code only hands out Megatron's answer",
-    Assumption.NO_OVERRIDES,
+    assumption="no-overrides",
 )
 
 # Why a call cannot be given an argument.
@@ -228,13 +216,13 @@ UNPACKED = Reason(
     "unpacked",
     "the call unpacks arguments that may hold the group already",
     "pass the group or the collection by name",
-    Assumption.FLEXIBLE_SIGNATURES,
+    assumption="flexible-signatures",
 )
 OTHER_CALLEES = Reason(
     "other-callees",
     "the call may reach other code too: an override, a patch, or what a variable or a table holds",
     "pass the group or the collection, once each of them takes it",
-    Assumption.FLEXIBLE_SIGNATURES,
+    assumption="flexible-signatures",
 )
 OTHER_DEFAULT = Reason(
     "other-default",

@@ -1,15 +1,14 @@
 """``[tool.pgcollection]`` in the nearest pyproject.toml."""
 
 import dataclasses
-import functools
 import tomllib
 from pathlib import Path
 from typing import Any
 
 from pgcollection_migrate import releases
 from pgcollection_migrate.errors import UsageError
-from pgcollection_migrate.reasons import Assumption
-from pgcollection_migrate.rules import find_rule
+from pgcollection_migrate.reasons import ASSUMPTIONS
+from pgcollection_migrate.scanner import find_rule
 
 
 @dataclasses.dataclass
@@ -27,16 +26,10 @@ class MigrateSettings:
 
     def __post_init__(self) -> None:
         self.ignore = tuple(find_rule(code).code for code in self.ignore)
-        for name in set(self.assume).difference(Assumption):
-            raise UsageError(f"{name!r} is not an assumption; they are {', '.join(Assumption)}")
-
-    @property
-    def assumed(self) -> frozenset[Assumption]:
-        return frozenset(Assumption if self.unsafe_fixes else map(Assumption, self.assume))
-
-    @functools.cached_property
-    def releases(self) -> releases.Releases:
-        return releases.choose(self.root, self.megatron_version)
+        for name in set(self.assume).difference(ASSUMPTIONS):
+            raise UsageError(f"{name!r} is not an assumption; they are {', '.join(ASSUMPTIONS)}")
+        self.assumed = frozenset(ASSUMPTIONS if self.unsafe_fixes else self.assume)
+        self.releases = releases.choose(self.root, self.megatron_version)
 
 
 def load(start: Path, config: Path | None, flags: dict[str, Any]) -> MigrateSettings:

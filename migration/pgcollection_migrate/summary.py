@@ -8,7 +8,7 @@ from pgcollection_migrate.analysis.patches import patched
 from pgcollection_migrate.errors import shown
 from pgcollection_migrate.planning.function import Rewrite
 from pgcollection_migrate.planning.plan import ProjectPlan
-from pgcollection_migrate.reasons import MEANINGS, SHARED_CODE, Assumption
+from pgcollection_migrate.reasons import ASSUMPTIONS, SHARED_CODE
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.syntax.scopes import scope_of
 
@@ -20,9 +20,9 @@ def summarize(
     final = plans[-1]
     on_disk = final if is_written else plans[0]  # Its places are those that the reader will find.
     left = [item for item in final.left if item.module.path in named and not item.guarded]
-    rewrites = [
-        item for plan in plans for item in plan.rewrites if item.site.module.path in changed
-    ]
+    rewrites = []
+    for plan in plans:
+        rewrites += [item for item in plan.rewrites if item.site.module.path in changed]
     reads = [item for item in rewrites if item.site.rule.is_read]
     kept = Counter(item.keep for item in reads if item.keep)
 
@@ -76,23 +76,23 @@ def _remarks(plan: ProjectPlan, left: list[Violation]) -> Iterator[str]:
         yield f"{shown(first.module.path)}:{line}:{column}: {subject}: {reason.why}"
         yield f"    by hand: {reason.remedy}"
         if reason.assumption:
-            yield f"    --assume {reason.assumption}: {MEANINGS[reason.assumption]}"
+            yield f"    --assume {reason.assumption}: {ASSUMPTIONS[reason.assumption]}"
 
 
 def _offers(plan: ProjectPlan, named: set[Path]) -> Iterator[str]:
     """How many more reads would lose their accessor under each assumption, and under all."""
 
-    def gain(*assumed: Assumption) -> int:
+    def gain(*assumed: str) -> int:
         rewrites = ProjectPlan(plan.sites, plan.assumed.union(assumed)).rewrites
         fixed = [item.site for item in rewrites if not item.keep]
         return sum(site.rule.is_read and site.module.path in named for site in fixed)
 
     liftable = {why.assumption for item, why in plan.left.items() if item.module.path in named}
-    gains = {assumption: gain(assumption) for assumption in Assumption if assumption in liftable}
+    gains = {name: gain(name) for name in ASSUMPTIONS if name in liftable}
     for assumption, number in gains.items():
         if number:
-            yield f"`--assume {assumption}` would fix {number} more: {MEANINGS[assumption]}."
-    if gains and (together := gain(*Assumption)) > max(gains.values()):
+            yield f"`--assume {assumption}` would fix {number} more: {ASSUMPTIONS[assumption]}."
+    if gains and (together := gain(*ASSUMPTIONS)) > max(gains.values()):
         yield f"`--unsafe-fixes`, which assumes all that, would fix {together} more."
 
 

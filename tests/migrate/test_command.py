@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from pgcollection_migrate.reasons import MEANINGS
+from pgcollection_migrate.reasons import ASSUMPTIONS
 from tests.migrate.projects import MPU, contents, findings, fix, run, write
 
 pytestmark = pytest.mark.any_release
@@ -61,7 +61,7 @@ def test_explain(tmp_path):
 
 def test_the_reference_states_every_assumption():
     reference = " ".join((HERE.parents[1] / "docs/migrating.md").read_text().split())
-    for assumption, meaning in MEANINGS.items():
+    for assumption, meaning in ASSUMPTIONS.items():
         assert f"| `{assumption}` | {meaning} |" in reference
 
 

@@ -487,6 +487,14 @@ def test_a_subclass_that_is_left_inherits_no_way_to_take_a_collection(tmp_path, 
     assert ("start at m.py:7: no field holds this" in result.out) == is_base_left
 
 
+def test_a_subclass_in_a_test_holds_back_no_base(tmp_path):
+    base = f"{MPU}class Base:\n  def __init__(self): self.group = {READ}"
+    fake = f"{MPU}from m import Base\nclass Fake(Base):\n  def f(self): return {READ}"
+    write(tmp_path, {"m.py": base, "test_m.py": fake})
+    fix(tmp_path)
+    assert b"pg_collection.mp" in contents(tmp_path)["m.py"]
+
+
 def test_a_caller_of_a_function_that_is_left_is_left(tmp_path):
     write(
         tmp_path,

@@ -11,8 +11,8 @@ from pgcollection_migrate.analysis.classes import Hierarchy
 from pgcollection_migrate.analysis.project import External, Value, as_external
 from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import argument, called_name, dotted, is_load, keyword
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
+from pgcollection_migrate.syntax.tree import argument, called_name, dotted, is_load, keyword
 
 
 @dataclasses.dataclass(eq=False)

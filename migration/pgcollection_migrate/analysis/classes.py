@@ -5,8 +5,8 @@ import ast
 from pgcollection_migrate.analysis.project import External, Project, Value, as_external
 from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import called_name, constant, is_none, words_in
 from pgcollection_migrate.syntax.scopes import Binding, Scope, opened_by, scope_of
+from pgcollection_migrate.syntax.tree import called_name, constant, is_none, words_in
 
 #: Outside bases that take no arguments and define nothing that concerns a collection.
 _PLAIN_BASES = ("object", "ABC", "Generic", "Module")

@@ -4,9 +4,9 @@ import ast
 import re
 
 from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER, RESOLVE, SHIM
-from pgcollection_migrate.syntax import flow, nodes, tree
-from pgcollection_migrate.syntax.nodes import called_name, dotted, is_none, last_name, string
+from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
+from pgcollection_migrate.syntax.tree import called_name, dotted, is_none, last_name, string
 
 #: A collection named for a role, such as ``teacher_groups``, need not be of the grid that was read.
 _NEUTRAL_NAMES = ("pg", "pgs", "groups", "process_groups", "collection", "model_comm_pgs")
@@ -56,7 +56,7 @@ def are_of_collection(subjects: list[ast.expr]) -> bool:
     """Whether there are any, and each is the collection or one of its fields."""
     for subject in subjects:
         names = {PARAMETER, ATTRIBUTE, *map(collection_parameter, scope_of(subject).functions)}
-        if names.isdisjoint(nodes.words_in(subject)):
+        if names.isdisjoint(tree.words_in(subject)):
             return False
     return bool(subjects)
 
@@ -65,7 +65,7 @@ def is_flag(subject: ast.expr) -> bool:
     """Whether something with a group's name, such as ``is_expert_group``, only chooses one."""
     name, function = last_name(subject), scope_of(subject).named
     has_plain_type = function.types(name) & {"bool", "int", "str"}
-    has_plain_default = nodes.constant(function.defaults.get(name)) is not None
+    has_plain_default = tree.constant(function.defaults.get(name)) is not None
     return bool(has_plain_type or has_plain_default or _FLAG_NAME.fullmatch(name))
 
 
@@ -152,13 +152,13 @@ class Fallback:
     def __init__(self, call: ast.Call) -> None:
         self.call = call
         #: The argument that names the fields. Without one, the shim gives them all.
-        self.listing = nodes.argument(call, 0) or nodes.keyword(call, "required_pgs")
-        self.listing = self.listing or nodes.keyword(call, None)
+        self.listing = tree.argument(call, 0) or tree.keyword(call, "required_pgs")
+        self.listing = self.listing or tree.keyword(call, None)
         if called_name(call) == RESOLVE:
-            self.listing = nodes.keyword(call, "required") or call
+            self.listing = tree.keyword(call, "required") or call
         elif is_none(self.listing):
             self.listing = None
-        self.holds = tuple(nodes.strings(self.listing)) if self.listing else (ANY_FIELD,)
+        self.holds = tuple(tree.strings(self.listing)) if self.listing else (ANY_FIELD,)
 
         value: ast.AST = call
         while isinstance(tree.parent(value), ast.IfExp | ast.BoolOp):

@@ -12,9 +12,9 @@ from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, collection_parame
 from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER, RESOLVE, SHIM, External
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.search import each_once, memoized
-from pgcollection_migrate.syntax import flow, nodes, tree
-from pgcollection_migrate.syntax.nodes import called_name, dotted, last_name
+from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.scopes import Binding, Scope, scope_of
+from pgcollection_migrate.syntax.tree import called_name, dotted, last_name
 
 #: A class with one of these controls or exposes its attributes, or is meant to be pickled.
 _GUARDS_ITS_STATE = frozenset(
@@ -152,7 +152,7 @@ class Origins:
         if not any(map(self._is_always_set, bindings)):
             return reasons.NAME_TAKEN
         unknown = Origin(text, doubt=reasons.DOUBTFUL_COLLECTION)
-        stores = [item for item in bindings if item.value and not nodes.is_none(item.value)]
+        stores = [item for item in bindings if item.value and not tree.is_none(item.value)]
         if {item.scope.name for item in stores} != {"__init__"}:
             return unknown
         init, value = stores[0].scope, stores[0].value
@@ -226,7 +226,7 @@ class Origins:
     def _has_another_source(self, function: Scope) -> bool:
         """Such as ``self.config._pg_collection``, or the project's ``get_pg_collection(model)``."""
         owner = function.cls or function
-        for node in filter(nodes.is_load, owner.spelt(PARAMETER) + owner.spelt(ATTRIBUTE)):
+        for node in filter(tree.is_load, owner.spelt(PARAMETER) + owner.spelt(ATTRIBUTE)):
             if dotted(getattr(node, "value", None)).endswith(("config", "model")):
                 return True
         has_model = any(name.endswith("model") for name in function.parameters)

@@ -5,8 +5,8 @@ import ast
 from pgcollection_migrate.analysis.project import External, Project, Value
 from pgcollection_migrate.search import memoized
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import argument, called_name, dotted, is_load, string
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
+from pgcollection_migrate.syntax.tree import argument, called_name, dotted, is_load, string
 
 _PATCHERS = ("setattr", "patch", "object", "register_patch")
 

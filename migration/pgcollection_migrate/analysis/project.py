@@ -13,9 +13,9 @@ from pgcollection.accessors import ACCESSORS, INITIALIZATION_TESTS, NOT_READS, S
 from pgcollection_migrate import megatron_tables
 from pgcollection_migrate.errors import FileError
 from pgcollection_migrate.search import each_once, memoized
-from pgcollection_migrate.syntax import nodes, tree
-from pgcollection_migrate.syntax.nodes import Function, argument, dotted, is_none, string
+from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.scopes import Binding, Module, Scope, opened_by, scope_of
+from pgcollection_migrate.syntax.tree import Function, argument, dotted, is_none, string
 
 STATE = "megatron.core.parallel_state"
 COLLECTION = "megatron.core.process_groups_config.ProcessGroupCollection"
@@ -213,10 +213,10 @@ class Project:
 
     def _result(self, call: ast.Call) -> Value:
         first = string(argument(call, 0))
-        if nodes.called_name(call) == "import_module":
+        if tree.called_name(call) == "import_module":
             return self.imported(call, first)
         if dotted(call.func) == "__import__":
-            is_whole = argument(call, 3) or nodes.keyword(call, "fromlist")
+            is_whole = argument(call, 3) or tree.keyword(call, "fromlist")
             return self.imported(call, first if is_whole else first.partition(".")[0])
         if dotted(call.func) == "getattr" and (name := string(argument(call, 1))):
             return self.member(self.resolve(call.args[0]), name)
@@ -249,7 +249,7 @@ class Project:
         if not isinstance(hook, Scope) or not (calls := hook.calls_of("getattr")):
             return None
         target = self.member(self.resolve(argument(calls[0], 0)), name)
-        if isinstance(target, External) and nodes.code_of(hook.node) != hook.own(ast.Return):
+        if isinstance(target, External) and tree.code_of(hook.node) != hook.own(ast.Return):
             return External(target.name, indirect=True)
         return target
 

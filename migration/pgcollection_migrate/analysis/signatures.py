@@ -10,8 +10,8 @@ from pgcollection_migrate.analysis.fallbacks import collection_parameter
 from pgcollection_migrate.analysis.project import PARAMETER, External, Project, Value
 from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import is_none, keyword, last_name, string
 from pgcollection_migrate.syntax.scopes import Scope, opened_by, scope_of
+from pgcollection_migrate.syntax.tree import is_none, keyword, last_name, string
 
 #: Frameworks wrap the set-up under names such as ``initialize_megatron``.
 _SETS_UP = re.compile(

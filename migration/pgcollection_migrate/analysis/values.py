@@ -4,9 +4,9 @@ import ast
 from collections.abc import Iterator
 
 from pgcollection_migrate.analysis.classes import Hierarchy
-from pgcollection_migrate.syntax import nodes, tree
-from pgcollection_migrate.syntax.nodes import dotted, is_none, string
+from pgcollection_migrate.syntax import tree
 from pgcollection_migrate.syntax.scopes import opened_by, scope_of
+from pgcollection_migrate.syntax.tree import dotted, is_none, string
 
 #: Among the keys of a mapping: there may be any others.
 UNKNOWN = ""
@@ -76,7 +76,7 @@ def flows_to(hierarchy: Hierarchy, node: ast.expr) -> Iterator[ast.expr]:
         return
     while isinstance(target, ast.Subscript):
         target = target.value
-    scope, name = scope_of(target), nodes.last_name(target)
+    scope, name = scope_of(target), tree.last_name(target)
     cls = scope if scope.is_class else scope.outermost.cls
     if cls and (scope.is_class or dotted(target) == f"self.{name}"):
         for member in hierarchy.family(cls):
@@ -84,7 +84,7 @@ def flows_to(hierarchy: Hierarchy, node: ast.expr) -> Iterator[ast.expr]:
     elif scope.is_function and dotted(target):
         yield from scope.loads(dotted(target))
     elif isinstance(target, ast.Name):
-        for use in filter(nodes.is_load, hierarchy.project.references(name)):
+        for use in filter(tree.is_load, hierarchy.project.references(name)):
             user = scope_of(use).module
             if user is scope.module or scope.module.import_path.name in user.words:
                 yield use

@@ -14,8 +14,8 @@ from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.search import each_once, memoized
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import argument, called_name, dotted, last_name
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
+from pgcollection_migrate.syntax.tree import argument, called_name, dotted, last_name
 
 _CATCHING_MANAGERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
 

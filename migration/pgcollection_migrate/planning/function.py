@@ -13,11 +13,11 @@ from pgcollection_migrate.analysis.signatures import given_kwargs, optional_coll
 from pgcollection_migrate.edits import Fix, InsertBefore
 from pgcollection_migrate.planning.differences import differences
 from pgcollection_migrate.planning.sites import Sites
-from pgcollection_migrate.reasons import Assumption, Reason
+from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.syntax import flow, tree
-from pgcollection_migrate.syntax.nodes import keyword, last_name
 from pgcollection_migrate.syntax.scopes import Scope
+from pgcollection_migrate.syntax.tree import keyword, last_name
 
 #: More conditionals than this would bury a function. It waits for the assumption instead.
 MAX_KEPT = 2
@@ -50,7 +50,7 @@ class HelperCall:
 
 
 class FunctionPlan:
-    def __init__(self, function: Scope, sites: Sites, assumed: frozenset[Assumption]) -> None:
+    def __init__(self, function: Scope, sites: Sites, assumed: frozenset[str]) -> None:
         self.function, self._sites, self._assumed = function, sites, assumed
         self._codebase = sites.codebase
         self.rewrites: list[Rewrite] = []
@@ -135,7 +135,7 @@ class FunctionPlan:
         for (scope, given), rewrites in users.items():
             statement = _place(scope, [rewrite.anchor for rewrite in rewrites])
             is_optional = any(rewrite.origin.is_optional for rewrite in rewrites)
-            has_grid = Assumption.GRID_INITIALIZED in self._assumed or not is_optional
+            has_grid = reasons.EARLY_ANSWER.assumption in self._assumed or not is_optional
             pauses = set(map(tree.statement, scope.pauses))
             if statement and (has_grid or flow.always_reaches(statement, raising, pauses)):
                 self.helpers.append(HelperCall(scope, given, statement, rewrites))

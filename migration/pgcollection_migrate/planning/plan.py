@@ -13,7 +13,7 @@ from pgcollection_migrate.analysis.signatures import given_kwargs, optional_coll
 from pgcollection_migrate.errors import shown
 from pgcollection_migrate.planning.function import FunctionPlan, Rewrite
 from pgcollection_migrate.planning.sites import Sites
-from pgcollection_migrate.reasons import Assumption, Reason
+from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.search import each_once
 from pgcollection_migrate.syntax.scopes import Scope, scope_of
@@ -22,7 +22,7 @@ from pgcollection_migrate.syntax.scopes import Scope, scope_of
 class ProjectPlan:
     """It is a function of the project's files alone, whichever of them were named."""
 
-    def __init__(self, sites: Sites, assumed: frozenset[Assumption]) -> None:
+    def __init__(self, sites: Sites, assumed: frozenset[str]) -> None:
         self.sites, self.assumed, self.codebase = sites, assumed, sites.codebase
         #: The functions that change.
         self.functions: dict[Scope, FunctionPlan] = {}
@@ -45,22 +45,21 @@ class ProjectPlan:
             for caller in filter(sites.call_rule.passes, sites.callers(taker)):
                 self.relies_on[caller.scope.module.path].add(taker.module.path)
 
-    def _causes(self) -> Iterator[tuple[Reason, ast.expr]]:
-        """What keeps a function on the global grid, whatever the others do."""
+    def _spread(self) -> dict[Scope, Reason]:
+        """Why each scope stays on the global grid: the nearest cause, a lasting one if any."""
         project = self.codebase.project
+        blockers: list[tuple[Reason, ast.expr]] = []
         for call in project.calls_of("initialize_model_parallel", "destroy_model_parallel"):
-            yield reasons.SETS_UP_GRID, call
+            blockers.append((reasons.SETS_UP_GRID, call))
         for call in project.calls_of(*sorted(INITIALIZATION_TESTS)):
             is_megatrons = project.external(call.func).member
             if is_megatrons and not missing_groups(call) and not is_under_binding(call):
-                yield reasons.USED_AS_TEST, call
+                blockers.append((reasons.USED_AS_TEST, call))
         for plan in self._plans.values():
-            yield from plan.blockers()
+            blockers += plan.blockers()
 
-    def _spread(self) -> dict[Scope, Reason]:
-        """Of several causes, a function is told one that no assumption lifts, and the nearest."""
         causes = []
-        for reason, node in self._causes():
+        for reason, node in blockers:
             function = scope_of(node).outermost
             if function.is_function:
                 told = reasons.other_read(reason, f"{shown(function.module.path)}:{node.lineno}")
@@ -82,24 +81,25 @@ class ProjectPlan:
                 yield caller.scope.outermost
             if scope.cls and (scope.receiver or hierarchy.is_autograd_method(scope)):
                 yield scope.cls
-        elif scope.is_class:
-            yield from hierarchy.subclasses(scope)
-            for method in scope.methods:  # Those that take the object's collection, or use it.
-                rewrites = self._plans[method].rewrites if method in self._plans else []
-                uses_it = any(item.origin.text.endswith(f".{ATTRIBUTE}") for item in rewrites)
-                if uses_it or method.name == "__init__" or hierarchy.is_autograd_method(method):
-                    yield method
-            # No base may gain the parameter where this class would come to accept it too.
-            inits = [hierarchy.provider(scope, "__init__")]
-            for init in each_once(inits):
-                if isinstance(init, Scope) and not optional_collection(init):
-                    if init in self.sites.takers:
-                        yield init
-                    for call in given_kwargs(init):
-                        inits += self.codebase.calls.callees(call)
-            for call in project.calls_of(scope.name):
-                if project.resolve(call.func) is scope and not is_under_binding(call):
-                    yield scope_of(call).outermost
+        if not scope.is_class:
+            return
+        yield from hierarchy.subclasses(scope)
+        for method in scope.methods:  # Those that take the object's collection, or use it.
+            rewrites = self._plans[method].rewrites if method in self._plans else []
+            uses_it = any(item.origin.text.endswith(f".{ATTRIBUTE}") for item in rewrites)
+            if uses_it or method.name == "__init__" or hierarchy.is_autograd_method(method):
+                yield method
+        # No base may gain the parameter where this class would come to accept it too.
+        inits = [hierarchy.provider(scope, "__init__")]
+        for init in each_once(inits):
+            if isinstance(init, Scope) and not optional_collection(init):
+                if init in self.sites.takers and not project.serves_tests(scope.module):
+                    yield init
+                for call in given_kwargs(init):
+                    inits += self.codebase.calls.callees(call)
+        for call in project.calls_of(scope.name):
+            if project.resolve(call.func) is scope and not is_under_binding(call):
+                yield scope_of(call).outermost
 
     def _accept(self, plan: FunctionPlan) -> None:
         self.functions[plan.function] = plan

@@ -15,16 +15,14 @@ from pgcollection_migrate.planning.function import FunctionPlan, HelperCall, Rew
 from pgcollection_migrate.planning.plan import ProjectPlan
 from pgcollection_migrate.rewrite.imports import ImportEditor
 from pgcollection_migrate.syntax import flow, tree
-from pgcollection_migrate.syntax.nodes import code_of
 from pgcollection_migrate.syntax.scopes import Module, Scope
+from pgcollection_migrate.syntax.tree import code_of
 
 
 def rewrite_files(plan: ProjectPlan) -> dict[Path, Module]:
     """The files that change, as they will be."""
-    editors: dict[Module, ImportEditor] = {}
-    for scope in {*plan.functions, *plan.gaining, *plan.storing}:
-        if scope.module not in editors:
-            editors[scope.module] = ImportEditor(scope.module, plan.codebase.project)
+    modules = {scope.module for scope in (*plan.functions, *plan.gaining, *plan.storing)}
+    editors = {module: ImportEditor(module, plan.codebase.project) for module in modules}
     for function in plan.gaining:
         _add_parameter(plan, editors[function.module], function)
     for init in plan.storing:
@@ -87,7 +85,10 @@ def _annotated(name: str, like: Scope, editor: ImportEditor) -> str | None:
 def _write_function(plan: FunctionPlan, editor: ImportEditor) -> None:
     variables: dict[Rewrite, str] = {}
     for call in plan.helpers:
-        variable = PARAMETER if _may_rebind(plan, call) else _free_name(call)
+        variable = PARAMETER
+        if not _may_rebind(plan, call):
+            while variable in (call.given, *call.scope.parameters) or call.scope.uses(variable):
+                variable = "groups" if variable == PARAMETER else f"resolved_{variable}"
         variables |= dict.fromkeys(call.rewrites, variable)
         helper = editor.name(f"pgcollection.{RESOLVE}", call.statement, call.rewrites[0].site)
         fields = dict.fromkeys(field for rewrite in call.rewrites for field in rewrite.fix.fields)
@@ -139,13 +140,6 @@ def _may_rebind(plan: FunctionPlan, call: HelperCall) -> bool:
         if flow.is_deferred(node, function.node) or tree.end(node) > tree.start(call.statement):
             return False
     return not flow.loops(call.statement, function.node)
-
-
-def _free_name(call: HelperCall) -> str:
-    name = PARAMETER
-    while name == call.given or name in call.scope.parameters or call.scope.uses(name):
-        name = "groups" if name == PARAMETER else f"resolved_{name}"
-    return name
 
 
 def _owner(call: HelperCall) -> str:

@@ -12,8 +12,8 @@ from pgcollection_migrate.analysis.project import COLLECTION, External, Project,
 from pgcollection_migrate.rewrite.editor import Editor
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.syntax import flow, tree
-from pgcollection_migrate.syntax.nodes import Function, Import, code_of, dotted
 from pgcollection_migrate.syntax.scopes import Module, scope_of
+from pgcollection_migrate.syntax.tree import Function, Import, code_of, dotted
 
 _TYPE_MODULE, _, _TYPE = COLLECTION.rpartition(".")
 _TYPE_IMPORT = f"from {_TYPE_MODULE} import {_TYPE}"

@@ -13,8 +13,8 @@ from pgcollection_migrate.edits import IMPORT, Fix, Replace
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
 from pgcollection_migrate.syntax import flow, tree
-from pgcollection_migrate.syntax.nodes import called_name, constant, dotted, is_load
 from pgcollection_migrate.syntax.scopes import Scope
+from pgcollection_migrate.syntax.tree import called_name, constant, dotted, is_load
 
 _GLOBAL_RANK = "$<torch.distributed>.get_global_rank"
 _MEMBERS = "$<torch.distributed>.get_process_group_ranks"

@@ -18,8 +18,8 @@ from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.releases import Releases
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import argument, dotted
 from pgcollection_migrate.syntax.scopes import scope_of
+from pgcollection_migrate.syntax.tree import argument, dotted
 
 _IGNORE = re.compile(r"#\s*pgcollection:\s*ignore(?:\[([^\]]*)\])?(?![\w\[])")
 

@@ -18,8 +18,8 @@ from pgcollection_migrate.megatron_tables import GroupParameter, MegatronCallabl
 from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.accessors import is_portable
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
-from pgcollection_migrate.syntax.nodes import constant, dotted, is_none, keyword, last_name, string
 from pgcollection_migrate.syntax.scopes import scope_of
+from pgcollection_migrate.syntax.tree import constant, dotted, is_none, keyword, last_name, string
 
 _GLOO, _GLOO_POSITION = "use_gloo_process_groups", 3
 #: The methods by which the bridges to Hugging Face build a model.

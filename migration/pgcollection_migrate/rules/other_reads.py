@@ -11,7 +11,7 @@ from pgcollection_migrate.reasons import Reason
 from pgcollection_migrate.rules.accessors import field_of, is_getter
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import called_name, last_name
+from pgcollection_migrate.syntax.tree import called_name, last_name
 
 _GLOBALS = {**GROUP_GLOBALS, **RANKS_GLOBALS, **STATE_GLOBALS}
 _GLOBAL_OF_ANOTHER_RELEASE = re.compile(r"_[A-Z_]*(GROUP|RANK|SIZE)[A-Z_]*")

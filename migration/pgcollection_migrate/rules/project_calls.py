@@ -17,8 +17,8 @@ from pgcollection_migrate.rules import schedules
 from pgcollection_migrate.rules.base import MigrationRule, Reference, Violation
 from pgcollection_migrate.search import each_once
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import dotted, keyword
 from pgcollection_migrate.syntax.scopes import Scope
+from pgcollection_migrate.syntax.tree import dotted, keyword
 
 _FALLING_BACK = (*ACCESSORS, SHIM, RESOLVE, schedules.CHOOSER)
 

@@ -9,8 +9,8 @@ from pgcollection_migrate.edits import AddArgument, Edit, Fix, InsertBefore
 from pgcollection_migrate.rules.accessors import VIRTUAL_SIZE
 from pgcollection_migrate.rules.base import Codebase, MigrationRule, Reference, Violation
 from pgcollection_migrate.syntax import flow, tree
-from pgcollection_migrate.syntax.nodes import dotted, is_load, keyword
 from pgcollection_migrate.syntax.scopes import scope_of
+from pgcollection_migrate.syntax.tree import dotted, is_load, keyword
 
 CHOOSER = "get_forward_backward_func"
 _COMMUNICATOR = "$<megatron.core.pipeline_parallel.p2p_communication.P2PCommunicator>"
@@ -59,10 +59,18 @@ class GlobalSchedule(MigrationRule):
         runs = self._runs_without_collection(call)
         if len(runs) != 1 or any(map(violation.scope.lookup, (_CONFIG, _P2P))):
             return reasons.SCHEDULE
-        run, model = runs[0], keyword(runs[0], "model")
-        if not model or not _is_at_hand(model, call) or keyword(run, _P2P) or keyword(run, None):
+        run, model, function = runs[0], keyword(runs[0], "model"), scope_of(call)
+        if keyword(run, _P2P) or keyword(run, None) or not flow.always_runs(call):
             return reasons.SCHEDULE
-        chunk = f"{dotted(model)}[0] if isinstance({dotted(model)}, list) else {dotted(model)}"
+        # The model must be a plain name, which has its value before the schedule is chosen.
+        name = dotted(model)
+        if not (model and name and function.is_function and scope_of(model) is function):
+            return reasons.SCHEDULE
+        for use in function.uses(name.partition(".")[0]) + function.uses(name):
+            if not is_load(use) and tree.start(use) > tree.start(call):
+                return reasons.SCHEDULE
+
+        chunk = f"{name}[0] if isinstance({name}, list) else {name}"
         config = f"{_CONFIG} = $<megatron.core.utils.get_model_config>({chunk})"
         edits: list[Edit] = [InsertBefore(flow.head(call), config)]
         if violation.name == CHOOSER and not (call.args or call.keywords):
@@ -91,14 +99,3 @@ def _runs(codebase: Codebase, call: ast.Call) -> list[ast.Call]:
     """The call itself, or those of the schedule that it chooses."""
     is_choice = codebase.project.external(call.func).name.endswith(CHOOSER)
     return codebase.calls.calls_of_value(call) if is_choice else [call]
-
-
-def _is_at_hand(model: ast.expr, choice: ast.Call) -> bool:
-    """Whether the model is a plain name, which has its value before the schedule is chosen."""
-    function, name = scope_of(choice), dotted(model)
-    if not name or not function.is_function or scope_of(model) is not function:
-        return False
-    for use in function.uses(name.partition(".")[0]) + function.uses(name):
-        if not is_load(use) and tree.start(use) > tree.start(choice):
-            return False
-    return flow.always_runs(choice)

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Container, Iterator
 
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.nodes import Comprehension, Function, dotted
+from pgcollection_migrate.syntax.tree import Comprehension, Function, dotted
 
 #: A test, and the truth value that it is known to have had.
 Condition = tuple[ast.expr, bool]

@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pgcollection_migrate.syntax import flow, nodes, tree
-from pgcollection_migrate.syntax.nodes import Comprehension, Function, Import, dotted, last_name
+from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.source import SourceFile
+from pgcollection_migrate.syntax.tree import Comprehension, Function, Import, dotted, last_name
 
 _Node = TypeVar("_Node", bound=ast.AST)
 _OPENS_SCOPE = {ast.Module, ast.ClassDef, ast.Lambda, *get_args(Function | Comprehension)}
@@ -134,7 +134,7 @@ class Scope:
         self.is_function = isinstance(node, Function)
         self.is_class = isinstance(node, ast.ClassDef)
         listed = getattr(node, "decorator_list", [])
-        self.decorators = {last_name(item) or nodes.called_name(item) for item in listed}
+        self.decorators = {last_name(item) or tree.called_name(item) for item in listed}
 
         #: This scope and those around it.
         self.outwards: list[Scope] = [self]
@@ -153,6 +153,8 @@ class Scope:
             elif self.is_function and parent.is_class:
                 self.cls = parent
         self.functions = [scope for scope in self.outwards if scope.is_function]
+        names = [scope.name for scope in reversed(self.outwards) if scope.name]
+        self.qualname = ".".join(names) or "<module>"
         self._read_signature(getattr(node, "args", _NO_ARGUMENTS))
 
     def _read_signature(self, args: ast.arguments) -> None:
@@ -172,10 +174,6 @@ class Scope:
         if self.cls and not on_class and not self.decorators & {"staticmethod", "classmethod"}:
             self.receiver = self.first_parameter
 
-    @cached_property
-    def qualname(self) -> str:
-        return ".".join(scope.name for scope in reversed(self.outwards) if scope.name) or "<module>"
-
     # Functions
 
     def position(self, name: str) -> int | None:
@@ -184,7 +182,7 @@ class Scope:
 
     def types(self, name: str) -> set[str]:
         """The names in a parameter's annotation."""
-        return nodes.words_in(getattr(self.parameters.get(name), "annotation", None))
+        return tree.words_in(getattr(self.parameters.get(name), "annotation", None))
 
     @cached_property
     def pauses(self) -> list[ast.expr]:
@@ -231,7 +229,7 @@ class Scope:
         return [node for node in self.spelt(name.rpartition(".")[2]) if dotted(node) == name]
 
     def loads(self, name: str) -> list[ast.expr]:
-        return list(filter(nodes.is_load, self.uses(name)))
+        return list(filter(tree.is_load, self.uses(name)))
 
     def tests(self, name: str) -> bool:
         """Whether a variable is compared, or asked for its truth."""
