@@ -18,7 +18,11 @@ from tests.migrate.projects import findings, run
 
 HERE = Path(__file__).parent
 GRID = {"pipeline_model_parallel_size": 2}
-FLAGS = ("--megatron-version=<0.17", "--assume=grid-initialized,flexible-signatures")
+FLAGS = (
+    "--megatron-version=<0.17",
+    "--assume=grid-initialized,flexible-signatures",
+    "--exclude=mbridge/models/*,!mbridge/models/llama.py",  # The others would hold back their base.
+)
 DP_CP = "dict(process_group=pg_collection and pg_collection.dp_cp)"
 #: For each finding that `fix` leaves for a reason of its own: the file, and the texts to replace.
 BY_HAND = {
