@@ -103,7 +103,8 @@ def _in_logs(evidence: Evidence, grid: KnownGrid) -> list[Finding]:
     findings = rules.proven_causes(graph) or rules.likely_causes(graph)
     if not findings:
         stated = rules.broken_links(evidence) + rules.named_processes(evidence)
-        if stated := stated + rules.stuck_watchdogs(evidence, grid.world_size):
+        stated += rules.stuck_watchdogs(evidence, grid.world_size)
+        if stated:
             return stated
         findings = rules.unaccounted(graph)
     if findings and not findings[0].kind.endswith("mismatch"):

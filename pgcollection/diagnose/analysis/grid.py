@@ -81,11 +81,12 @@ class KnownGrid:
         """The rank's position on each axis that is known, and longer than one."""
         place = {}
         for axis in _AXES:
-            options = list(self._options(axis, rank))
-            if options and min(map(len, options)) > 1:
-                positions = {members.index(rank) for members in options}
-                if len(positions) == 1:
-                    place[axis] = positions.pop()
+            options = self._options(axis, rank)
+            first = next(options, ())
+            if len(first) > 1:
+                at = first.index(rank)
+                if all(len(other) > 1 and other.index(rank) == at for other in options):
+                    place[axis] = at
         return place
 
     def _traced_place(self, rank: int, meant: Collection[Group]) -> dict[str, int]:

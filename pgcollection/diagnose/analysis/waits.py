@@ -27,10 +27,7 @@ class ReportedWaits:
     def __init__(self, evidence: Evidence, grid: KnownGrid) -> None:
         self._evidence, self._grid = evidence, grid
         self._processes = dict(sorted(evidence.processes.items()))
-        self._waits = {}
-        for rank, process in self._processes.items():
-            if process.waits:
-                self._waits[rank] = _first_waits(process)
+        self._waits = {r: _first_waits(each) for r, each in self._processes.items() if each.waits}
         self._waits |= self._unclear_stacks()
         self._symptoms = {own[0].symptom for own in self._waits.values()}
         self._proofs: dict[int, str] = {}  # What proves that a rank has not made a call.
@@ -179,7 +176,7 @@ class ReportedWaits:
         return idle - holders.keys()
 
     def _absentees(self, awaited: set[int], *, is_alone: bool) -> Iterator[tuple[int, Absentee]]:
-        """Those of the awaited ranks that something shows to be in no call."""
+        """What the evidence shows of the awaited ranks, which are in no known call."""
         evidence, count, is_moving = self._evidence, len(self._waits), self._evidence.is_moving
         others = "while 1 rank waits" if count == 1 else f"while {count:,} ranks wait"
         quiet = {}
@@ -195,12 +192,14 @@ class ReportedWaits:
             else:
                 quiet[rank] = process
 
+        # A report with no rank may be a quiet rank's. And while fewer ranks wait than are awaited,
+        # the others may not have timed out yet.
         unranked = chain.from_iterable(process.waits for process in evidence.unranked)
         looks_whole = (
             not evidence.damage
             and Symptom.TIMEOUT in self._symptoms
-            and all(wait.symptom is Symptom.STACK for wait in unranked)  # Else one may be theirs.
-            and len(awaited) <= count  # Else the others may not have timed out yet.
+            and all(wait.symptom is Symptom.STACK for wait in unranked)
+            and len(awaited) <= count
             and (evidence.aborted or evidence.ended or (is_alone and count >= _MANY))
         )
         if looks_whole and all(process.is_alive for process in quiet.values()):
