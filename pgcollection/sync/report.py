@@ -28,7 +28,7 @@ class SyncReport:
         model_bytes: The size of the whole model, to compare these with.
         bytes_moved: What all ranks together received over the network.
         stale_drafts: The engines, by their positions in a `VllmSync`, whose draft models for
-            speculative decoding have kept their weights. That costs speed, and changes no output.
+            speculative decoding have kept their weights. Fewer of their tokens are accepted.
         seconds: How long the run took on this rank.
     """
 
