@@ -52,6 +52,10 @@ class ProcessGroupFallbackWarning(FutureWarning, metaclass=_AlsoMegatronsWarning
     __module__ = "pgcollection"
 
 
+class NoGridError(RuntimeError, AssertionError):
+    """Also what an accessor raises, so that code which catches that works after its migration."""
+
+
 def fall_back(
     owner: str, names: Collection[str], deprecated_in: str | None, removed_in: str | None
 ) -> Any:
@@ -59,7 +63,7 @@ def fall_back(
     release.check_field_names(names, owner)
     fields = read_fields(names)
     if fields is None:
-        raise RuntimeError(
+        raise NoGridError(
             f"{owner} got no pg_collection, and Megatron's global grid has no "
             f"{', '.join(names)} to fall back on. Pass pg_collection=<the model's collection>, "
             "or call initialize_model_parallel first."

@@ -88,7 +88,8 @@ def resolve_process_groups(
         ``parallel_state``, after a `ProcessGroupFallbackWarning`.
 
     Raises:
-        RuntimeError: There is no collection, and the globals are not initialised either.
+        RuntimeError: There is no collection, and the globals are not initialised either. It is
+            also an ``AssertionError``, as an accessor's is.
         ValueError: As for `require_process_groups`.
         TypeError: As for `require_process_groups`.
 

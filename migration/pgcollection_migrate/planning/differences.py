@@ -5,19 +5,16 @@ from collections.abc import Iterator
 
 from pgcollection.accessors import ACCESSORS, FIELDS, SETTERS, STATE_GLOBALS, Reads
 from pgcollection_migrate import reasons
-from pgcollection_migrate.analysis.calls import CallGraph
 from pgcollection_migrate.analysis.fallbacks import ANY_FIELD, Fallback
 from pgcollection_migrate.analysis.origins import Origin
 from pgcollection_migrate.analysis.patches import patched
 from pgcollection_migrate.analysis.project import COLLECTION, RESOLVE, SHIM, STATE, Project
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.rules.base import Violation
-from pgcollection_migrate.search import each_once, memoized
+from pgcollection_migrate.search import memoized
 from pgcollection_migrate.syntax import tree
-from pgcollection_migrate.syntax.scopes import Scope, scope_of
+from pgcollection_migrate.syntax.scopes import scope_of
 from pgcollection_migrate.syntax.tree import argument, called_name, dotted, last_name
-
-_CATCHING_MANAGERS = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
 
 
 def differences(site: Violation, fix: Fix, origin: Origin) -> Iterator[reasons.Reason]:
@@ -39,10 +36,6 @@ def differences(site: Violation, fix: Fix, origin: Origin) -> Iterator[reasons.R
         yield reasons.WRAPPER
     if _is_overridden(project, site):
         yield reasons.OVERRIDDEN
-    if origin.is_optional and _is_error_told_apart(site.node, function.node):
-        yield reasons.USED_AS_TEST
-    if origin.is_optional and function in _under_handler(site.rule.codebase.calls):
-        yield reasons.EARLY_ANSWER
 
 
 @memoized
@@ -100,39 +93,3 @@ def _is_axis_overridden(project: Project, axis: str) -> bool:
 def _axis(field: str) -> str:
     """The name under which the setters know a field's group."""
     return field.removesuffix("_gtp_remat").replace("dp_cp", "dp")
-
-
-@memoized
-def _under_handler(calls: CallGraph) -> set[object]:
-    """The functions that a ``try`` with a handler for AssertionError calls, at any depth."""
-    called: list[object] = []
-    for node in calls.project.references("AssertionError"):
-        scope = scope_of(node)
-        if isinstance(tree.statement(node), ast.Try | ast.With) and not scope.module.holds_tests:
-            for call in scope.calls:
-                if _is_error_told_apart(call, scope.node):
-                    called += calls.callees(call)
-    for function in each_once(called):
-        if isinstance(function, Scope):
-            for call in function.calls:
-                called += calls.callees(call)
-    return set(called)
-
-
-def _is_error_told_apart(node: ast.AST, top: ast.AST) -> bool:
-    """Whether the accessor's error for a missing grid is caught, or the helper's, but not both."""
-    errors = {"AssertionError", "RuntimeError"}
-    for child, parent in tree.ancestry(node, top):
-        kinds: list[ast.expr | None] = []
-        if isinstance(parent, ast.Try | ast.TryStar) and child in parent.body:
-            kinds = [handler.type for handler in parent.handlers]
-        elif isinstance(parent, ast.With) and child in parent.body:
-            for item in parent.items:
-                if called_name(item.context_expr) in _CATCHING_MANAGERS:
-                    kinds += getattr(item.context_expr, "args", [])
-        caught = set()
-        for kind in kinds:
-            caught |= {dotted(item) or "BaseException" for item in getattr(kind, "elts", [kind])}
-        if relevant := caught & {*errors, "Exception", "BaseException"}:
-            return relevant < errors
-    return False
