@@ -754,6 +754,56 @@ case("an object whose attributes are listed out of sight", """
             "Only a docstring."
         def size(self): return PP()
 """, "json.dumps([A(), B()], default=vars), A(**given).size(), B(**given).size()")  # fmt: skip
+case("docstrings that share their line", """
+    class A:
+        def __init__(self): "Alone."
+        def size(self): return TP()
+    class B:
+        def __init__(self): "With code."; self.x = 1; self.depth = PP()
+        def size(self): return TP()
+    class C:
+        def __init__(self):
+            "With code."; self.x = 1  # And a comment.
+        def size(self): return TP()
+    def f(): return A().size(), B().size(), B().depth, C().size(), B.__init__.__doc__
+""")  # fmt: skip
+case("a comment that ends in a backslash", """
+    def g():
+        # size = 1 + \\
+        size = TP()
+        return size
+    def f():
+        # size = 1 + \\
+        size = 2
+        return size * PP(), g()
+""")  # fmt: skip
+case("methods that run before the base's __init__", """
+    class Base(torch.nn.Module):
+        def __init__(self, x):
+            super().__init__()
+            self.x = x
+        def size(self): return TP()
+    class A(Base):
+        def __init__(self): super().__init__(self.depth())
+        def depth(self): return PP()
+    class B(Base):
+        def __init__(self):
+            size = self.size()
+            super().__init__(size)
+    def f(): return A().x, A().size(), B().x
+""")  # fmt: skip
+case("a handler of other errors, and one that reads the message", """
+    def g():
+        try:
+            return TP()
+        except RuntimeError:
+            return "out of memory"
+    def f():
+        try:
+            return g()
+        except AssertionError as error:
+            return "not initialized" in str(error)
+""")  # fmt: skip
 case("a read that is kept in a global", """
     SIZE, SIZES = None, {}
     def a():

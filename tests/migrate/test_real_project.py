@@ -18,10 +18,12 @@ from tests.migrate.projects import findings, run
 
 HERE = Path(__file__).parent
 GRID = {"pipeline_model_parallel_size": 2}
+#: Each would hold back the base of all models, until its calls into Megatron are edited by hand.
+LEFT_MODELS = ("deepseek_v3.py", "mimo.py", "gemma3", "glm4_vl", "internvl3")
 FLAGS = (
     "--megatron-version=<0.17",
     "--assume=grid-initialized,flexible-signatures",
-    "--exclude=mbridge/models/*,!mbridge/models/llama.py",  # The others would hold back their base.
+    "--exclude=" + ",".join(f"mbridge/models/{name}" for name in LEFT_MODELS),
 )
 DP_CP = "dict(process_group=pg_collection and pg_collection.dp_cp)"
 #: For each finding that `fix` leaves for a reason of its own: the file, and the texts to replace.

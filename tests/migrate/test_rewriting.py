@@ -495,6 +495,22 @@ def test_a_subclass_in_a_test_holds_back_no_base(tmp_path):
     assert b"pg_collection.mp" in contents(tmp_path)["m.py"]
 
 
+def test_no_assumption_moves_a_read_out_of_the_try_that_expects_no_grid(tmp_path):
+    source = f"""
+        {MPU}
+        def f():
+            try:
+                group = {READ}
+            except AssertionError:
+                return None
+            return group, {READ}
+    """
+    write(tmp_path, source)
+    fix(tmp_path, "--unsafe-fixes")
+    text = contents(tmp_path)["m.py"].decode()
+    assert text.index("try:") < text.index(READ) < text.index("resolve_process_groups(")
+
+
 def test_a_caller_of_a_function_that_is_left_is_left(tmp_path):
     write(
         tmp_path,

@@ -173,8 +173,11 @@ class Origins:
             return binding.value is not None or is_record(scope)
         if scope.name != "__init__" or tree.parent(statement) is not scope.node:
             return False
-        earlier = [call for call in scope.calls if tree.end(call) < tree.start(statement)]
-        return not any(self._may_call_back(scope, call) for call in earlier)
+        return not self.calls_back_before(scope, statement)
+
+    def calls_back_before(self, init: Scope, node: tree.Placed) -> bool:
+        earlier = [call for call in init.calls if tree.end(call) < tree.end(node)]
+        return any(self._may_call_back(init, call) for call in earlier)
 
     def runs_init(self, cls: Scope, wanted: Scope | External) -> bool:
         """Whether making an object runs an ``__init__``. Some subclasses skip their base's."""

@@ -12,13 +12,13 @@ from pgcollection_migrate.analysis.project import COLLECTION, RESOLVE, SHIM, STA
 from pgcollection_migrate.edits import Fix
 from pgcollection_migrate.rules.base import Violation
 from pgcollection_migrate.search import memoized
-from pgcollection_migrate.syntax import tree
+from pgcollection_migrate.syntax import flow, tree
 from pgcollection_migrate.syntax.scopes import scope_of
 from pgcollection_migrate.syntax.tree import argument, called_name, dotted, last_name
 
 
 def differences(site: Violation, fix: Fix, origin: Origin) -> Iterator[reasons.Reason]:
-    function, project = site.scope.outermost, site.rule.codebase.project
+    node, function, project = site.node, site.scope.outermost, site.rule.codebase.project
     for field in fix.fields + [ANY_FIELD] * fix.hands_on:
         if ANY_FIELD not in origin.holds:
             if field not in origin.holds:
@@ -36,6 +36,12 @@ def differences(site: Violation, fix: Fix, origin: Origin) -> Iterator[reasons.R
         yield reasons.WRAPPER
     if _is_overridden(project, site):
         yield reasons.OVERRIDDEN
+    # Without a grid, the helper raises both kinds of error, and maybe above the ``try``.
+    for error in function.spelt("AssertionError") + function.spelt("RuntimeError"):
+        catcher = tree.statement(error)
+        is_caught = isinstance(catcher, ast.Try | ast.With) and flow.leads_to(catcher.body[0], node)
+        if is_caught and origin.is_optional:
+            yield reasons.USED_AS_TEST
 
 
 @memoized

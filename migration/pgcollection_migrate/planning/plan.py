@@ -8,7 +8,7 @@ from pathlib import Path
 from pgcollection.accessors import INITIALIZATION_TESTS
 from pgcollection_migrate import reasons
 from pgcollection_migrate.analysis.fallbacks import is_under_binding, missing_groups
-from pgcollection_migrate.analysis.project import ATTRIBUTE
+from pgcollection_migrate.analysis.project import ATTRIBUTE, PARAMETER
 from pgcollection_migrate.analysis.signatures import given_kwargs, optional_collection
 from pgcollection_migrate.errors import shown
 from pgcollection_migrate.planning.function import FunctionPlan, Rewrite
@@ -39,6 +39,7 @@ class ProjectPlan:
         for function, plan in self._plans.items():
             if plan.rewrites and function not in self._blocked:
                 self._accept(plan)
+        self.storing = set(filter(self._must_store, {*self.storing, *self.functions}))
         for plan in self._plans.values():
             self._note_what_is_left(plan)
         for taker in self.gaining:  # A caller may pass it already, as after a partial revert.
@@ -113,6 +114,16 @@ class ProjectPlan:
             for needed in [holder, call.callee, *call.rivals()] if call else [holder]:
                 if isinstance(needed, Scope):
                     self.relies_on[plan.function.module.path].add(needed.module.path)
+
+    def _must_store(self, init: Scope) -> bool:
+        """Where a base's ``__init__`` stores it, only for the methods that run before that."""
+        origins = self.codebase.origins
+        if not init.cls or init.name != "__init__":
+            return False
+        if not any(origins.runs_init(init.cls, other) for other in self.storing - {init}):
+            return init in self.storing
+        has_one = init in self.gaining or PARAMETER in init.parameters
+        return has_one and origins.calls_back_before(init, init.calls_of("__init__")[-1])
 
     def _note_what_is_left(self, plan: FunctionPlan) -> None:
         """A call that is no finding is only worth a remark once its callee takes a collection."""

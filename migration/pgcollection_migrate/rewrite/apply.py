@@ -26,7 +26,7 @@ def rewrite_files(plan: ProjectPlan) -> dict[Path, Module]:
     for function in plan.gaining:
         _add_parameter(plan, editors[function.module], function)
     for init in plan.storing:
-        _add_store(plan, editors[init.module], init)
+        _add_store(editors[init.module], init)
     for function, own in plan.functions.items():
         _write_function(own, editors[function.module])
 
@@ -56,11 +56,9 @@ def _add_parameter(plan: ProjectPlan, editor: ImportEditor, function: Scope) -> 
     editor.append_parameters(function, texts)
 
 
-def _add_store(plan: ProjectPlan, editor: ImportEditor, init: Scope) -> None:
+def _add_store(editor: ImportEditor, init: Scope) -> None:
     """It comes first, since a base's ``__init__`` may already run the methods that need it."""
     assert init.cls
-    if any(plan.codebase.origins.runs_init(init.cls, other) for other in plan.storing - {init}):
-        return  # The collection reaches a base's ``__init__``, which stores it.
     # An object that is given no collection finds this, and has just the attributes that it had.
     default = _annotated(ATTRIBUTE, init, editor) or f"{ATTRIBUTE} = None"
     editor.before(code_of(init.cls.node)[0], f"{default}\n")

@@ -6,6 +6,7 @@ import textwrap
 from collections import defaultdict
 
 from pgcollection_migrate.errors import FileError
+from pgcollection_migrate.search import memoized
 from pgcollection_migrate.syntax import flow
 from pgcollection_migrate.syntax.scopes import Module, Scope
 from pgcollection_migrate.syntax.tree import Placed, first_line, last_line
@@ -47,10 +48,18 @@ class Editor:
 
     def after(self, statement: ast.stmt, text: str) -> None:
         module, end = self.module, self.line_end(last_line(statement))
-        if module.begins_line(statement) and not self._code(module.end(statement), end).strip():
-            self.insert(end, f"\n{textwrap.indent(text, module.indent(statement.lineno))}")
-        else:
-            self.insert(module.end(statement), f"; {text}")
+        if self._code(module.end(statement), end).strip():
+            end = module.end(statement)
+        self.insert(end, f"\n{textwrap.indent(text, self._open(flow.block_of(statement)[0]))}")
+
+    @memoized
+    def _open(self, first: ast.stmt) -> str:
+        """A block's indentation. One on its header's line, as in ``if x: y``, moves below it."""
+        start, indent = self.module.start(first), self.module.indent(first.lineno)
+        if not self.module.begins_line(first):
+            indent += self.step
+            self.splice(self.module.data.rindex(b":", 0, start) + 1, start, f"\n{indent}")
+        return indent
 
     def _place_arguments(self, call: ast.Call, texts: list[str]) -> None:
         module, text = self.module, ", ".join(texts)
@@ -136,18 +145,16 @@ class Editor:
         return b"".join([*pieces, data[done:]])
 
     def _place_prelude(self, statement: ast.stmt, texts: list[str]) -> None:
-        module = self.module
-        block = flow.block_of(statement)
-        indent, lines = module.indent(statement.lineno), "\n".join(texts) + "\n"
+        module, block = self.module, flow.block_of(statement)
+        start, indent = module.start(statement), self._open(block[0])
+        lines = textwrap.indent("\n".join(texts) + "\n", indent)
         if module.begins_line(statement):
             line, index = first_line(statement), block.index(statement)
             floor = last_line(block[index - 1]) if index else 0
             while line - 1 > floor and module.line(line - 1).startswith(f"{indent}#"):
                 line -= 1
-            self.insert(module.line_start(line), textwrap.indent(lines, indent))
-        elif statement is block[0]:  # ``if x: y`` opens up.
-            start, indent = module.start(statement), indent + self.step
-            colon = module.data.rindex(b":", 0, start) + 1
-            self.splice(colon, start, f"\n{textwrap.indent(lines, indent)}{indent}")
+            self.insert(module.line_start(line), lines)
+        elif statement is block[0]:
+            self.insert(start, lines.lstrip() + indent)
         else:
-            self.insert(module.start(statement), "".join(f"{text.strip()}; " for text in texts))
+            self.splice(module.data.rindex(b";", 0, start), start, f"\n{lines}{indent}")

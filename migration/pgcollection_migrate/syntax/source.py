@@ -128,5 +128,6 @@ class SourceFile:
         return line, len(self.data[self.line_start(line) : offset].decode(errors="replace")) + 1
 
     def begins_line(self, node: Placed) -> bool:
-        continued = node.lineno > 1 and self.line(node.lineno - 1).endswith("\\")
+        above = node.lineno - 1
+        continued = above > 0 and self.line(above).endswith("\\") and above not in self.comments
         return len(self.indent(node.lineno)) == node.col_offset and not continued
