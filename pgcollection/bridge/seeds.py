@@ -41,6 +41,8 @@ class _Seeding:
     #: The arguments that it left out, each with the ranks of the global group that answered.
     assumed: Mapping[str, list[int]] = dataclasses.field(default_factory=dict)
     global_layout: _Layout = frozenset()
+    #: The tracker's dict. Drawing changes it in place; seeding and ``set_states`` replace it.
+    tracked: object = None
     #: Those of the models built since, until one trains with dropout.
     layouts: set[_Layout] = dataclasses.field(default_factory=set)
     #: The state of each other layout, so that its next chunk does not get the same weights.
@@ -48,10 +50,12 @@ class _Seeding:
 
 
 def note_seeding(seed: Callable[..., object], arguments: Mapping[str, object]) -> None:
-    grid = megatron_globals.known_fields()
-    left_out = [name for name in _AXIS_OF if arguments.get(name, 0) is None]
-    assumed = {name: ranks_in(grid, _AXIS_OF[name]) for name in left_out}
-    _saved()[__name__] = _Seeding(functools.partial(seed, **arguments), assumed, _layout(grid))
+    grid, assumed = megatron_globals.known_fields(), {}
+    if not megatron_globals.has_overrides():  # Or the program has chosen the ranks itself.
+        left_out = [name for name in _AXIS_OF if arguments.get(name, 0) is None]
+        assumed = {name: ranks_in(grid, _AXIS_OF[name]) for name in left_out}
+    repeat = functools.partial(seed, **arguments)
+    _saved()[__name__] = _Seeding(repeat, assumed, _layout(grid), _tracked())
 
 
 @contextlib.contextmanager
@@ -76,6 +80,7 @@ def drawing_weights(fields: Mapping[str, Any], config: object) -> Iterator[None]
     finally:
         _saved()[__name__] = seeding
         _set_random_state(*outer)
+        seeding.tracked = _tracked()
 
 
 def claim_for_dropout(model_name: str, fields: Mapping[str, Any]) -> None:
@@ -97,7 +102,7 @@ def _assumed_other_ranks(seeding: _Seeding, fields: Mapping[str, Any], config: o
         axis = _AXIS_OF[name]
         matters = has_experts or axis in ("tp", "gtp_remat")
         if matters and fields.get(axis) and ranks_in(fields, axis) != ranks:
-            return True
+            return _tracked() is seeding.tracked
     return False
 
 
@@ -121,11 +126,18 @@ def _last_seeding() -> _Seeding:
     return seeding
 
 
+def _tracker() -> Any:
+    return release.module("tensor_parallel.random").get_cuda_rng_tracker()
+
+
+def _tracked() -> object:
+    return getattr(_tracker(), "states_", None)
+
+
 def _random_state() -> tuple[torch.Tensor, object]:
-    tracker = release.module("tensor_parallel.random").get_cuda_rng_tracker()
-    return torch.cuda.get_rng_state(), tracker.get_states()
+    return torch.cuda.get_rng_state(), _tracker().get_states()
 
 
 def _set_random_state(default: torch.Tensor, tracked: object) -> None:
     torch.cuda.set_rng_state(default)
-    release.module("tensor_parallel.random").get_cuda_rng_tracker().set_states(tracked)
+    _tracker().set_states(tracked)

@@ -146,6 +146,34 @@ def test_a_model_seeded_from_the_globals_starts_as_it_does_alone(own, bound, set
     run_on_ranks(rank, 2, timeout=300)
 
 
+@pytest.mark.parametrize("way", ["set_states", "an override", "unwatched"])
+def test_seeds_that_the_program_has_put_right_are_left_alone(way, monkeypatch):
+    def rank():
+        alone = on_stock({"tensor_model_parallel_size": 2}, lambda: steps(seed=7, dropout=0.1))
+        parallel_state.initialize_model_parallel()
+        groups, _ = build_process_group_collection(2)
+        seed, tracker = tiny_gpt._seed, get_cuda_rng_tracker()
+        with patch_megatron():
+            if way == "an override":
+                parallel_state.set_tensor_model_parallel_rank(groups.tp.rank())
+                model_parallel_cuda_manual_seed(7)
+                parallel_state.set_tensor_model_parallel_rank(None)
+            else:
+                seed(7, groups)
+                states = tracker.get_states()
+                model_parallel_cuda_manual_seed(1)
+        if way == "set_states":
+            torch.cuda.manual_seed(7)
+            tracker.set_states(states)
+        elif way == "unwatched":
+            seed(7, groups)
+        monkeypatch.setattr(tiny_gpt, "_seed", lambda seed, groups: None)
+        with patch_megatron():
+            assert steps(groups, seed=7, dropout=0.1) == alone
+
+    run_on_ranks(rank, 2, timeout=300)
+
+
 def test_a_collection_with_fewer_axes_shares_the_random_state_of_its_grid():
     def rank():
         initialize_model_parallel(expert_model_parallel_size=2)

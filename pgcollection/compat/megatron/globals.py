@@ -136,6 +136,11 @@ def clear() -> None:
     assign(dict.fromkeys(snapshot()))
 
 
+def has_overrides() -> bool:
+    """Whether a ``set_*`` function has changed what some accessor of a rank or a size answers."""
+    return any(_namespace().get(name) is not None for name in SETTINGS if name.startswith("_MPU_"))
+
+
 def default_settings(values: Mapping[str, object]) -> None:
     """Give the `SETTINGS` that the program has not set these values."""
     assign({name: values.get(name) for name in SETTINGS if _namespace().get(name) is None})
