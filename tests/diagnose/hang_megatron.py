@@ -174,6 +174,11 @@ def wait_for(path):
         time.sleep(0.1)
 
 
+def set_timeout(seconds):
+    for group in dist.distributed_c10d._world.pg_map:
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
 def run(name, timeout, start_file=None, stacks_after=None):
     fault, grid, model = CASES[name]
     tiny_gpt.MICRO_BATCHES = 2
@@ -184,8 +189,7 @@ def run(name, timeout, start_file=None, stacks_after=None):
     dist.barrier()
     if start_file:
         wait_for(start_file)
-    for group in dist.distributed_c10d._world.pg_map:
-        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=timeout), group)
+    set_timeout(timeout)
     if stacks_after:
         faulthandler.dump_traceback_later(stacks_after + dist.get_rank() / 10)
     fault(trainer)

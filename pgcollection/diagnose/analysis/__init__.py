@@ -100,16 +100,14 @@ def _in_logs(evidence: Evidence, grid: KnownGrid) -> list[Finding]:
     if findings := rules.reported_mismatch(evidence):
         return findings
     graph = ReportedWaits(evidence, grid).graph()
-    findings = rules.proven_causes(graph) or rules.likely_causes(graph)
+    findings, stated = rules.proven_causes(graph) or rules.likely_causes(graph), []
     if not findings:
         stated = rules.broken_links(evidence) + rules.named_processes(evidence)
         stated += rules.stuck_watchdogs(evidence, grid.world_size)
-        if stated:
-            return stated
         findings = rules.unaccounted(graph)
     if findings and not findings[0].kind.endswith("mismatch"):
         findings[0].sides += rules.waiting_behind(graph, findings)
-    return findings or rules.unexplained_waits(graph)
+    return (stated + findings) or rules.unexplained_waits(graph)
 
 
 def _merged(alike: list[Finding], grid: KnownGrid) -> Finding:
@@ -140,7 +138,7 @@ def _first_look(findings: list[Finding]) -> Side:
     named = [finding for finding in findings if finding.suspects]
     failed = [finding for finding in named if finding.kind == "rank-failure"]
     certain = [finding for finding in named if not finding.hazard]
-    leading = failed or certain or named or findings
+    leading = failed or certain or named or [each for each in findings if each.hosts] or findings
     first = leading[0]
     reason = first.reason or f"{first.title}, where {first.summary}"
     return Side([r for each in leading for r in each.suspects], reason, hosts=list(first.hosts))

@@ -1,6 +1,7 @@
 """Logs of `hang_megatron.py` and `hang_cases.py`: torch 2.11 on NCCL, 2.13 on Gloo."""
 
 import codecs
+import functools
 import io
 import os
 import re
@@ -340,11 +341,19 @@ def test_this_torchs_own_words_for_an_exception_and_the_timeouts_after_it(tmp_pa
     # Each world that an earlier test made in this process has added its own rank's prefix.
     monkeypatch.setattr(sys, "excepthook", sys.__excepthook__)
 
+    def fault(trainer):
+        """No timeout is short until rank 3 needs no peer to reach its exception."""
+        shorten = functools.partial(hang_megatron.set_timeout, 1)
+        hang_megatron.before_tp_all_reduce(trainer, dist.get_rank(), shorten)
+        hang_megatron.runs_out_of_memory(trainer)
+
+    monkeypatch.setitem(hang_megatron.CASES, "fault", (fault, hang_megatron.TP2, {}))
+
     def rank():
         os.dup2(os.open(tmp_path / f"rank-{dist.get_rank()}.log", os.O_WRONLY | os.O_CREAT), 2)
         sys.stderr = open(2, "w", closefd=False)  # noqa: SIM115
         try:
-            hang_megatron.run("runs_out_of_memory", timeout=3)
+            hang_megatron.run("fault", timeout=DEADLINE)
         except RuntimeError:
             sys.excepthook(*sys.exc_info())
 
@@ -524,7 +533,16 @@ def test_failed_infiniband_transfers_name_the_host_that_they_have_in_common(read
     report = read(log + timeout(0, 7) + timeout(1, 7))
     assert (verdicts(report), report["hosts"]) == ([("network", [])], hosts)
     assert report["headline"].startswith(f"Look first at {hosts[0]}")
-    assert read(text("nccl_sleeps") + log)["suspects"] == [5]
+    assert read(log + text("nccl_sleeps"))["suspects"] == [5]
+
+
+def test_a_failed_host_and_a_rank_that_left_nothing_are_both_shown(read, tmp_path):
+    links = failed_transfer("node0", "10.0.0.7") + failed_transfer("node1", "10.0.0.7")
+    from_log = read(links + without(r"\[rank5\]", text("nccl_sleeps")))
+    with_dumps = diagnose(tmp_path / "job.log", *(DATA / "nccl/sleeps").glob("*[!5]"))
+    for report in (from_log, with_dumps):
+        assert (report["suspects"], report["hosts"]) == ([], ["10.0.0.7"])
+        assert ("missing-rank", ["tp"]) in verdicts(report)
 
 
 def test_the_timeouts_of_the_nccl2_backend(read):
