@@ -29,7 +29,7 @@ def is_plumbing(file: str) -> bool:
 
 
 @functools.cache
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
     installed = (sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/")
     return bool(_LIBRARY.search(file)) or file.startswith(installed)
 
@@ -44,7 +44,7 @@ def _telling_depths(files: Iterable[str]) -> list[int]:
     for depth, file in enumerate(files):
         if is_plumbing(file):
             continue
-        if not _is_library(file):
+        if not is_library(file):
             user.append(depth)
         elif not user:
             library.append(depth)

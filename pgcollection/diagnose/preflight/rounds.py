@@ -21,6 +21,7 @@ from pgcollection.diagnose.model import Call, Ending, Event, Evidence, Frame
 from pgcollection.diagnose.preflight.ranks import PreflightJob, run_ranks
 from pgcollection.diagnose.preflight.runs import RankRun
 from pgcollection.diagnose.report import Crash, HangReport
+from pgcollection.diagnose.sites import is_library
 from pgcollection.grid.ranges import name_ranks
 
 # A value crosses one more rank in each round. Few jobs pass one on further, and time runs out.
@@ -146,15 +147,16 @@ def _complete(report: HangReport, runs: _Round) -> HangReport:
         if run.trace.ending is Ending.CUT and not run.failure:
             cut.append(run.rank)
         sized += (call.site[0] for call in run.trace.calls() if call.site and not call.judged)
-        reads += sorted(site[0] for site in run.reads if site)
+        reads += (site[0] for site in run.reads if site)
         for path, mode in {change.path: change.mode for change in run.files}.items():
-            if stat.S_ISREG(mode):
+            if stat.S_ISREG(mode) and path.suffix != ".pyc":  # Python's cache, not the script's.
                 writers[str(path)].append(run.rank)
     report.crashes, report.files_written = crashes(runs), sorted(writers)
     shared = [path for path in report.files_written if len(writers[path]) > 1]
     if cut:
         report.notes.append(f"Not judged: later calls of {name_ranks(cut)}, after made-up values.")
     report.notes += _listing("sizes and splits that come from made-up values, at", sized)
+    reads.sort(key=lambda frame: (is_library(frame.file), frame))  # Only the first are shown.
     if reads or any(run.has_guessed and not run.failure for run in runs):
         report.notes += _listing(_MADE_UP, reads or ["none seen"])
     report.notes += _listing(_SHARED, shared)

@@ -164,6 +164,15 @@ def test_a_file_that_several_ranks_write_is_said_to_be_unjudged(run, tmp_path):
     assert "several ranks write" in note and note.endswith(str(tmp_path / "out"))
 
 
+def test_the_bytecode_that_every_rank_caches_is_not_listed(run, tmp_path):
+    (tmp_path / "helper.py").touch()
+    body = (
+        "sys.dont_write_bytecode, sys.pycache_prefix = False, None\nimport helper\ndist.barrier()"
+    )
+    report = run(body, world_size=2)
+    assert (report["status"], report["notes"], report["files_written"]) == (0, [], [])
+
+
 def test_a_store_key_that_no_rank_sets_is_named(run):
     report = run("dist.distributed_c10d._get_default_store().get('absent')")
     assert report["status"] == 2

@@ -172,6 +172,12 @@ def test_no_job_is_cleared_without_a_word_if_a_made_up_value_decides_a_path(run,
     assert "stayed made up" in report["notes"][-1] and place in report["notes"][-1]
 
 
+def test_a_librarys_reads_do_not_crowd_out_the_scripts_own(run):
+    library = "compile('value.item()\\n' * 9, '/lib/site-packages/metrics.py', 'exec')"
+    report = run(f"exec({library}, dict(value=unknowable()))\nunknowable().item()", world_size=2)
+    assert "job.py:11" in report["notes"][-1]
+
+
 def test_a_job_whose_values_all_became_real_is_cleared_with_no_note(run):
     report = run("dist.all_reduce(total := torch.ones(1))\nassert total.item() == size")
     assert (report["headline"], report["notes"]) == ("No rank is at fault in this evidence.", [])
