@@ -58,10 +58,8 @@ class Family:
         ```
     """
 
-    # Ranks compare reprs. Only the source's ranks use the function, and they compare its traces.
-    convert: Callable[[str, Any], Iterable[tuple[str, Any]]] | None = field(
-        default=None, repr=False
-    )
+    # Only the source's ranks use the function, and they compare its traces.
+    convert: Callable[[str, Any], Iterable[tuple[str, Any]]] | None = None
     names: Mapping[str, str | Sequence[str]] = field(default_factory=dict)
     layouts: Mapping[str, str] = field(default_factory=dict)
     transposed: Collection[str] = ()

@@ -230,7 +230,8 @@ class Transfer:
     def _stages(
         self, source: list[torch.Tensor], target: list[torch.Tensor]
     ) -> Iterator[NamedTensors]:
-        self._source.finish_parameter_gather()
+        if not self._presuming:  # or `_prepare` has done it, and it would gather everything again
+            self._source.finish_parameter_gather()
         self._target.finish_parameter_gather()
         computed = self._converter.compute(source, self._source.groups, self.watchdog.poll)
         geometry = [*self._source.geometry, *map(geometry_of, computed)]

@@ -40,7 +40,7 @@ _LAYER_NUMBER = re.compile(r"(?<=^decoder\.layers\.)\d+")
 # The forms are local_experts.0.linear_fc1.weight, weight1, and linear_fc1.weight with or without 0.
 _EXPERTS = re.compile(r"(.*\.experts)\.(?:local_experts\.\d+\.(.*)|weight([12])|(.*?)\d*)")
 # Megatron does not tell what is replicated by design from what nobody has marked. These are its own
-# tensors that tensor parallelism leaves whole, and the others that expert parallelism does.
+# tensors that tensor parallelism leaves whole, and what expert parallelism does, adapters too.
 _NEVER_CUT = re.compile(
     r"\.((input|pre_mlp|final|kv|post|post_self_attn|post_mlp)_layernorm|position_embeddings"
     r"|(out_|e|h|layers\.\*\.)norm|router|linear_(q|kv)_down_proj|fc[12]_latent_proj)"
@@ -49,8 +49,7 @@ _NEVER_CUT = re.compile(
 )
 _DENSE = re.compile(
     r"\b(linear_(qkv|proj|fc[12]|q_proj|(q|kv)_up_proj)|(in|out|eh)_proj|conv1d|mixer\.norm"
-    r"|[qk]_layernorm|word_embeddings|output_layer)\.(weight|bias)$"
-    r"|\.(A_log|D|dt_bias|softmax_offset)$"
+    r"|[qk]_layernorm|word_embeddings|output_layer)\.|\.(A_log|D|dt_bias|softmax_offset)$"
 )
 
 

@@ -5,7 +5,6 @@ another shape than the whole tensor that would fill it, and is refused for that.
 """
 
 import zlib
-from array import array
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -28,18 +27,20 @@ def check_copies(
     """Collective. Raises LayoutError on every rank, unless the tensors bear the presumption out."""
     samples = []
     if layout := sources.get(peers.rank):
-        model = layout.inventory
-        assert model.architecture is not None
+        assert layout.inventory.architecture is not None
+        head_shape = (1, layout.inventory.architecture.hidden)
         for index in layout.presumed:
-            info, tensor = model.tensors[index], read(tensors[index])
+            info, tensor = layout.inventory.tensors[index], read(tensors[index]).detach()
             step = (tensor.numel() // _SAMPLES) | 1  # an even one could stay in one column
-            values = tensor.flatten()[::step].tolist()
+            sample = tensor.flatten()[::step].clone(memory_format=torch.contiguous_format).cpu()
+            data = sample.view(torch.uint8).numpy().tobytes()
             # Constants are equal on every rank, cut or not, and a callable takes any shape.
-            is_unproven = to_callable and len(set(values)) == 1 and info.shape == info.global_shape
-            is_value_head = info.shape == (1, model.architecture.hidden)
-            if tensor.ndim == 0 or (is_value_head and ".layers." not in info.name):
-                is_unproven = False
-            samples.append((zlib.crc32(array("d", values)), is_unproven))
+            is_constant = data == data[: sample.itemsize] * len(sample)
+            if len(sample) <= 1:  # such as a gate, which stops being a constant once it is trained
+                is_constant = tensor.ndim > 0 and sample.tolist() in ([0], [1])
+            is_value_head = info.shape == head_shape and ".layers." not in info.name
+            may_be_cut = info.shape == info.global_shape and not is_value_head
+            samples.append((zlib.crc32(data), to_callable and is_constant and may_be_cut))
     if lines := peers.decide(samples, partial(_doubts, sources)):
         headline = "Nothing marks these tensors as sharded, but they may be; nothing was written:"
         raise LayoutError(f"{listing(headline, lines)}\n{SAY_HOW}.")

@@ -1,5 +1,7 @@
 """Tensors that nobody has marked: copies need no option, and shards are refused by name."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,6 +26,7 @@ LLAMA = {"model_type": "llama"}
 NAMES = {"extra.weight": "extra.weight", "extra.bias": "extra.bias"}
 NAMED = Family(names=NAMES)
 COLUMNS = Family(names=NAMES, layouts=dict.fromkeys(NAMES, "column"))
+AS_THEY_ARE = Family(convert=lambda name, tensor: [(name, tensor)])
 DIFFERS = r"(?s)extra\.weight: its values differ.*Family\(layouts="
 UNMARKED = r"extra\.weight: .*Nothing marks it as sharded.*Family\(layouts="
 
@@ -111,9 +114,8 @@ def test_norms_over_all_heads_and_tensors_of_experts_are_compared_too():
     layer.mlp.experts.local_experts[0].inner = norm = torch.nn.RMSNorm(4).cuda()
     norm.weight.data += source.groups.expt_tp.rank()
     layer.mlp.register_buffer("statistics", torch.arange(4.0, device="cuda"))
-    family = Family(convert=lambda name, tensor: [(name, tensor)])
     with pytest.raises(LayoutError) as caught:
-        checkpoint_of(source, family=family)
+        checkpoint_of(source, family=AS_THEY_ARE)
     refused = [line.split(":")[0] for line in str(caught.value).splitlines() if "differ" in line]
     assert [name.removeprefix("  decoder.layers.0.") for name in refused] == [
         "mlp.experts.local_experts.0.inner.weight",
@@ -131,7 +133,39 @@ def test_copies_are_compared_after_a_pending_parameter_gather():
     grid.model = trainer.model
     norm = trainer.model[0].module.decoder.layers[0].input_layernorm
     norm.alias = norm._parameters.pop("weight")  # under a name that is not Megatron's
-    sync_once(grid, {}.update, family=Family(convert=lambda name, tensor: [(name, tensor)]))
+    group = trainer.model[0].bucket_groups[0]
+    with patch.object(group, "start_param_sync", wraps=group.start_param_sync) as gather:
+        sync_once(grid, {}.update, family=AS_THEY_ARE)
+    assert gather.call_count == 1
+
+
+@on_two_ranks
+def test_copies_of_any_dtype_and_size_need_no_option():
+    source = Grid(tp=2).with_gpt()
+    buffers = {
+        "rotations": torch.arange(4.0) * 1j,
+        "mask": torch.ones(99, 99).tril().bool().T,
+        "counts": torch.arange(5) + 2**60,
+        "narrow": torch.tensor([1, torch.nan]).bfloat16(),
+        "gate": torch.tensor([0.75, 0])[::2],
+        "steps": torch.tensor(0),
+    }
+    for name, tensor in buffers.items():
+        source.model[0].register_buffer(name, tensor.cuda())
+    family = Family(names={name: name for name in buffers})
+    assert checkpoint_of(source, family=family).keys() > buffers.keys()
+    source.model[0].gate.zero_()  # as one head's share of a new tensor could be
+    with pytest.raises(LayoutError, match="gate: all its values are alike"):
+        checkpoint_of(source, family=family)
+
+
+@on_two_ranks
+def test_expert_parallelism_leaves_a_new_adapter_of_a_dense_layer_whole():
+    source = Grid(ep=2).with_gpt(**EXPERTS)
+    linear = source.model[0].decoder.layers[0].self_attention.linear_proj
+    linear.lora_b = torch.nn.Parameter(torch.zeros(32, 4, device="cuda"))
+    whole = checkpoint_of(source, family=AS_THEY_ARE)
+    assert "decoder.layers.0.self_attention.linear_proj.lora_b" in whole
 
 
 @on_two_ranks
