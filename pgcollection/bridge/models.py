@@ -187,8 +187,8 @@ def _watch_calls(target: Target) -> contextlib.AbstractContextManager[object]:
         own_grid.follow_into_backward(scope, output)
         return output
 
-    if own is None and cls.__base__ is nn.Module:
-        # torch 2.6 wraps its own graphs in such a module, and crashes if it traces their calls.
+    if cls.__name__ == "OptimizedModule":
+        # Older torch wraps its own graphs in such a module, and fails if it traces their calls.
         return replace_attribute(cls, "__call__", torch.compiler.disable(__call__))
     return replace_attribute(cls, "__call__", __call__)
 

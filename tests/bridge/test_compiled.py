@@ -51,3 +51,21 @@ def test_a_block_inside_compiled_code():
         return sizes, parallel_state.is_initialized()
 
     assert run_on_ranks(rank, 2) == [([1, 2], False)] * 2
+
+
+def test_a_compiled_module_inside_another_stays_one_graph():
+    def rank():
+        graphs = []
+
+        def backend(graph, _):
+            graphs.append(graph)
+            return graph
+
+        inner = torch.compile(torch.nn.Sequential(torch.nn.Linear(2, 2)), backend=backend)
+        outer = torch.nn.Sequential(inner, torch.nn.ReLU())
+        with use_process_groups(*build_process_group_collection()):
+            torch.compile(outer, backend=backend, fullgraph=True)(torch.ones(2))
+            inner(torch.ones(2))
+        return len(graphs)
+
+    assert run_on_ranks(rank, 1) == [2]
