@@ -12,7 +12,7 @@ TORCH ?= 2.14.1
 endif
 JOBS ?= 2
 MARKERS ?= not slow
-TORCHES := 2.6.0 2.9.1
+TORCHES := 2.6.0 2.7.1 2.8.0 2.9.1
 RELEASES := 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 
 VENV := .venv/py$(PYTHON_VERSION)-torch$(TORCH)-megatron$(MEGATRON)

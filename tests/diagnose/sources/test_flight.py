@@ -113,6 +113,7 @@ def test_loading_a_dump_runs_no_code(tmp_path):
 
 
 @needs_gloo_dumps
+@pytest.mark.skipif(not hasattr(dist.ProcessGroup, "set_timeout"), reason="a timeout is fixed")
 def test_gloo_after_a_timeout_in_the_first_call_on_a_group(tmp_path, monkeypatch):
     def rank():
         me, description = dist.get_rank(), hang_cases.DESCRIPTIONS["pp"]
